@@ -1,0 +1,4 @@
+fn main() {
+    // The JVM unloads an agent whose entry point fails, but our signal handler and thread may live on.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+}

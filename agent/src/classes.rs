@@ -1,0 +1,117 @@
+//! Which class each method id belongs to.
+//!
+//! Asking the VM about the id of an unloaded method has crashed it. So an id is named only if this table knows
+//! its class, and only while a reference keeps that class loaded.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use stackweave_jvmti::{Jni, Jvmti, Local, Method, Weak};
+use stackweave_wire::control::MethodName;
+
+use crate::lock;
+
+const MAX_NAME_CHARS: usize = 1024;
+const MAX_LINES: usize = 4096;
+
+/// Ids are opaque, but those of one class tend to be evenly spaced, which keeps the table small.
+struct Run {
+    last: usize,
+    stride: usize,
+    class: Weak,
+}
+
+#[derive(Default)]
+struct Table {
+    /// By first id.
+    runs: BTreeMap<usize, Run>,
+    size_after_sweep: usize,
+}
+
+#[derive(Default)]
+pub struct Classes(Mutex<Table>);
+
+/// Covers sorted ids with `(first, last, stride)` runs that hold no other id.
+fn runs(ids: &[usize]) -> impl Iterator<Item = (usize, usize, usize)> {
+    let stride = if ids.windows(2).any(|pair| pair[1] - pair[0] == 1) { 1 } else { size_of::<usize>() };
+    ids.chunk_by(move |a, b| b - a == stride).filter_map(move |run| Some((*run.first()?, *run.last()?, stride)))
+}
+
+impl Classes {
+    pub fn add(&self, jvmti: Jvmti, jni: Jni<'_>, class: Local<'_>) {
+        let Ok(methods) = jvmti.class_methods(class) else { return };
+        let mut ids: Vec<usize> = methods.iter().map(|method| method.id()).collect();
+        ids.sort_unstable();
+        for (first, last, stride) in runs(&ids) {
+            let Some(class) = jni.weak(class) else { return };
+            let replaced = lock(&self.0).runs.insert(first, Run { last, stride, class });
+            replaced.into_iter().for_each(|run| jni.release(run.class));
+        }
+        if jvmti.class_signature(class).is_ok_and(|name| name == "Ljdk/internal/vm/Continuation;") {
+            let is_entry = |method: &&Method<'_>| jvmti.method_name(**method).is_ok_and(|(name, _)| name == "run");
+            methods.iter().filter(is_entry).for_each(|method| crate::handler::set_continuation_entry(method.id()));
+        }
+    }
+
+    pub fn add_loaded(&self, jvmti: Jvmti, jni: Jni<'_>) {
+        jni.frame(|jni| jvmti.loaded_classes(jni).into_iter().flatten().for_each(|class| self.add(jvmti, jni, class)));
+    }
+
+    pub fn name(&self, jvmti: Jvmti, jni: Jni<'_>, id: usize) -> Option<MethodName> {
+        jni.frame(|jni| {
+            let class = {
+                let table = lock(&self.0);
+                let (first, run) = table.runs.range(..=id).next_back()?;
+                (id <= run.last && (id - first).is_multiple_of(run.stride)).then(|| jni.upgrade(&run.class))??
+            };
+            // SAFETY: the run holds only ids that `class_methods` gave for this class.
+            let method = unsafe { Method::of_class(id, class) };
+            let cut = |text: String| text.chars().take(MAX_NAME_CHARS).collect();
+            let mut lines = jvmti.line_numbers(method).unwrap_or_default();
+            if lines.len() > MAX_LINES {
+                lines.clear();
+            }
+            Some(MethodName {
+                class: cut(jvmti.class_signature(class).ok()?),
+                name: cut(jvmti.method_name(method).ok()?.0),
+                file: cut(jvmti.source_file(class).unwrap_or_default()),
+                lines,
+            })
+        })
+    }
+
+    /// Forgets unloaded classes whenever the table has doubled.
+    pub fn sweep(&self, jni: Jni<'_>) {
+        let firsts: Vec<usize> = {
+            let table = lock(&self.0);
+            if table.runs.len() < 2 * table.size_after_sweep.max(4096) {
+                return;
+            }
+            table.runs.keys().copied().collect()
+        };
+        // The lock is taken for one run at a time, because threads that load classes need it.
+        for first in firsts {
+            let mut table = lock(&self.0);
+            if table.runs.get(&first).is_some_and(|run| !jni.is_alive(&run.class)) {
+                table.runs.remove(&first).into_iter().for_each(|run| jni.release(run.class));
+            }
+            table.size_after_sweep = table.runs.len();
+        }
+    }
+
+    pub fn clear(&self, jni: Jni<'_>) {
+        let table = std::mem::take(&mut *lock(&self.0));
+        table.runs.into_values().for_each(|run| jni.release(run.class));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn runs_hold_exactly_their_ids() {
+        let runs = |ids: &[usize]| super::runs(ids).collect::<Vec<_>>();
+        assert_eq!(runs(&[8, 16, 24, 64, 72, 200]), [(8, 24, 8), (64, 72, 8), (200, 200, 8)]);
+        assert_eq!(runs(&[5, 6, 7, 15]), [(5, 7, 1), (15, 15, 1)]);
+        assert_eq!(runs(&[]), []);
+    }
+}

@@ -1,0 +1,266 @@
+//! The signal handler. It allocates nothing, takes no lock, touches no `thread_local!` and cannot panic.
+#![deny(clippy::indexing_slicing, clippy::panic)]
+
+use std::ffi::{c_int, c_void};
+use std::ptr::{self, null_mut};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+
+use memmap2::MmapRaw;
+use stackweave_jvmti::{AsyncGetCallTrace, CallFrame, Jni, Jvmti};
+use stackweave_wire::control::{SIGURG, Settings, VmHints};
+use stackweave_wire::record::{self, Header};
+use stackweave_wire::ring::Ring;
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::stack_bounds::StackBounds;
+use crate::x86_64::{IP, SP, registers};
+
+/// Handlers that can run at once. A slot's memory is untouched until it is needed.
+const SLOTS: usize = 128;
+const SPARE_STACK: usize = 64 * 1024;
+const MAX_STACK: usize = 256 * 1024;
+
+/// How to get from a pthread to its `JNIEnv` without `GetEnv`, which can reach `malloc`.
+struct JavaThreads {
+    asgct: AsyncGetCallTrace,
+    /// The pthread key under which HotSpot keeps its object for the thread.
+    key: libc::pthread_key_t,
+    /// The first word of a plain `JavaThread`. The collector's threads have smaller objects under the same key.
+    vtable: usize,
+    env_offset: usize,
+    jni_functions: usize,
+}
+
+pub struct Sampler {
+    ring: Arc<Ring>,
+    max_frames: usize,
+    always_copy: bool,
+    bounds: StackBounds,
+    scratch: MmapRaw,
+    taken: [AtomicBool; SLOTS],
+}
+
+static SAMPLER: AtomicPtr<Sampler> = AtomicPtr::new(null_mut());
+/// Handlers that may be using the sampler.
+static INSIDE: AtomicUsize = AtomicUsize::new(0);
+static SILENCED: AtomicBool = AtomicBool::new(false);
+static THREADS: OnceLock<JavaThreads> = OnceLock::new();
+static HINTS: OnceLock<VmHints> = OnceLock::new();
+static CONTINUATION_ENTRY: AtomicUsize = AtomicUsize::new(usize::MAX);
+static EARLIER_ACTION: OnceLock<libc::sigaction> = OnceLock::new();
+
+/// A record of this thread at this moment.
+pub fn header(kind: u16) -> Header {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: both calls are async-signal-safe, and `now` is writable.
+    let tid = unsafe {
+        libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now);
+        libc::syscall(libc::SYS_gettid)
+    };
+    let time = (now.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(now.tv_nsec as u64);
+    Header { kind, tid: tid as u32, time, weight: 1, ..Header::new_zeroed() }
+}
+
+pub fn set_hints(hints: VmHints) {
+    let _ = HINTS.set(hints);
+}
+
+/// Names `Continuation.run`. `AsyncGetCallTrace` passes over a virtual thread's frozen frames in silence.
+pub fn set_continuation_entry(method: usize) {
+    CONTINUATION_ENTRY.store(method, Relaxed);
+}
+
+/// Finds the way to a `JNIEnv` from the current thread's, which must be attached.
+pub fn learn_threads(jvmti: Jvmti, jni: Jni<'_>) -> Result<(), &'static str> {
+    if THREADS.get().is_some() {
+        return Ok(());
+    }
+    let asgct = AsyncGetCallTrace::find().ok_or("this JVM has no AsyncGetCallTrace")?;
+    let unknown = "this JVM's thread layout is unknown, so AsyncGetCallTrace is not used";
+    let thread = jni.frame(|jni| jni.eetop(jvmti.current_thread(jni).ok()?)).ok_or(unknown)?;
+    let env_offset = jni.address().checked_sub(thread).filter(|offset| *offset < 1 << 14).ok_or(unknown)?;
+    // SAFETY: glibc answers null for a key that does not exist.
+    let key = (0..1024).find(|key| unsafe { libc::pthread_getspecific(*key) } as usize == thread).ok_or(unknown)?;
+    // SAFETY: both addresses lie in this thread's own live `JavaThread`.
+    let (vtable, jni_functions) = unsafe { (word(thread), word(jni.address())) };
+    let _ = THREADS.set(JavaThreads { asgct, key, vtable, env_offset, jni_functions });
+    Ok(())
+}
+
+unsafe fn word(address: usize) -> usize {
+    // SAFETY: the caller passes a readable, aligned address.
+    unsafe { (address as *const usize).read_volatile() }
+}
+
+/// The handler stays for good, since a signal may be on its way at any time.
+pub fn activate(sampler: Sampler) -> Result<(), &'static str> {
+    // SAFETY: all-zero is a valid `sigaction`, and `on_signal` is async-signal-safe.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(SIGURG, ptr::null(), &mut action);
+        if action.sa_sigaction != on_signal as *const () as usize {
+            // A handler that came after ours may chain to it, and chaining back would never end.
+            EARLIER_ACTION.set(action).map_err(|_| "another library has taken SIGURG over")?;
+            action.sa_sigaction = on_signal as *const () as usize;
+            // Go requires SA_ONSTACK of every handler in its process.
+            action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_ONSTACK;
+            libc::sigaction(SIGURG, &action, null_mut());
+        }
+    }
+    SAMPLER.store(Box::into_raw(Box::new(sampler)), SeqCst);
+    Ok(())
+}
+
+pub fn deactivate() {
+    let sampler = SAMPLER.swap(null_mut(), SeqCst);
+    if !sampler.is_null() && wait_for_handlers() {
+        // SAFETY: the pointer came from `Box::into_raw`, and no handler has it or can get it.
+        drop(unsafe { Box::from_raw(sampler) });
+    }
+}
+
+/// Keeps handlers out of a VM that is being torn down.
+pub fn silence() {
+    SILENCED.store(true, SeqCst);
+    wait_for_handlers();
+}
+
+fn wait_for_handlers() -> bool {
+    (0..1000).any(|_| {
+        let idle = INSIDE.load(SeqCst) == 0;
+        if !idle {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        idle
+    })
+}
+
+extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    const POLL_IN: c_int = 1;
+    // SAFETY: the kernel passes a valid siginfo and context. `INSIDE` keeps the sampler alive.
+    unsafe {
+        let Some(details) = info.as_ref() else { return };
+        let weight = match details.si_code {
+            POLL_IN => 1,
+            libc::SI_TIMER if details.si_value().sival_ptr as usize == crate::timers::MARK => {
+                // A timer's `si_overrun` lies where `kill` has `si_uid`.
+                u64::from(details.si_uid()) + 1
+            }
+            _ => return chain(signal, info, context),
+        };
+        let errno = *libc::__errno_location();
+        INSIDE.fetch_add(1, SeqCst);
+        if let Some(sampler) = SAMPLER.load(SeqCst).as_ref().filter(|_| !SILENCED.load(SeqCst)) {
+            sampler.sample(context, weight);
+        }
+        INSIDE.fetch_sub(1, SeqCst);
+        *libc::__errno_location() = errno;
+    }
+}
+
+unsafe fn chain(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    type Plain = extern "C" fn(c_int);
+    type Detailed = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+    let Some(earlier) = EARLIER_ACTION.get().filter(|action| action.sa_sigaction > libc::SIG_IGN) else { return };
+    // SAFETY: the flag says which signature the earlier handler has.
+    unsafe {
+        if earlier.sa_flags & libc::SA_SIGINFO != 0 {
+            std::mem::transmute::<usize, Detailed>(earlier.sa_sigaction)(signal, info, context);
+        } else {
+            std::mem::transmute::<usize, Plain>(earlier.sa_sigaction)(signal);
+        }
+    }
+}
+
+impl Sampler {
+    pub fn new(ring: Arc<Ring>, settings: &Settings) -> Result<Self, String> {
+        let max_frames = usize::from(settings.max_frames.max(1));
+        let size = SLOTS * Self::slot_size(max_frames);
+        let scratch = memmap2::MmapOptions::new().len(size).no_reserve_swap().map_anon();
+        let scratch = scratch.map_err(|error| format!("no memory for stacks: {error}"))?;
+        let _ = scratch.advise(memmap2::Advice::NoHugePage);
+        Ok(Self {
+            ring,
+            max_frames,
+            always_copy: settings.always_copy,
+            bounds: StackBounds::discover(),
+            scratch: scratch.into(),
+            taken: [const { AtomicBool::new(false) }; SLOTS],
+        })
+    }
+
+    fn slot_size(max_frames: usize) -> usize {
+        max_frames * size_of::<CallFrame>() + SPARE_STACK
+    }
+
+    unsafe fn sample(&self, context: *mut c_void, weight: u64) {
+        if self.ring.is_full() {
+            return self.ring.count_drop();
+        }
+        let Some((slot, taken)) = self.taken.iter().enumerate().find(|(_, taken)| !taken.swap(true, Acquire)) else {
+            return self.ring.count_drop();
+        };
+        // SAFETY: the slot lies in the mapping and is this handler's alone until `taken` is cleared.
+        unsafe {
+            let start = self.scratch.as_mut_ptr().add(slot * Self::slot_size(self.max_frames));
+            let spare = std::slice::from_raw_parts_mut(start, SPARE_STACK);
+            let frames = std::slice::from_raw_parts_mut(start.add(SPARE_STACK).cast(), self.max_frames);
+            self.write(context, weight, frames, spare);
+        }
+        taken.store(false, Release);
+    }
+
+    unsafe fn write(&self, context: *mut c_void, weight: u64, frames: &mut [CallFrame], spare: &mut [u8]) {
+        // SAFETY: `context` is the signal's.
+        let Some(registers) = unsafe { context.cast::<libc::ucontext_t>().as_ref() }.map(registers) else { return };
+        let (sp, ip) = (registers[SP] as usize, registers[IP]);
+        let (mut count, mut native_bytes) = (0, None);
+        if let Some((threads, thread)) = current_java_thread() {
+            // SAFETY: the environment is this thread's, and the context is untouched.
+            count = unsafe { threads.asgct.call(thread + threads.env_offset, context, frames) }.max(0) as usize;
+            native_bytes = frames.get(..count).and_then(|frames| bytes_above_java(frames, thread, sp, ip));
+        }
+        let whole = self.always_copy || native_bytes.is_none();
+        let flags = [
+            (count == self.max_frames, record::FRAMES_CUT),
+            (whole, record::WHOLE_STACK),
+            (native_bytes.is_some(), record::TRUSTED),
+        ];
+        let flags = flags.iter().filter(|(set, _)| *set).fold(0, |all, (_, flag)| all | flag);
+        let header = Header { flags, weight, frames: count as u64, registers, ..header(record::SIGNAL) };
+        let wanted = native_bytes.filter(|_| !whole).unwrap_or(MAX_STACK).min(MAX_STACK);
+        let frames =
+            ptr::slice_from_raw_parts(frames.as_ptr().cast(), count.min(frames.len()) * size_of::<CallFrame>());
+        // SAFETY: the header and the frames are ours, and `stack` returns only readable memory.
+        unsafe { self.ring.push_raw(&[header.as_bytes(), frames, self.bounds.stack(sp, wanted, spare)]) };
+    }
+}
+
+fn current_java_thread() -> Option<(&'static JavaThreads, usize)> {
+    let threads = THREADS.get()?;
+    // SAFETY: the key holds null or this thread's own live object, whose type is checked before its inside is read.
+    unsafe {
+        let thread = libc::pthread_getspecific(threads.key) as usize;
+        let is_java = thread != 0 && word(thread) == threads.vtable;
+        (is_java && word(thread + threads.env_offset) == threads.jni_functions).then_some((threads, thread))
+    }
+}
+
+/// The size of the native frames on top of `frames`, if `frames` can be trusted.
+///
+/// `AsyncGetCallTrace` is right in compiled code and under a native method. In the interpreter, in stubs and in
+/// calls into the VM it can follow a stale frame pointer or pick a neighbouring inlining scope, and give no sign.
+fn bytes_above_java(frames: &[CallFrame], thread: usize, sp: usize, ip: u64) -> Option<usize> {
+    let (top, hints, continuation) = (frames.first()?, HINTS.get()?, CONTINUATION_ENTRY.load(Relaxed));
+    if frames.iter().any(|frame| frame.method == 0 || frame.method == continuation) {
+        return None;
+    }
+    // SAFETY: the offset comes from the VM's own description of a `JavaThread`.
+    let last_java_sp = unsafe { word(thread + usize::from(hints.last_java_sp & !7)) };
+    if hints.code_cache.contains(&ip) {
+        return (last_java_sp == 0 && !hints.interpreter.contains(&ip)).then_some(0);
+    }
+    last_java_sp.checked_sub(sp).filter(|_| top.bci == CallFrame::NATIVE)
+}

@@ -1,0 +1,32 @@
+//! The few options that the agent reads itself. The sidecar gets the whole string and checks the rest.
+
+use std::path::PathBuf;
+
+use stackweave_wire::map_style::MapStyle;
+
+#[derive(Default)]
+pub struct Options {
+    pub start: bool,
+    pub sidecar: Option<PathBuf>,
+    /// The pid of a `stackweave record` that launched this JVM and is about to connect.
+    pub launcher: Option<i32>,
+    pub style: MapStyle,
+    /// Options that mean nothing without `start`.
+    pub others: Vec<String>,
+}
+
+impl Options {
+    pub fn parse(text: &str) -> Self {
+        let mut options = Self::default();
+        for option in text.split(',').map(str::trim).filter(|option| !option.is_empty()) {
+            match option.split_once('=') {
+                Some(("sidecar", path)) => options.sidecar = Some(path.into()),
+                Some(("launcher", pid)) => options.launcher = pid.parse().ok(),
+                None if option == "start" => options.start = true,
+                None if MapStyle::OPTIONS.contains(&option) => options.style.apply(option),
+                _ => options.others.push(option.to_owned()),
+            }
+        }
+        options
+    }
+}

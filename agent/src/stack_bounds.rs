@@ -1,0 +1,92 @@
+//! How much of the interrupted stack can be read without a fault.
+//!
+//! glibc keeps a thread's descriptor at the top of its stack, and in it the stack's start and size. Their place
+//! is private, so it is found by looking for the known values in the descriptor of the agent's own thread.
+
+const PAGE: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub struct StackBounds {
+    /// The index of the word in a thread's descriptor that holds the stack's start. The size follows it.
+    block_word: Option<usize>,
+    /// A seccomp filter might kill the process for `process_vm_readv`.
+    may_ask_kernel: bool,
+}
+
+impl StackBounds {
+    /// Call it on a thread that `pthread_create` made.
+    pub fn discover() -> Self {
+        let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
+        Self { block_word: find_block_word(), may_ask_kernel: status.contains("Seccomp:\t0") }
+    }
+
+    /// The readable bytes from `sp` up, at most `wanted`. They may be a copy in `spare`. Safe in a signal handler.
+    pub fn stack(self, sp: usize, wanted: usize, spare: &mut [u8]) -> *const [u8] {
+        let in_place = |length: usize| std::ptr::slice_from_raw_parts(sp as *const u8, length.min(wanted));
+        if wanted == 0 {
+            return in_place(0);
+        }
+        if let Some(top) = self.top_of_own_stack(sp) {
+            return in_place(top - sp);
+        }
+        // This is the process's first thread, a coroutine or a signal stack: its end is unknown.
+        if !self.may_ask_kernel {
+            return in_place(sp.next_multiple_of(PAGE) - sp);
+        }
+        let length = wanted.min(spare.len());
+        let local = libc::iovec { iov_base: spare.as_mut_ptr().cast(), iov_len: length };
+        let remote = libc::iovec { iov_base: sp as *mut _, iov_len: length };
+        // SAFETY: `spare` has room, and the kernel stops at the first page that it cannot read.
+        let copied = unsafe { libc::process_vm_readv(libc::getpid(), &local, 1, &remote, 1, 0) };
+        std::ptr::slice_from_raw_parts(spare.as_ptr(), copied.max(0) as usize)
+    }
+
+    fn top_of_own_stack(self, sp: usize) -> Option<usize> {
+        // SAFETY: every descriptor has the same size, and the two words were found inside one.
+        let (descriptor, [start, size]) = unsafe {
+            let descriptor = libc::pthread_self() as usize;
+            (descriptor, (descriptor as *const usize).add(self.block_word?).cast::<[usize; 2]>().read())
+        };
+        (start != 0 && (start..descriptor).contains(&sp) && descriptor - start < size).then_some(descriptor)
+    }
+}
+
+fn find_block_word() -> Option<usize> {
+    let (mut low, mut size, mut guard) = (std::ptr::null_mut(), 0, 0);
+    // SAFETY: the attributes are initialised before they are read. The words between the descriptor and the
+    // stack's end belong to this thread's own mapping.
+    unsafe {
+        let mut attributes = std::mem::zeroed();
+        if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) != 0 {
+            return None;
+        }
+        libc::pthread_attr_getstack(&attributes, &mut low, &mut size);
+        libc::pthread_attr_getguardsize(&attributes, &mut guard);
+        libc::pthread_attr_destroy(&mut attributes);
+        let (descriptor, low) = (libc::pthread_self() as usize, low as usize);
+        let words = (low + size).checked_sub(descriptor).filter(|bytes| *bytes <= 2 * PAGE)? / 8;
+        (0..words.saturating_sub(1)).find(|word| {
+            let [start, length] = (descriptor as *const usize).add(*word).cast::<[usize; 2]>().read_volatile();
+            (start == low || start == low.wrapping_sub(guard)) && start.wrapping_add(length) == low + size
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_stack_is_read_in_place_and_a_bad_pointer_not_at_all() {
+        let bounds = std::thread::spawn(StackBounds::discover).join().unwrap();
+        std::thread::spawn(move || {
+            let (mut spare, local) = ([0; 64], 0u64);
+            let stack = bounds.stack(&raw const local as usize, 1 << 20, &mut spare);
+            assert_eq!(stack.cast(), &raw const local);
+            assert!((64..1 << 16).contains(&stack.len()));
+            assert_eq!(bounds.stack(PAGE, 64, &mut spare).len(), 0);
+        })
+        .join()
+        .unwrap();
+    }
+}

@@ -1,0 +1,110 @@
+//! The control channel: one message in each packet of a `SOCK_SEQPACKET` socket.
+//!
+//! A connection opens with a [`Hello`]. A recording lasts as long as its connection, so the agent goes quiet
+//! when its sidecar ends in any way.
+
+use std::ops::Range;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::map_style::MapStyle;
+
+/// No message is longer.
+pub const MAX_MESSAGE: usize = 96 * 1024;
+
+/// The signal of samples. Its default action is to do nothing, so one that is pending across `exec` kills nobody.
+pub const SIGURG: i32 = 23;
+
+/// The exit status with which a sidecar that the agent started refuses the agent's options.
+pub const EXIT_REFUSED: i32 = 2;
+
+/// The first message. It comes with one descriptor.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub secret: u64,
+    pub purpose: Purpose,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Purpose {
+    /// Record into the ring in the descriptor.
+    Record(Settings),
+    /// Write a perf map of all present code to the descriptor.
+    PerfMap(MapStyle),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Settings {
+    /// Whether signals will come, from the sidecar's perf events or from timers.
+    pub signals: bool,
+    /// Nanoseconds of a thread's CPU time between signals, where the agent must raise them itself.
+    pub timer_period: Option<u64>,
+    pub max_frames: u16,
+    /// Copy the whole stack even when `AsyncGetCallTrace` can be trusted.
+    pub always_copy: bool,
+    /// The mean number of bytes between allocation samples.
+    pub alloc_interval: Option<u32>,
+    /// Settle allocation samples at the end, if their objects are alive.
+    pub live: bool,
+    pub monitors: bool,
+}
+
+/// What the sidecar has read of the VM, which lets the signal handler tell the easy stacks from the hard.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct VmHints {
+    pub code_cache: Range<u64>,
+    pub interpreter: Range<u64>,
+    /// The offset of `_anchor._last_Java_sp` in a `JavaThread`.
+    pub last_java_sp: u16,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// The events are open: a JVM that waits at its start may go on.
+    Proceed,
+    Hints(VmHints),
+    /// Asks for [`Notice::Methods`].
+    Name(Vec<u64>),
+    /// Take no more samples. Names may still be asked for.
+    Stop,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Notice {
+    /// The recording has begun, or the map is written. `late` tells that the agent came by attach.
+    Accepted {
+        late: bool,
+        keeps_map: bool,
+    },
+    Busy,
+    Failed(String),
+    Warning(String),
+    /// `tid` is in the JVM's pid namespace.
+    ThreadStart {
+        tid: u32,
+        name: String,
+    },
+    Methods(Vec<(u64, Option<MethodName>)>),
+    /// Answers [`Request::Stop`]: the ring has its last record.
+    Stopped,
+    /// The VM is exiting, and waits a moment for the connection to close.
+    Exiting,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MethodName {
+    /// A descriptor, such as `Ljava/lang/String;`.
+    pub class: String,
+    pub name: String,
+    pub file: String,
+    pub lines: Vec<(u16, u16)>,
+}
+
+pub fn encode(message: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(message).unwrap_or_default()
+}
+
+pub fn decode<T: DeserializeOwned>(packet: &[u8]) -> Option<T> {
+    postcard::from_bytes(packet).ok()
+}
