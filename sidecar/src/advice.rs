@@ -1,0 +1,42 @@
+//! Something that went wrong or is missing, with its cure. It serves as an error and as a note in the summary.
+
+use serde::Serialize;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, thiserror::Error)]
+#[error("{cause}")]
+pub struct Advice {
+    pub cause: String,
+    /// Empty where there is nothing to do.
+    pub cure: String,
+}
+
+impl Advice {
+    pub fn new(cause: impl Into<String>, cure: impl Into<String>) -> Self {
+        Self { cause: cause.into(), cure: cure.into() }
+    }
+
+    pub fn fact(cause: impl Into<String>) -> Self {
+        Self::new(cause, "")
+    }
+
+    /// The whole chain of an error, with the first cure found in it.
+    pub fn of(error: &anyhow::Error) -> Self {
+        let cure = error.chain().find_map(|link| link.downcast_ref::<Self>()).map(|advice| advice.cure.clone());
+        Self::new(format!("{error:#}"), cure.unwrap_or_default())
+    }
+
+    /// As lines for a terminal. The text may be the target's, so control characters are escaped.
+    pub fn render(&self, level: &str) -> String {
+        let lines = |text: &str| text.lines().map(crate::text::printable).collect::<Vec<_>>().join("\n    ");
+        let help = if self.cure.is_empty() { String::new() } else { format!("\n  help: {}", lines(&self.cure)) };
+        format!("{level}: {}{help}", lines(&self.cause))
+    }
+}
+
+/// Returns an error with a cause and a cure, both format strings.
+macro_rules! refuse {
+    ($cause:literal, $cure:literal) => {
+        return Err($crate::advice::Advice::new(format!($cause), format!($cure)).into())
+    };
+}
+pub(crate) use refuse;

@@ -1,0 +1,116 @@
+//! Interned frames and stacks with weights and labels. It knows no runtime and no format.
+
+mod graph;
+mod stacks;
+mod timeline;
+mod view;
+
+use std::time::{Duration, SystemTime};
+
+pub use graph::{Block, Graph};
+use indexmap::{IndexMap, IndexSet};
+use rustc_hash::FxBuildHasher;
+pub use stacks::{StackId, Stacks};
+pub use timeline::{Moment, Timeline};
+pub use view::{Label, Labeller, View};
+
+pub use crate::symbol::{Frame, Kind, Library};
+pub use crate::unwind::Tier;
+
+pub type FrameId = u32;
+pub type OwnerId = u32;
+
+/// What the weights count, in pprof's words.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Metric {
+    pub name: String,
+    pub unit: String,
+    /// Nanoseconds of CPU time for each sample, where that is known.
+    pub period: Option<u64>,
+}
+
+impl Metric {
+    pub fn new(name: &str, unit: &str) -> Self {
+        Self { name: name.into(), unit: unit.into(), period: None }
+    }
+
+    /// The word after a number of this metric.
+    pub fn noun(&self) -> &str {
+        match (self.unit.as_str(), self.name.as_str()) {
+            ("count", "cpu" | "samples") => "samples",
+            ("count", _) => "events",
+            (unit, _) => unit,
+        }
+    }
+}
+
+/// The process and thread that a stack was seen in. Files that do not say leave these empty or 0.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Owner {
+    pub process: String,
+    pub pid: i32,
+    pub thread: String,
+    pub tid: i32,
+    /// Any other labels, sorted.
+    pub labels: Vec<(String, LabelValue)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum LabelValue {
+    Text(String),
+    Number(i64, String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub metric: u16,
+    pub owner: OwnerId,
+    pub stack: StackId,
+}
+
+#[derive(Default)]
+pub struct Profile {
+    pub metrics: Vec<Metric>,
+    pub frames: IndexSet<Frame, FxBuildHasher>,
+    pub owners: IndexSet<Owner, FxBuildHasher>,
+    pub stacks: Stacks,
+    pub weights: IndexMap<Key, u64, FxBuildHasher>,
+    /// When the weights arose, if that is known and wanted.
+    pub timeline: Option<Timeline>,
+    pub start: Option<SystemTime>,
+    pub duration: Duration,
+    /// The run's summary, a line each.
+    pub comments: Vec<String>,
+}
+
+impl Profile {
+    pub fn frame(&mut self, frame: Frame) -> FrameId {
+        self.frames.insert_full(frame).0 as FrameId
+    }
+
+    pub fn owner(&mut self, owner: Owner) -> OwnerId {
+        self.owners.insert_full(owner).0 as OwnerId
+    }
+
+    pub fn metric(&mut self, metric: Metric) -> u16 {
+        let known = self.metrics.iter().position(|known| (&known.name, &known.unit) == (&metric.name, &metric.unit));
+        known.unwrap_or_else(|| {
+            self.metrics.push(metric);
+            self.metrics.len() - 1
+        }) as u16
+    }
+
+    /// Adds a stack, root first. `time` counts from the profile's start.
+    pub fn add(&mut self, metric: u16, owner: OwnerId, frames: &[FrameId], weight: u64, time: Option<Duration>) {
+        let entry = self.weights.entry(Key { metric, owner, stack: self.stacks.intern(frames) });
+        if let (Some(timeline), Some(time)) = (&mut self.timeline, time) {
+            timeline.add(time, entry.index() as u32, weight);
+        }
+        let total = entry.or_default();
+        *total = total.saturating_add(weight);
+    }
+
+    pub fn total(&self, metric: u16) -> u64 {
+        self.weights.iter().filter(|(key, _)| key.metric == metric).fold(0, |sum, (_, weight)| sum.saturating_add(*weight))
+    }
+}

@@ -1,0 +1,131 @@
+//! What `/proc` says of a process.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use super::{Mapping, Pid, Root};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Process(pub Pid);
+
+/// A thread's `status` file.
+#[derive(Clone, Debug, Default)]
+pub struct Status {
+    pub state: char,
+    pub pid: Pid,
+    pub parent: Pid,
+    /// The thread's id in its own pid namespace.
+    pub inner_tid: Pid,
+    pub uid: u32,
+    pub gid: u32,
+    pub caught_signals: u64,
+    pub seccomp: bool,
+}
+
+impl Status {
+    fn parse(text: &str) -> Self {
+        let mut status = Self::default();
+        for (key, value) in text.lines().filter_map(|line| line.split_once(':')) {
+            let word = |index: usize| value.split_whitespace().nth(index).unwrap_or_default();
+            match key {
+                "State" => status.state = word(0).chars().next().unwrap_or('?'),
+                "Tgid" => status.pid = word(0).parse().unwrap_or(0),
+                "PPid" => status.parent = word(0).parse().unwrap_or(0),
+                "Pid" | "NSpid" => status.inner_tid = value.split_whitespace().flat_map(str::parse).last().unwrap_or(0),
+                "Uid" => status.uid = word(1).parse().unwrap_or(u32::MAX),
+                "Gid" => status.gid = word(1).parse().unwrap_or(u32::MAX),
+                "SigCgt" => status.caught_signals = u64::from_str_radix(word(0), 16).unwrap_or(0),
+                "Seccomp" => status.seccomp = word(0) != "0",
+                _ => {}
+            }
+        }
+        status
+    }
+}
+
+fn numbered_entries(dir: impl AsRef<std::path::Path>) -> Vec<Pid> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+impl Process {
+    pub fn current() -> Self {
+        Self(std::process::id() as Pid)
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        numbered_entries("/proc").into_iter().map(Self)
+    }
+
+    pub fn path(self, entry: &str) -> PathBuf {
+        format!("/proc/{}/{entry}", self.0).into()
+    }
+
+    pub fn read(self, entry: &str) -> io::Result<String> {
+        fs::read(self.path(entry)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    pub fn status(self) -> io::Result<Status> {
+        self.read("status").map(|text| Status::parse(&text))
+    }
+
+    pub fn thread_status(self, tid: Pid) -> io::Result<Status> {
+        self.read(&format!("task/{tid}/status")).map(|text| Status::parse(&text))
+    }
+
+    pub fn threads(self) -> Vec<Pid> {
+        numbered_entries(self.path("task"))
+    }
+
+    pub fn thread_name(self, tid: Pid) -> Option<String> {
+        let name = self.read(&format!("task/{tid}/comm")).ok()?;
+        Some(name.strip_suffix('\n').unwrap_or(&name).to_owned())
+    }
+
+    pub fn name(self) -> Option<String> {
+        self.thread_name(self.0)
+    }
+
+    pub fn arguments(self) -> Vec<String> {
+        self.read("cmdline").unwrap_or_default().split_terminator('\0').map(str::to_owned).collect()
+    }
+
+    /// A process whose first thread has ended looks like a zombie while the others run.
+    pub fn is_alive(self) -> bool {
+        self.status().is_ok_and(|status| !matches!(status.state, 'Z' | 'X') || self.threads().len() > 1)
+    }
+
+    pub fn mappings(self) -> io::Result<Vec<Mapping>> {
+        Ok(fs::read(self.path("maps"))?.split(|byte| *byte == b'\n').filter_map(Mapping::parse).collect())
+    }
+
+    pub fn root(self) -> io::Result<Root> {
+        Root::open(&self.path("root"))
+    }
+
+    /// The namespace of this kind, if it is not ours.
+    pub fn foreign_namespace(self, kind: &str) -> Option<File> {
+        let theirs = File::open(self.path(&format!("ns/{kind}"))).ok()?;
+        let ours = fs::metadata(format!("/proc/self/ns/{kind}")).ok()?;
+        (theirs.metadata().ok()?.ino() != ours.ino()).then_some(theirs)
+    }
+
+    /// Nanoseconds by which its monotonic clock is ahead of the kernel's, in a time namespace.
+    pub fn clock_offset(self) -> i64 {
+        let text = self.read("timens_offsets").unwrap_or_default();
+        let mut numbers = text.lines().next().unwrap_or_default().split_whitespace().skip(1).flat_map(str::parse::<i64>);
+        numbers.next().unwrap_or(0).saturating_mul(1_000_000_000).saturating_add(numbers.next().unwrap_or(0))
+    }
+
+    /// When it started, to the kernel's tick.
+    pub fn start_time(self) -> Option<SystemTime> {
+        const TICKS_A_SECOND: u64 = 100;
+        let stat = self.read("stat").ok()?;
+        let ticks: u64 = stat.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()?;
+        let uptime = Duration::from(nix::time::clock_gettime(nix::time::ClockId::CLOCK_BOOTTIME).ok()?);
+        SystemTime::now().checked_sub(uptime.saturating_sub(Duration::from_millis(ticks * 1000 / TICKS_A_SECOND)))
+    }
+}
