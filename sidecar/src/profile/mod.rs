@@ -37,7 +37,7 @@ impl Metric {
     /// The word after a number of this metric.
     pub fn noun(&self) -> &str {
         match (self.unit.as_str(), self.name.as_str()) {
-            ("count", "cpu" | "samples") => "samples",
+            ("count", "cpu" | "samples" | "cpu-clock" | "task-clock") => "samples",
             ("count", _) => "events",
             (unit, _) => unit,
         }
@@ -68,7 +68,7 @@ pub struct Key {
     pub stack: StackId,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Profile {
     pub metrics: Vec<Metric>,
     pub frames: IndexSet<Frame, FxBuildHasher>,

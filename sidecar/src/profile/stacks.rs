@@ -11,7 +11,7 @@ const NONE: u32 = u32::MAX;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StackId(u32);
 
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 struct Edge {
     parent: u32,
     /// Padded with `NONE`. Only a full edge has children.
@@ -24,7 +24,7 @@ impl Edge {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Stacks(IndexSet<Edge, FxBuildHasher>);
 
 impl Stacks {

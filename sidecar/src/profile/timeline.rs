@@ -13,7 +13,7 @@ pub struct Moment {
     pub weight: u64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Timeline {
     pub moments: Vec<Moment>,
     /// Microseconds to which times have been rounded; 0 while they are exact.

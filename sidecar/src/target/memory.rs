@@ -30,6 +30,19 @@ pub trait Memory {
         array(self, address).map(u64::from_le_bytes)
     }
 
+    /// A field of an object. As the object's address may be anything, the sum may wrap.
+    fn word(&self, object: u64, field: u64) -> Option<u64> {
+        self.u64(object.wrapping_add(field))
+    }
+
+    fn int(&self, object: u64, field: u64) -> Option<i32> {
+        self.i32(object.wrapping_add(field))
+    }
+
+    fn short(&self, object: u64, field: u64) -> Option<u16> {
+        self.u16(object.wrapping_add(field))
+    }
+
     /// The caller bounds `length`.
     fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
         let mut bytes = vec![0; length];

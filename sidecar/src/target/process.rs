@@ -80,6 +80,13 @@ impl Process {
         numbered_entries(self.path("task"))
     }
 
+    /// This process and all below it.
+    pub fn family(self) -> Vec<Self> {
+        let lists = self.threads().into_iter().filter_map(|tid| self.read(&format!("task/{tid}/children")).ok());
+        let children: Vec<Pid> = lists.collect::<String>().split_whitespace().flat_map(str::parse).collect();
+        [self].into_iter().chain(children.into_iter().flat_map(|child| Self(child).family())).collect()
+    }
+
     pub fn thread_name(self, tid: Pid) -> Option<String> {
         let name = self.read(&format!("task/{tid}/comm")).ok()?;
         Some(name.strip_suffix('\n').unwrap_or(&name).to_owned())

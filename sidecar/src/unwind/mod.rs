@@ -85,4 +85,6 @@ pub struct Surroundings<'a> {
     pub memory: &'a dyn Memory,
     /// When the sample was taken.
     pub time: u64,
+    /// The thread's id in its own pid namespace.
+    pub thread: i32,
 }

@@ -18,6 +18,9 @@ pub enum Code {
 /// The executable memory of a process.
 pub trait CodeMap {
     fn at(&self, address: u64) -> Option<Code>;
+    fn is_generated(&self, address: u64) -> bool;
+    /// What a perf map or a jitdump file calls the code.
+    fn jit_name(&self, address: u64) -> Option<&str>;
     /// The instructions, from files where possible: those outlive the process.
     fn bytes(&self) -> &dyn Memory;
 }

@@ -1,0 +1,159 @@
+//! From a frame's slots to its function's name, script and line.
+//!
+//! The slots are from the sample's time, and the heap is read later. By then the collector may have moved the
+//! function and put another in its place. So a function is believed only if it has the frame's bytecode or context.
+
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use crate::heap::{Heap, Read, integer, is_pointer};
+use crate::layout::{Layout, fixed};
+use crate::{Function, line_starts};
+
+const MAX_NAME: usize = 1024;
+const MAX_SOURCE: usize = 32 << 20;
+const MAX_CACHED: usize = 1 << 16;
+const MAX_SCRIPTS: usize = 4096;
+const MAX_NESTED_BLOCKS: usize = 8;
+/// Nanoseconds for which a pc or a bytecode array stands for the function that was last seen with it.
+const MEMORY: u64 = 250_000_000;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Slots {
+    pub context: u64,
+    pub function: u64,
+    /// Only interpreted and baseline frames have bytecode here.
+    pub bytecode: u64,
+    /// If it is in code that was compiled for one function.
+    pub pc: Option<u64>,
+}
+
+pub enum Found {
+    /// With whether the frame has bytecode.
+    Function(Rc<Function>, bool),
+    /// A function of the program that can no longer be told.
+    Lost,
+    /// One of V8's own, as far as one can tell.
+    Other,
+}
+
+struct Script {
+    name: String,
+    line_starts: Vec<u32>,
+    line_offset: i32,
+    column_offset: i32,
+}
+
+/// A script's address, id and source. An address alone is used again.
+type ScriptKey = [u64; 3];
+
+pub struct Reader {
+    layout: Layout,
+    /// By the address of the `SharedFunctionInfo`, its scope and its script.
+    functions: FxHashMap<(u64, u64, ScriptKey), Rc<Function>>,
+    scripts: FxHashMap<ScriptKey, Rc<Script>>,
+    recent: FxHashMap<u64, (Rc<Function>, u64)>,
+}
+
+fn text(heap: Heap<'_>, string: u64) -> Option<String> {
+    heap.string(string, MAX_NAME).map(|units| String::from_utf16_lossy(&units))
+}
+
+/// A `ScopeInfo` has fixed slots, its locals' names, their properties, and then for a function its name, a number
+/// and the name that was inferred for it.
+fn name_and_position(heap: Heap<'_>, scope: u64) -> Option<(String, u32)> {
+    let (layout, slot) = (heap.layout, |index: u64| heap.field(scope, 8 + 8 * index));
+    if u64::from(heap.half(scope, layout.unexported.scope_flags)?) & 15 != layout.unexported.function_scope {
+        return Some((String::new(), 0));
+    }
+    let locals = u64::try_from(integer(slot(layout.scope_locals_slot)?)?).ok()?;
+    let own = layout.scope_names_slot + if locals < fixed::MAX_INLINED_NAMES { locals } else { 1 } + locals;
+    let position = integer(slot(layout.unexported.position_slot.unwrap_or(own + 3))?)?.try_into().ok()?;
+    let name = |word: u64| if heap.is_string(word) { text(heap, word) } else { Some(String::new()) };
+    let given = name(slot(own)?)?;
+    Some((if given.is_empty() { name(slot(own + 2)?)? } else { given }, position))
+}
+
+impl Reader {
+    pub fn new(layout: Layout) -> Self {
+        Self { layout, functions: FxHashMap::default(), scripts: FxHashMap::default(), recent: FxHashMap::default() }
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub fn find(&mut self, slots: Slots, time: u64, read: Read<'_>) -> Found {
+        // Frames of other kinds have a small integer in place of a context.
+        if !is_pointer(slots.context) || !is_pointer(slots.function) {
+            return Found::Other;
+        }
+        let layout = self.layout.clone();
+        let heap = Heap { read, layout: &layout };
+        let has_bytecode = heap.kind(slots.bytecode) == Some(layout.bytecode_type);
+        if self.recent.len() >= MAX_CACHED {
+            self.recent.clear();
+        }
+        let key = slots.pc.unwrap_or(slots.bytecode);
+        if let Some(function) = Self::shared(heap, slots).and_then(|shared| self.function(heap, shared)) {
+            self.recent.insert(key, (function.clone(), time));
+            return Found::Function(function, has_bytecode);
+        }
+        match self.recent.get(&key).filter(|(_, seen)| time < seen + MEMORY) {
+            Some((function, _)) => Found::Function(function.clone(), has_bytecode),
+            None if has_bytecode => Found::Lost,
+            None => Found::Other,
+        }
+    }
+
+    fn shared(heap: Heap<'_>, slots: Slots) -> Option<u64> {
+        let layout = heap.layout;
+        heap.kind(slots.function).filter(|kind| *kind >= layout.first_function_type)?;
+        let shared = heap.field(slots.function, layout.shared).filter(|shared| heap.kind(*shared) == Some(layout.shared_type))?;
+        if heap.field(shared, layout.unexported.function_data) == Some(slots.bytecode) && is_pointer(slots.bytecode) && slots.pc.is_none() {
+            return Some(shared);
+        }
+        let own = heap.field(slots.function, layout.context)?;
+        let contexts = std::iter::successors(Some(slots.context), |context| heap.field(*context, fixed::OUTER_CONTEXT));
+        contexts.take(MAX_NESTED_BLOCKS).any(|context| context == own || heap.moved(context) == Some(own)).then_some(shared)
+    }
+
+    fn function(&mut self, heap: Heap<'_>, shared: u64) -> Option<Rc<Function>> {
+        let layout = heap.layout;
+        let (scope, script) = (heap.field(shared, layout.name_or_scope)?, heap.field(shared, layout.script)?);
+        let key = [script, heap.field(script, fixed::SCRIPT_ID)?, heap.field(script, layout.script_source)?];
+        if let Some(function) = self.functions.get(&(shared, scope, key)) {
+            return Some(function.clone());
+        }
+        (heap.kind(scope)? == layout.scope_type && heap.kind(script)? == layout.script_type).then_some(())?;
+        let ((name, position), script) = (name_and_position(heap, scope)?, self.script(heap, key)?);
+        let line = script.line_starts.partition_point(|start| *start <= position) - 1;
+        let column = (position - script.line_starts[line] + 1).saturating_add_signed(if line == 0 { script.column_offset } else { 0 });
+        let line = (line as u32 + 1).saturating_add_signed(script.line_offset);
+        let function = Rc::new(Function { name, file: script.name.clone(), line, column });
+        if self.functions.len() >= MAX_CACHED {
+            self.functions.clear();
+        }
+        self.functions.insert((shared, scope, key), function.clone());
+        Some(function)
+    }
+
+    fn script(&mut self, heap: Heap<'_>, key @ [script, _, source]: ScriptKey) -> Option<Rc<Script>> {
+        if let Some(known) = self.scripts.get(&key) {
+            return Some(known.clone());
+        }
+        let name = heap.field(script, heap.layout.script_name)?;
+        let script = Rc::new(Script {
+            name: if heap.is_string(name) { text(heap, name)? } else { String::new() },
+            line_starts: line_starts(&heap.string(source, heap.length(source).filter(|length| *length <= MAX_SOURCE)?)?),
+            line_offset: integer(heap.field(script, fixed::SCRIPT_LINE_OFFSET)?)?,
+            column_offset: integer(heap.field(script, fixed::SCRIPT_COLUMN_OFFSET)?)?,
+        });
+        if self.scripts.len() >= MAX_SCRIPTS {
+            self.scripts.clear();
+        }
+        self.scripts.insert(key, script.clone());
+        Some(script)
+    }
+}

@@ -1,0 +1,34 @@
+//! How a Node that we start, and those that it starts, come to write perf maps.
+//!
+//! `NODE_OPTIONS` cannot carry the last two flags, and without them V8 leaves a log in the working directory. So
+//! the flags go into the arguments: directly, or through a script that stands in for `node` on PATH.
+
+pub const PROGRAMS: [&str; 2] = ["node", "nodejs"];
+
+const FLAGS: [&str; 4] =
+    ["--perf-basic-prof", "--interpreted-frames-native-stack", "--no-logfile-per-isolate", "--logfile=+"];
+
+pub const PRELOAD_NAME: &str = "preload.cjs";
+pub const PRELOAD: &str = include_str!("preload.cjs");
+
+/// `preload` is the path at which [`PRELOAD`] has been put.
+pub fn flags(preload: &str) -> Vec<String> {
+    FLAGS.map(String::from).into_iter().chain([format!("--require={preload}")]).collect()
+}
+
+/// A script that runs the first other `node` on PATH. It lies in `dir`.
+pub fn stand_in(dir: &str, preload: &str) -> String {
+    let quoted = |word: &str| format!("'{}'", word.replace('\'', "'\\''"));
+    let flags: Vec<String> = flags(preload).iter().map(|flag| quoted(flag)).collect();
+    format!(
+        "#!/bin/sh\n\
+         set -f; IFS=:; path=\n\
+         for dir in $PATH; do [ \"$dir\" = {dir} ] || path=$path${{path:+:}}$dir; done\n\
+         node=$(PATH=$path; command -v node) || {{ echo 'node: command not found' >&2; exit 127; }}\n\
+         # A version manager's own script looks for `node` again.\n\
+         case $(head -c 2 \"$node\" 2>/dev/null) in '#!') PATH=$path;; esac\n\
+         exec \"$node\" {flags} \"$@\"\n",
+        dir = quoted(dir),
+        flags = flags.join(" "),
+    )
+}

@@ -1,0 +1,18 @@
+// @ts-check
+// Hides the profiler's flags from the program, and hands them on to each Node that it starts. Programs pass
+// process.execArgv to workers, which refuse V8's flags.
+'use strict';
+
+const FLAG_COUNT = 5;
+const last = process.execArgv.indexOf(`--require=${__filename}`);
+
+if (last >= FLAG_COUNT - 1) {
+  const flags = process.execArgv.splice(last - FLAG_COUNT + 1, FLAG_COUNT);
+  /** @type {{spawn?: (options: {file: string, args?: string[]}) => unknown, pid?: number}} */
+  const prototype = require('child_process').ChildProcess.prototype;
+  const spawn = prototype.spawn;
+  prototype.spawn = function (options) {
+    if (options.file === process.execPath) options.args?.splice(1, 0, ...flags);
+    return spawn?.call(this, options);
+  };
+}

@@ -1,0 +1,159 @@
+//! From a function in generated code to its name, file and line in the source.
+
+use std::io;
+use std::path::{Component, Path, PathBuf};
+
+use rustc_hash::FxHashMap;
+use sourcemap::{DecodedMap, SourceMap};
+
+use crate::{Function, line_starts};
+
+/// Reads a file as the target sees it, within some limit of size.
+pub type Open<'a> = &'a dyn Fn(&Path) -> io::Result<Vec<u8>>;
+
+const MARK: &str = "sourceMappingURL=";
+/// How far before its parameters a function's name may stand, as in `name = async function* (`.
+const NAME_REACH: usize = 24;
+const CLASS_REACH: usize = 1 << 16;
+const MAX_FILES: usize = 1 << 14;
+
+struct Generated {
+    map: SourceMap,
+    /// What the map's paths are relative to.
+    dir: PathBuf,
+    text: Vec<u16>,
+    line_starts: Vec<u32>,
+}
+
+#[derive(Default)]
+pub struct SourceMaps {
+    files: FxHashMap<String, Option<Generated>>,
+    /// Each generated file whose map could not be used, with why.
+    pub failures: Vec<(String, String)>,
+}
+
+fn path_of(url: &str) -> PathBuf {
+    let decoded = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
+    url.strip_prefix("file://").map_or_else(|| url.into(), decoded).into()
+}
+
+fn normalised(path: &Path) -> PathBuf {
+    let mut plain = PathBuf::new();
+    for part in path.components() {
+        if part != Component::ParentDir || !plain.pop() {
+            plain.push(part);
+        }
+    }
+    plain
+}
+
+fn load(path: &Path, open: Open<'_>) -> Result<Option<Generated>, String> {
+    let Ok(bytes) = open(path) else { return Ok(None) };
+    let text = String::from_utf8_lossy(&bytes);
+    let last_lines = text.lines().rev().map(str::trim).filter(|line| !line.is_empty()).take(4);
+    let url = last_lines.filter_map(|line| line.rsplit_once(MARK)).find(|(front, _)| front.ends_with("# ") || front.ends_with("@ "));
+    let url = url.and_then(|(_, url)| url.split([' ', '*']).next());
+    let dir = path.parent().unwrap_or(path);
+    let (decoded, dir) = match url.and_then(|url| url.strip_prefix("data:")) {
+        Some(data) => {
+            let payload = data.split_once("base64,").map_or("", |(_, payload)| payload);
+            (sourcemap::decode_data_url(&format!("data:application/json;base64,{payload}")), dir.to_owned())
+        }
+        None => {
+            let beside = || format!("{}.map", path.display()).into();
+            let place: PathBuf = url.map_or_else(beside, |url| dir.join(path_of(&format!("file://{}", url.trim_start_matches("file://")))));
+            let map = match open(&place) {
+                Err(_) if url.is_none() => return Ok(None),
+                map => map.map_err(|error| format!("{}: {error}", place.display()))?,
+            };
+            (sourcemap::decode_slice(map.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&map)), place.parent().unwrap_or(dir).to_owned())
+        }
+    };
+    let mut map = match decoded.map_err(|error| error.to_string())? {
+        DecodedMap::Regular(map) => map,
+        DecodedMap::Index(index) => index.flatten().map_err(|error| error.to_string())?,
+        DecodedMap::Hermes(_) => return Err("it is a map for Hermes".into()),
+    };
+    (0..map.get_source_count()).for_each(|source| map.set_source_contents(source, None));
+    let code = text.rsplit_once(MARK).filter(|_| url.is_some()).map_or(&*text, |(code, _)| code);
+    let text: Vec<u16> = code.encode_utf16().collect();
+    Ok(Some(Generated { map, dir, line_starts: line_starts(&text), text }))
+}
+
+impl Generated {
+    /// The source's name for the identifier at an offset.
+    fn name_at(&self, offset: usize) -> Option<&str> {
+        let line = self.line_starts.partition_point(|start| *start as usize <= offset) - 1;
+        let place = (line as u32, offset as u32 - self.line_starts[line]);
+        self.map.lookup_token(place.0, place.1).filter(|token| token.get_dst() == place)?.get_name()
+    }
+
+    fn name(&self, function: &Function) -> Option<&str> {
+        let units = |text: &str| text.encode_utf16().collect::<Vec<u16>>();
+        let start = *self.line_starts.get(function.line.checked_sub(1)? as usize)? + function.column.checked_sub(1)?;
+        let before = self.text.get(..start as usize)?;
+        let name = units(function.name.rsplit(['.', ' ']).next().filter(|name| !name.is_empty())?);
+        let is_letter = |at: usize| self.text.get(at).is_some_and(|unit| *unit > 127 || matches!(*unit as u8, b'$' | b'_' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z'));
+        let is_word = |at: &usize| before[*at..].starts_with(&name) && !is_letter(at.wrapping_sub(1)) && !is_letter(at + name.len());
+        let back = |reach: usize| (before.len().saturating_sub(reach + name.len())..before.len()).rev().filter(is_word);
+        // A constructor goes by the name of its class.
+        let declares = |at: &usize| {
+            let after = String::from_utf16_lossy(&before[at + name.len()..before.len().min(at + name.len() + 9)]);
+            before[..*at].ends_with(&units("class ")) || after.replace(' ', "").starts_with("=class")
+        };
+        let is_constructor = before.ends_with(&units("constructor"));
+        self.name_at(if is_constructor { back(CLASS_REACH).find(declares) } else { back(NAME_REACH).next() }?)
+    }
+
+    fn original(&self, function: &Function) -> Option<Function> {
+        let line = function.line.checked_sub(1)?;
+        let token = self.map.lookup_token(line, function.column.checked_sub(1)?).filter(|token| token.get_dst_line() == line)?;
+        let source = token.get_source()?;
+        let is_url = source.contains("://") && !source.starts_with("file://");
+        let file = if is_url { source.into() } else { normalised(&self.dir.join(path_of(source))).to_string_lossy().into_owned() };
+        let name = self.name(function).unwrap_or(&function.name).to_owned();
+        Some(Function { name, file, line: token.get_src_line().saturating_add(1), column: token.get_src_col().saturating_add(1) })
+    }
+}
+
+impl SourceMaps {
+    /// `None` if the function's file has no map, or the map does not cover it.
+    pub fn original(&mut self, function: &Function, open: Open<'_>) -> Option<Function> {
+        let path = Some(path_of(&function.file)).filter(|path| path.is_absolute())?;
+        if !self.files.contains_key(&function.file) && self.files.len() < MAX_FILES {
+            let loaded = load(&path, open).unwrap_or_else(|reason| {
+                self.failures.push((function.file.clone(), reason));
+                None
+            });
+            self.files.insert(function.file.clone(), loaded);
+        }
+        self.files.get(&function.file)?.as_ref()?.original(function)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn original(map: &'static str, maps: &mut SourceMaps) -> Option<String> {
+        let open = |path: &Path| match path.to_str().unwrap() {
+            "/app/dist/a.js" => Ok(b"function a(b){}\r\n//# sourceMappingURL=a.js.map\r\n".to_vec()),
+            _ => Ok(map.into()),
+        };
+        let function = Function { name: "a".into(), file: "file:///app/dist/a.js".into(), line: 1, column: 11 };
+        maps.original(&function, &open).map(|function| function.label())
+    }
+
+    #[test]
+    fn a_minified_name_is_found_before_the_parameters() {
+        let map = "\u{feff}{\"version\":3,\"sources\":[\"../src/a.ts\"],\"names\":[\"price\"],\"mappings\":\"AAIA,SAASA\"}";
+        assert_eq!(original(map, &mut SourceMaps::default()).unwrap(), "price /app/src/a.ts:5");
+    }
+
+    #[test]
+    fn a_broken_map_is_reported_once() {
+        let mut maps = SourceMaps::default();
+        assert_eq!([original("{", &mut maps), original("{", &mut maps)], [None, None]);
+        assert_eq!(maps.failures.len(), 1);
+    }
+}

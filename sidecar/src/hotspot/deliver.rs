@@ -1,0 +1,131 @@
+//! Brings the agent into a running JVM, which may share no path with us, and leaves nothing behind.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::fcntl::{OFlag, openat};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::stat::Mode;
+use nix::sys::statvfs::{FsFlags, fstatvfs};
+
+use super::attach::{self, Target};
+use crate::advice::refuse;
+use crate::bundle::{AGENT, AGENT_NAME};
+use crate::target::{Process, Root, as_user, in_namespace};
+
+const PLACES: [&str; 4] = ["/tmp", "/var/tmp", "/dev/shm", "/run"];
+const LOAD_WAIT: Duration = Duration::from_secs(5);
+
+/// A directory that only the JVM's user can enter. All work in it is done as that user, through handles.
+struct Parcel<'a> {
+    target: &'a Target,
+    parent: File,
+    name: String,
+    /// Whether a file system of our own lies over it.
+    mounted: bool,
+}
+
+impl<'a> Parcel<'a> {
+    fn make(target: &'a Target, place: &str) -> io::Result<Self> {
+        let (parent, name) = (target.root.resolve(Path::new(place))?, format!(".stackweave-{:016x}", fastrand::u64(..)));
+        as_user(&target.status, || DirBuilder::new().mode(0o700).create(Root::path_of(&parent).join(&name)))?;
+        Ok(Self { target, parent, name, mounted: false })
+    }
+
+    fn open(&self) -> io::Result<File> {
+        let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        Ok(openat(&self.parent, self.name.as_str(), flags, Mode::empty())?.into())
+    }
+
+    /// Runs `work` in the target's mount namespace, with the directory as the working one.
+    fn inside(&self, work: impl FnOnce() -> nix::Result<()> + Send) -> io::Result<()> {
+        let (namespace, dir) = (File::open(self.target.process.path("ns/mnt"))?, self.open()?);
+        in_namespace(Some(&namespace), || Ok(nix::unistd::fchdir(&dir).and_then(|()| work())?))
+    }
+
+    /// For root, where every place that the JVM can write is `noexec`.
+    fn make_executable(&mut self) -> io::Result<()> {
+        let options = format!("size=16m,mode=0700,uid={},gid={}", self.target.status.uid, self.target.status.gid);
+        let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+        self.inside(|| mount(Some("stackweave"), ".", Some("tmpfs"), flags, Some(options.as_str())))?;
+        self.mounted = true;
+        Ok(())
+    }
+
+    fn fill(&self) -> io::Result<()> {
+        let dir = self.open()?;
+        if fstatvfs(&dir)?.flags().contains(FsFlags::ST_NOEXEC) {
+            return Err(io::Error::other("it is mounted noexec"));
+        }
+        let path = Root::path_of(&dir).join(AGENT_NAME);
+        as_user(&self.target.status, || File::options().write(true).create_new(true).mode(0o500).open(path)?.write_all(AGENT))
+    }
+}
+
+impl Drop for Parcel<'_> {
+    fn drop(&mut self) {
+        let status = &self.target.status;
+        let _ = self.open().and_then(|dir| as_user(status, || fs::remove_file(Root::path_of(&dir).join(AGENT_NAME))));
+        if self.mounted {
+            let _ = self.inside(|| umount2(".", MntFlags::MNT_DETACH));
+        }
+        let _ = as_user(status, || fs::remove_dir(Root::path_of(&self.parent).join(&self.name)));
+    }
+}
+
+/// A JVM of our own user and pid namespace can read our descriptors.
+fn by_memfd(target: &Target) -> Option<(File, String)> {
+    if target.status.uid != nix::unistd::geteuid().as_raw() || target.process.foreign_namespace("pid").is_some() {
+        return None;
+    }
+    let mut file = File::from(memfd_create(AGENT_NAME, MFdFlags::MFD_CLOEXEC).ok()?);
+    file.write_all(AGENT).ok()?;
+    let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+    Some((file, path))
+}
+
+/// JDKs differ in their statuses, so the reply is judged by its text.
+fn load_from(target: &Target, path: &str) -> Result<()> {
+    let (status, reply) = target.send("load", [path.as_bytes(), b"true", b""], Some(LOAD_WAIT))?;
+    let mut text = Vec::new();
+    let _ = reply.take(4096).read_to_end(&mut text);
+    let text = String::from_utf8_lossy(&text);
+    if status != 0 || !matches!(text.trim(), "0" | "return code: 0") {
+        let (pid, reason) = (target.process.0, text.split_whitespace().collect::<Vec<_>>().join(" "));
+        refuse!(
+            "the JVM {pid} could not load the agent (status {status}): {reason}",
+            "the agent needs glibc, and the release build needs only 2.17; `record --java vm` needs no agent"
+        );
+    }
+    Ok(())
+}
+
+pub fn load(process: Process) -> Result<()> {
+    let target = attach::check(process, true)?;
+    let send = |place: &str, mounting: bool| {
+        let mut parcel = Parcel::make(&target, place).ok()?;
+        if mounting {
+            parcel.make_executable().ok()?;
+        }
+        parcel.fill().ok()?;
+        Some(load_from(&target, &format!("{place}/{}/{AGENT_NAME}", parcel.name)))
+    };
+    let outcome = PLACES.iter().find_map(|place| send(place, false));
+    let outcome = outcome.or_else(|| by_memfd(&target).map(|(_open, path)| load_from(&target, &path)));
+    match outcome.or_else(|| send("/tmp", true)) {
+        Some(outcome) => outcome,
+        None => {
+            let (pid, places) = (process.0, PLACES.join(", "));
+            refuse!(
+                "cannot bring the agent to the JVM {pid}: none of its {places} is both writable and executable",
+                "run as root; `record --java vm` needs no agent"
+            )
+        }
+    }
+}

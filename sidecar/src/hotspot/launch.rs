@@ -1,0 +1,41 @@
+//! The flags for a JVM that we start.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+
+use crate::bundle::Bundle;
+use crate::target::launch::Launch;
+
+/// Without them the compilers describe only safepoints, and an inlined method's time shows in a neighbour.
+const PRECISION: [&str; 2] = ["-XX:+UnlockDiagnosticVMOptions", "-XX:+DebugNonSafepoints"];
+const VARIABLE: &str = "JAVA_TOOL_OPTIONS";
+
+pub fn is_java(launch: &Launch) -> bool {
+    launch.is_binary_named(&["java"])
+}
+
+/// The variable makes each JVM print a line on stderr, so it is used only where there are no arguments to add to.
+fn add(launch: &mut Launch, flags: Vec<OsString>) {
+    if is_java(launch) {
+        launch.insert_flags(flags);
+    } else {
+        let earlier = std::env::var_os(VARIABLE).filter(|options| !options.is_empty());
+        let options: Vec<OsString> = earlier.into_iter().chain(flags).collect();
+        launch.environment.push((VARIABLE, options.join(" ".as_ref())));
+    }
+}
+
+pub fn for_walker(launch: &mut Launch) -> Result<()> {
+    add(launch, PRECISION.map(Into::into).into());
+    Ok(())
+}
+
+/// Makes `java` load the agent, and wait at its start until we have connected.
+pub fn with_agent(launch: &mut Launch) -> Result<()> {
+    let mut flag = OsString::from("-agentpath:");
+    flag.push(Bundle::standard()?.agent()?);
+    flag.push(format!("=launcher={}", std::process::id()));
+    add(launch, PRECISION.map(Into::into).into_iter().chain([flag]).collect());
+    Ok(())
+}

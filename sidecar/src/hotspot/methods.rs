@@ -1,0 +1,143 @@
+//! From a `Method*` to its name, file and lines.
+
+use std::ops::Range;
+
+use indexmap::IndexSet;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::layout::Metadata;
+use super::names;
+use super::stream::Stream;
+use crate::symbol::{Frame, Kind};
+use crate::target::{MILLISECOND, Memory};
+use crate::unwind::{RuntimeFrame, Surroundings, Tier};
+
+/// An unloaded class's memory is used again, so a method is read anew after this long.
+const LIFETIME: u64 = 250 * MILLISECOND;
+const MAX_CACHED: usize = 1 << 17;
+const HAS_LINES: u16 = 1;
+
+#[derive(PartialEq, Eq, Hash)]
+struct Function {
+    name: String,
+    kind: Kind,
+    file: String,
+    lines: Vec<(u16, u16)>,
+}
+
+#[derive(Clone)]
+pub struct Method {
+    pub function: u32,
+    /// Empty for a native method.
+    pub bytecodes: Range<u64>,
+}
+
+pub struct Methods {
+    layout: Metadata,
+    with_lines: bool,
+    functions: IndexSet<Function, FxBuildHasher>,
+    /// With when each was read.
+    known: FxHashMap<u64, (Method, u64)>,
+}
+
+pub fn symbol(layout: &Metadata, memory: &dyn Memory, address: u64) -> Option<String> {
+    let length = memory.short(address, layout.symbol_length).filter(|length| (1..4096).contains(length))?;
+    let bytes = memory.bytes(address.wrapping_add(layout.symbol_body), length.into())?;
+    (!bytes.contains(&0)).then(|| names::text(&bytes))
+}
+
+/// The symbol at an index of a constant pool.
+pub fn constant(layout: &Metadata, memory: &dyn Memory, pool: u64, index: u16) -> Option<String> {
+    let length = memory.int(pool, layout.pool_length)?;
+    let entry = memory.word(pool, layout.pool_entries.wrapping_add(8 * u64::from(index)))?;
+    symbol(layout, memory, entry & !1).filter(|_| (1..length).contains(&index.into()))
+}
+
+/// Pairs of a bytecode index and a line. Each is a step from the last: in one byte, or after 0xff in two numbers.
+fn line_table(mut stream: Stream<'_>) -> Option<Vec<(u16, u16)>> {
+    let (mut table, mut bci, mut line) = (Vec::new(), 0i32, 0i32);
+    loop {
+        let (bytes, lines) = match stream.byte()? {
+            0 => return Some(table),
+            0xff => (stream.signed()?, stream.signed()?),
+            step => (i32::from(step >> 3), i32::from(step & 7)),
+        };
+        (bci, line) = (bci.wrapping_add(bytes), line.wrapping_add(lines));
+        table.push((bci as u16, line as u16));
+    }
+}
+
+impl Methods {
+    pub fn new(layout: Metadata, with_lines: bool) -> Self {
+        Self { layout, with_lines, functions: IndexSet::default(), known: FxHashMap::default() }
+    }
+
+    pub fn get(&mut self, address: u64, around: &Surroundings<'_>) -> Option<Method> {
+        match self.known.get(&address) {
+            Some((method, read_at)) if around.time < read_at + LIFETIME => return Some(method.clone()),
+            // The process has ended, and what we know of it is the last word.
+            Some((method, _)) if around.memory.u64(address).is_none() => return Some(method.clone()),
+            _ => {}
+        }
+        let method = self.read(address, around.memory)?;
+        if self.known.len() >= MAX_CACHED {
+            self.known.clear();
+        }
+        self.known.insert(address, (method.clone(), around.time));
+        Some(method)
+    }
+
+    fn read(&mut self, address: u64, memory: &dyn Memory) -> Option<Method> {
+        let layout = &self.layout;
+        let fixed = memory.word(address, layout.const_method).filter(|fixed| (fixed | address).is_multiple_of(8))?;
+        let pool = memory.word(fixed, layout.constants)?;
+        let holder = memory.word(pool, layout.holder)?;
+        let class = symbol(layout, memory, memory.word(holder, layout.class_name)?)?;
+        let name = constant(layout, memory, pool, memory.short(fixed, layout.name_index)?)?;
+        let start = fixed.checked_add(layout.bytecodes)?;
+        let bytecodes = start..start.checked_add(memory.short(fixed, layout.code_size)?.into())?;
+        let source = || {
+            memory.short(fixed, layout.const_flags).filter(|flags| flags & HAS_LINES != 0)?;
+            let end = fixed.wrapping_add(u64::try_from(memory.int(fixed, layout.const_size)?).ok()? * 8);
+            let table = memory.bytes(bytecodes.end, end.checked_sub(bytecodes.end)?.min(1 << 16) as usize)?;
+            let index = match layout.source_in_class {
+                Some(field) => memory.short(holder, field),
+                None => layout.source_in_pool.and_then(|field| memory.short(pool, field)),
+            };
+            let file = index.and_then(|index| constant(layout, memory, pool, index)).unwrap_or_default();
+            Some((file, line_table(Stream::new(&table, layout.number_bias))?))
+        };
+        let (file, lines) = self.with_lines.then(source).flatten().unwrap_or_default();
+        let function = Function { name: format!("{}.{name}", names::class(&class)), kind: Kind::Java, file, lines };
+        Some(Method { function: self.functions.insert_full(function).0 as u32, bytecodes })
+    }
+
+    /// A frame for code that the VM has generated for its own needs.
+    pub fn stub(&mut self, name: &str) -> RuntimeFrame {
+        let function = Function { name: name.into(), kind: Kind::Native, file: String::new(), lines: Vec::new() };
+        RuntimeFrame { function: self.functions.insert_full(function).0 as u32, position: 0, tier: Tier::Optimised }
+    }
+
+    pub fn frame(&self, frame: RuntimeFrame) -> Option<Frame> {
+        let function = self.functions.get_index(frame.function as usize)?;
+        let line = stackweave_wire::line_of(&function.lines, frame.position).unwrap_or(0);
+        Some(Frame { tier: frame.tier, file: function.file.clone(), line, ..Frame::new(&function.name, function.kind) })
+    }
+
+    /// Without lines a position tells nothing, and leaving it out makes equal frames equal.
+    pub fn position(&self, bci: i32) -> i32 {
+        if self.with_lines { bci } else { 0 }
+    }
+
+    pub fn number_bias(&self) -> u8 {
+        self.layout.number_bias
+    }
+
+    pub fn count(&self) -> usize {
+        self.functions.len()
+    }
+
+    pub fn clear(&mut self) {
+        *self = Self::new(self.layout.clone(), self.with_lines);
+    }
+}

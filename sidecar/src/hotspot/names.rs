@@ -1,0 +1,96 @@
+//! Java names as the folded format spells them. Both engines go through here.
+
+use stackweave_wire::control::MethodName;
+
+use crate::symbol::{Frame, Kind};
+use crate::unwind::Tier;
+
+/// Decodes the JVM's modified UTF-8, in which a character past U+FFFF is a pair of surrogates.
+pub fn text(bytes: &[u8]) -> String {
+    if let Ok(text) = std::str::from_utf8(bytes) {
+        return text.to_owned();
+    }
+    let units = bytes.chunk_by(|_, next| next & 0xc0 == 0x80).map(|unit| {
+        let lead = unit[0] & [0x7f, 0x1f, 0x0f][unit.len().min(3) - 1];
+        unit[1..].iter().fold(u16::from(lead), |sum, byte| sum << 6 | u16::from(byte & 0x3f))
+    });
+    char::decode_utf16(units).map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER)).collect()
+}
+
+/// From `java/util/Map$Entry`. Lambdas and hidden classes lose their numbers and addresses.
+pub fn class(internal: &str) -> String {
+    const LAMBDA: &str = "$$Lambda";
+    let is_address = |tail: &str| match tail.strip_prefix("0x") {
+        Some(digits) => digits.bytes().all(|byte| byte.is_ascii_hexdigit()),
+        None => !tail.is_empty() && tail.bytes().all(|byte| byte.is_ascii_digit()),
+    };
+    let name = internal.rsplit_once(['/', '.', '+']).filter(|(_, tail)| is_address(tail)).map_or(internal, |(name, _)| name);
+    let is_counter = |tail: &str| tail.bytes().all(|byte| byte == b'$' || byte.is_ascii_digit());
+    let lambda = name.rfind(LAMBDA).map(|at| at + LAMBDA.len()).filter(|end| is_counter(&name[*end..]));
+    name[..lambda.unwrap_or(name.len())].replace('/', ".")
+}
+
+/// From `[[I` or `Ljava/lang/String;`.
+pub fn descriptor(descriptor: &str) -> String {
+    let element = descriptor.trim_start_matches('[');
+    let name = match element {
+        "B" => "byte".into(),
+        "C" => "char".into(),
+        "D" => "double".into(),
+        "F" => "float".into(),
+        "I" => "int".into(),
+        "J" => "long".into(),
+        "S" => "short".into(),
+        "Z" => "boolean".into(),
+        _ => class(element.strip_prefix('L').and_then(|name| name.strip_suffix(';')).unwrap_or(element)),
+    };
+    name + &"[]".repeat(descriptor.len() - element.len())
+}
+
+/// A frame that the agent has named. `AsyncGetCallTrace` does not tell tiers.
+pub fn from_agent(method: &MethodName, bci: i32, lines: bool) -> Frame {
+    let frame = Frame::new(format!("{}.{}", descriptor(&method.class), method.name), Kind::Java);
+    match stackweave_wire::line_of(&method.lines, bci).filter(|_| lines) {
+        Some(line) => Frame { file: method.file.clone(), line, ..frame },
+        None => frame,
+    }
+}
+
+/// Reads `Lpkg/Class;::method` as our agent and perf-map-agent write it, and `int pkg.Class.method(int)` as the
+/// JDK does.
+pub fn from_perf_map(name: &str) -> Option<Frame> {
+    let of_agent = || {
+        let (owner, method) = name.split_once(";::").filter(|_| !name.contains("->") && !name.contains(" in "))?;
+        Some(format!("{}.{}", class(owner.strip_prefix('L')?), method.split('(').next()?))
+    };
+    let of_jdk = || {
+        let (result, rest) = name.strip_suffix(')')?.split_once('(')?.0.split_once(' ')?;
+        let (owner, method) = rest.rsplit_once('.').filter(|_| !rest.contains([' ', ':']) && !result.contains(':'))?;
+        Some(format!("{}.{method}", class(owner)))
+    };
+    of_agent().or_else(of_jdk).map(|name| Frame { tier: Tier::Optimised, ..Frame::new(name, Kind::Java) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_jdk_s_lambda_gets_one_name() {
+        for tail in ["$1", "$1/123456", "$14/0x0000000800060840", "$3+0x00007f00", ".0x00007f3a", "+0x800000001"] {
+            assert_eq!(class(&format!("a/Shop$$Lambda{tail}")), "a.Shop$$Lambda");
+        }
+        assert_eq!(class("java/lang/invoke/LambdaForm$MH+0x0000700"), "java.lang.invoke.LambdaForm$MH");
+        assert_eq!(class("a/Shop$1"), "a.Shop$1");
+    }
+
+    #[test]
+    fn descriptors_map_names_and_surrogates_are_spelt_as_in_source() {
+        assert_eq!([descriptor("[[B"), descriptor("[Ljava/lang/String;")], ["byte[][]", "java.lang.String[]"]);
+        for name in ["La/Shop;::sell", "void a.Shop.sell(int, java.lang.String)"] {
+            assert_eq!(from_perf_map(name).unwrap().name, "a.Shop.sell");
+        }
+        assert_eq!(from_perf_map("Interpreter"), None);
+        assert_eq!(text(b"a\xed\xa0\xbd\xed\xb8\x80\xc3\xa9"), "a\u{1f600}\u{e9}");
+    }
+}

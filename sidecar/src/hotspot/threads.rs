@@ -1,0 +1,82 @@
+//! The VM's Java threads, by the kernel's ids.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::heap::Heap;
+use super::layout::{Layout, names};
+use super::structs::Structs;
+use crate::target::{Memory, now};
+
+const MAX_THREADS: usize = 1 << 16;
+
+pub struct Threads {
+    structs: Structs,
+    layout: Layout,
+    heap: Option<Heap>,
+    known: FxHashMap<i32, u64>,
+    /// The collector's threads are never found, and must not cause a search each time.
+    absent: FxHashSet<i32>,
+    next_search: u64,
+}
+
+impl Threads {
+    pub fn new(structs: &Structs, layout: &Layout) -> Self {
+        let (known, absent) = Default::default();
+        Self { structs: structs.clone(), layout: layout.clone(), heap: None, known, absent, next_search: 0 }
+    }
+
+    fn tid(&self, thread: u64, memory: &dyn Memory) -> Option<i32> {
+        memory.int(memory.word(thread, self.structs.find(names::OS_THREAD)?)?, self.structs.find("OSThread::_thread_id")?)
+    }
+
+    /// Newest first.
+    fn all<'a>(&self, memory: &'a dyn Memory) -> Option<Box<dyn Iterator<Item = u64> + 'a>> {
+        let find = |name| self.structs.find(name);
+        if let (Some(head), Some(next)) = (find("Threads::_thread_list"), find("JavaThread::_next")) {
+            return Some(Box::new(std::iter::successors(memory.u64(head), move |at| memory.word(*at, next)).take(MAX_THREADS)));
+        }
+        let list = memory.u64(find("ThreadsSMRSupport::_java_thread_list")?)?;
+        let (array, length) = (memory.word(list, find("ThreadsList::_threads")?)?, memory.int(list, find("ThreadsList::_length")?)?);
+        Some(Box::new((0..length.clamp(0, MAX_THREADS as i32) as u64).rev().filter_map(move |index| memory.word(array, 8 * index))))
+    }
+
+    fn find(&mut self, tid: i32, memory: &dyn Memory) -> Option<u64> {
+        if let Some(thread) = self.known.get(&tid).filter(|thread| self.tid(**thread, memory) == Some(tid)) {
+            return Some(*thread);
+        }
+        let start = now();
+        if self.absent.contains(&tid) && start < self.next_search {
+            return None;
+        }
+        if self.known.len() + self.absent.len() > MAX_THREADS {
+            (self.known, self.absent) = Default::default();
+        }
+        for thread in self.all(memory)? {
+            let Some(found) = self.tid(thread, memory) else { continue };
+            self.known.insert(found, thread);
+            if found == tid {
+                return Some(thread);
+            }
+        }
+        self.absent.insert(tid);
+        // Fruitless searches take no more than a hundredth of the time.
+        self.next_search = now() + 100 * (now() - start);
+        None
+    }
+
+    pub fn name(&mut self, tid: i32, memory: &dyn Memory) -> Option<String> {
+        let thread = self.find(tid, memory)?;
+        if self.heap.is_none() {
+            self.heap = Heap::read(&self.structs, &self.layout.metadata, memory);
+        }
+        let (heap, object) = (self.heap.as_ref()?, memory.word(thread, self.structs.find("JavaThread::_threadObj")?)?);
+        heap.thread_name(heap.uncoloured(if self.structs.find(names::HANDLE).is_some() { memory.u64(object)? } else { object }), memory)
+    }
+
+    /// The fp with which a thread left Java, if it did so at this sp.
+    pub fn anchored_fp(&mut self, tid: i32, sp: u64, memory: &dyn Memory) -> Option<u64> {
+        let anchor = self.find(tid, memory)?.wrapping_add(self.layout.thread_anchor);
+        let [last_sp, _, last_fp] = self.layout.anchor.map(|field| memory.word(anchor, field));
+        last_fp.filter(|fp| *fp != 0 && last_sp == Some(sp))
+    }
+}

@@ -1,0 +1,103 @@
+//! The shape of a frame that may be half built or half torn down, read from the code that lies ahead of its pc.
+
+use super::super::code::{Blob, Compiled};
+use crate::target::Memory;
+use crate::unwind::Cursor;
+use crate::unwind::x86_64::{Caller, FP, Landmark, Machine, R13, SP, Value, Verdict, trace};
+
+const METHOD_BUDGET: usize = 2000;
+/// Some intrinsics are long and straight.
+const STUB_BUDGET: usize = 30_000;
+const INTERPRETER_BUDGET: usize = 1000;
+
+/// The interpreter and the adapters pass the caller's own sp in r13, as they extend its frame.
+fn with_sender_sp(caller: Caller, machine: &Machine) -> Caller {
+    Caller { sp: machine.get(R13), ..caller }
+}
+
+/// In the order in which to try them.
+pub fn callers(blob: &Blob, cursor: &Cursor, code: &dyn Memory) -> Vec<Caller> {
+    match &blob.compiled {
+        Some(compiled) => of_method(blob, compiled, cursor, code),
+        None => of_stub(blob, cursor, code),
+    }
+}
+
+fn of_method(blob: &Blob, compiled: &Compiled, cursor: &Cursor, code: &dyn Memory) -> Vec<Caller> {
+    let pc = cursor.pc();
+    // The entry's first instruction may have been overwritten with a jump since.
+    if cursor.interrupted && (pc == compiled.verified_entry || pc >= compiled.stubs) {
+        return vec![Caller::FRAMELESS];
+    }
+    let judge = |landmark, machine: &Machine| match landmark {
+        Landmark::Return => Verdict::Certain(machine.returning()),
+        Landmark::Call { returns_to, .. } if blob.is_call_site(returns_to) => {
+            Verdict::Certain(machine.below_frame(blob.frame_size))
+        }
+        Landmark::Enter if compiled.is_native => Verdict::Certain(machine.below_frame(16)),
+        Landmark::Jump { .. } => Verdict::Possible(machine.returning()),
+        _ => Verdict::Continue,
+    };
+    let traced = trace(code, pc, blob.code.start..blob.code.end.min(compiled.stubs), METHOD_BUDGET, judge);
+    let mut callers: Vec<Caller> = traced.certain.into_iter().chain(traced.possible).collect();
+    // A long loop with no call in it. A native wrapper's frame has its size at every call.
+    if callers.is_empty() && pc >= compiled.frame_complete || compiled.is_native && !cursor.interrupted {
+        callers.push(Caller::by_frame_size(blob.frame_size));
+    }
+    callers
+}
+
+fn of_stub(blob: &Blob, cursor: &Cursor, code: &dyn Memory) -> Vec<Caller> {
+    let sized = (!cursor.interrupted && blob.frame_size > 0).then(|| Caller::by_frame_size(blob.frame_size));
+    // These replace their caller's frame, so the code ahead says nothing of the present one.
+    if ["Deoptimization", "UncommonTrap", "ExceptionBlob"].iter().any(|name| blob.name.starts_with(name)) {
+        return sized.into_iter().collect();
+    }
+    let (is_adapter, mut framed) = (blob.name.contains("I2C"), None);
+    let judge = |landmark, machine: &Machine| match landmark {
+        Landmark::Return => Verdict::Certain(machine.returning()),
+        Landmark::Jump { target: None, .. } if is_adapter => Verdict::Certain(with_sender_sp(machine.returning(), machine)),
+        Landmark::Jump { .. } => Verdict::Possible(machine.returning()),
+        // Not certain, as a stub may push a word before it enters. It serves stubs that never return.
+        Landmark::Enter | Landmark::Leave => {
+            framed.get_or_insert(if landmark == Landmark::Enter { machine.below_frame(16) } else { Caller::BY_FRAME_POINTER });
+            Verdict::Continue
+        }
+        _ => Verdict::Continue,
+    };
+    let traced = trace(code, cursor.pc(), blob.code.clone(), STUB_BUDGET, judge);
+    traced.certain.into_iter().chain(framed).chain(traced.possible).chain(sized).collect()
+}
+
+/// What the interpreter is doing at a pc.
+#[derive(Clone, Copy)]
+pub enum Activity {
+    /// The method in rbx has no frame yet.
+    Entering(Caller),
+    /// rbp is the frame of the running method.
+    Running,
+    /// It is on its way to the caller, with no frame of its own.
+    Leaving(Caller),
+    /// It jumps through a table: on from a frameless entry if r13 is a stack address, else to the next bytecode.
+    Dispatching(Caller),
+}
+
+pub fn activity(pc: u64, interpreter: std::ops::Range<u64>, code: &dyn Memory) -> Option<Activity> {
+    let mut found = None;
+    trace(code, pc, interpreter, INTERPRETER_BUDGET, |landmark, machine| {
+        found = match landmark {
+            Landmark::Enter => Some(Activity::Entering(with_sender_sp(machine.below_frame(16), machine))),
+            Landmark::Leave | Landmark::FrameAccess => Some(Activity::Running),
+            Landmark::Return => Some(Activity::Leaving(machine.returning())),
+            Landmark::Jump { through: Some(pc), .. } if pc.is_known() => {
+                Some(Activity::Leaving(Caller { pc, sp: machine.get(SP), fp: machine.get(FP) }))
+            }
+            Landmark::Jump { target: None, .. } if machine.get(FP) == Value::register(FP) => {
+                Some(Activity::Dispatching(with_sender_sp(machine.returning(), machine)))
+            }
+            Landmark::Jump { .. } | Landmark::Call { .. } => None,
+        };
+        if found.is_some() { Verdict::Certain(Caller::FRAMELESS) } else { Verdict::Continue }
+    });
+    found
+}

@@ -1,0 +1,161 @@
+//! A recording from its start to its end.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::engines::Engines;
+use super::signals::Relay;
+use super::{Options, Origin, Plan, Summary, Target, Weaver};
+use crate::advice::Advice;
+use crate::profile::Profile;
+use crate::sample::{Controls, Event, Mark, Pump, Scope};
+use crate::target::launch::{Child, Launch};
+use crate::target::{self, MILLISECOND, Pid, Process, cgroup, find, now};
+
+const LOOK_INTERVAL: u64 = 40 * MILLISECOND;
+/// Between searches for a service that has ended.
+const SEARCH_INTERVAL: u64 = 250 * MILLISECOND;
+
+/// Where the profiles go.
+pub trait Sink {
+    /// Sampling has begun. The pid is that of the first target, or 0.
+    fn started(&mut self, _pid: Pid, _notes: &[Advice], _controls: &Controls) {}
+
+    fn progress(&mut self, _summary: &Summary) {}
+
+    fn deliver(&mut self, profile: Profile, summary: Summary, mark: Mark) -> Result<()>;
+}
+
+/// What is being recorded, and how one knows that it has ended or come back.
+enum Watched {
+    Command(Child),
+    /// Each as it was asked for, with the process that it now stands for.
+    Processes(Vec<(String, Process)>),
+    /// With the directory's inode.
+    Cgroup(PathBuf, Option<u64>),
+    All,
+}
+
+fn inode(dir: &PathBuf) -> Option<u64> {
+    std::fs::metadata(dir).ok().map(|facts| facts.ino())
+}
+
+impl Watched {
+    /// Tells whether there is still something to record. A continuous recording waits for a service to come back.
+    fn look(&mut self, engines: &mut Engines<'_>, follows: bool, searches: bool) -> bool {
+        let failure = match self {
+            Self::Command(child) => return child.status().is_none(),
+            Self::All => return true,
+            Self::Cgroup(dir, _) if !follows => return dir.exists(),
+            Self::Cgroup(dir, known) => {
+                let is_new = std::mem::replace(known, inode(dir)) != *known && known.is_some();
+                is_new.then(|| engines.open_scope(&Scope::Cgroup(dir.clone()))).and_then(Result::err)
+            }
+            Self::Processes(targets) => {
+                targets.retain(|(word, process)| process.is_alive() || follows && word.parse::<Pid>().is_err());
+                if targets.is_empty() {
+                    return false;
+                }
+                let ended = targets.iter_mut().filter(|(_, process)| searches && !process.is_alive());
+                let restarted = ended.filter_map(|(word, process)| {
+                    *process = find::process(word).ok()?;
+                    Some(*process)
+                });
+                restarted.filter_map(|process| engines.open_processes(&[process]).err()).last()
+            }
+        };
+        engines.notes.extend(failure.map(|error| Advice::of(&error.context("cannot follow the target through its restart"))));
+        true
+    }
+
+    fn first_pid(&self) -> Pid {
+        match self {
+            Self::Command(child) => child.process().0,
+            Self::Processes(targets) => targets.first().map_or(0, |(_, process)| process.0),
+            _ => 0,
+        }
+    }
+}
+
+/// Starts sampling, and for a command lets it run.
+fn begin(options: &Options, engines: &mut Engines<'_>, controls: &Controls) -> Result<(Watched, Relay)> {
+    let mut held = None;
+    if let Target::Command(arguments) = &options.target {
+        let mut launch = Launch::new(arguments)?;
+        held = Some((engines.prepare(&mut launch)?, launch.spawn_held()?));
+    }
+    // The command keeps the limits and the signals that we were given.
+    target::raise_descriptor_limit();
+    let relay = Relay::install(controls, held.is_some())?;
+    let watched = match (&options.target, held) {
+        (_, Some((true, mut child))) => {
+            engines.follow_to_agent(&mut child, || controls.stop.load(SeqCst))?;
+            Watched::Command(child)
+        }
+        (_, Some((false, mut child))) => {
+            engines.open_scope(&Scope::FromExec(child.process()))?;
+            child.release()?;
+            Watched::Command(child)
+        }
+        (Target::Processes(words), _) => {
+            let mut targets = words.iter().map(|word| Ok((word.clone(), find::process(word)?))).collect::<Result<Vec<_>>>()?;
+            let mut seen = Vec::new();
+            targets.retain(|(_, process)| !seen.contains(process) && { seen.push(*process); true });
+            engines.open_processes(&seen)?;
+            Watched::Processes(targets)
+        }
+        (Target::Cgroup(name), _) => {
+            let dir = cgroup::locate(name)?;
+            engines.open_scope(&Scope::Cgroup(dir.clone()))?;
+            Watched::Cgroup(dir.clone(), inode(&dir))
+        }
+        _ => engines.open_scope(&Scope::All).map(|()| Watched::All)?,
+    };
+    Ok((watched, relay))
+}
+
+/// Returns the command's status, or 0.
+pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
+    let (controls, mut engines) = (Controls::default(), Engines::new(plan, options));
+    let (mut watched, relay) = begin(options, &mut engines, &controls)?;
+    let nanoseconds = |length: Duration| length.as_nanos().min(1 << 62) as u64;
+    let (start, deadline) = (now(), options.duration.map(|duration| now() + nanoseconds(duration)));
+    let pump = Pump::start(std::mem::take(&mut engines.sources), controls.clone(), deadline, options.window.map(nanoseconds))?;
+    let mut weaver = Weaver::new(plan.metrics.clone(), plan.taps.clone(), options.detail.clone(), Origin::Live, start);
+    engines.notes.splice(..0, plan.notes.iter().cloned());
+    sink.started(watched.first_pid(), &engines.notes, &controls);
+    let (mut next_look, mut next_search, mut outcome) = (0, 0, Ok(()));
+    loop {
+        engines.present.drain(..).for_each(|process| weaver.meet(process));
+        engines.notes.drain(..).for_each(|note| weaver.take(Event::Note(note).now()));
+        engines.sources.drain(..).for_each(|source| pump.add(source));
+        let Some(batch) = pump.receive() else { break };
+        batch.events.into_iter().for_each(|timed| weaver.take(timed));
+        weaver.end_batch(batch.time);
+        if let Some(mark) = batch.mark {
+            let (profile, summary) = weaver.cut(batch.time, mark);
+            outcome = sink.deliver(profile, summary, mark);
+        } else if now() >= next_look {
+            let searches = now() >= next_search;
+            controls.stop.fetch_or(!watched.look(&mut engines, options.window.is_some(), searches), SeqCst);
+            (next_look, next_search) = (now() + LOOK_INTERVAL, if searches { now() + SEARCH_INTERVAL } else { next_search });
+            sink.progress(weaver.summary());
+        }
+        if let Watched::Command(child) = &watched {
+            relay.pass_on(child);
+        }
+    }
+    drop(weaver);
+    let Watched::Command(mut child) = watched else { return outcome.map(|()| 0) };
+    loop {
+        relay.pass_on(&child);
+        match child.status() {
+            Some(status) => return outcome.map(|()| status),
+            None => std::thread::sleep(Duration::from_millis(10)),
+        }
+    }
+}

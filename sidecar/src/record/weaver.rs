@@ -1,0 +1,308 @@
+//! Takes events in time order, and makes profiles of them.
+
+use std::cell::LazyCell;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use rustc_hash::FxHashMap;
+
+use super::Summary;
+use super::naming::{Namer, Woven};
+use super::tracked::{LATENESS, Tracked};
+use crate::profile::{FrameId, Metric, OwnerId, Profile, StackId, Timeline};
+use crate::runtime::Preferences;
+use crate::sample::{Event, Mark, Probe, Sample, Timed, Token};
+use crate::symbol::{Kernel, Modules, SearchPaths};
+use crate::target::{Pid, Process, SECOND, now};
+use crate::unwind::Stop;
+use crate::unwind::x86_64::IP;
+
+/// How much is kept of each sample. What no output shows is left out, so that equal stacks merge.
+#[derive(Clone, Debug, Default)]
+pub struct Detail {
+    pub preferences: Preferences,
+    pub search: SearchPaths,
+    pub threads: bool,
+    pub timeline: bool,
+}
+
+/// Where a probe's weights go.
+#[derive(Clone, Copy, Debug)]
+pub struct Tap {
+    pub metric: u16,
+    pub times: u64,
+    pub over: u64,
+    pub only_locks: bool,
+}
+
+pub enum Origin {
+    Live,
+    /// A recording that was made earlier, whose pids mean nothing now.
+    File {
+        build_ids: FxHashMap<PathBuf, String>,
+        /// With what to add to its addresses to get the running kernel's.
+        kernel: (Rc<Kernel>, u64),
+    },
+}
+
+/// A woven sample. One with a token waits in this form for its weight.
+struct Entry {
+    probe: Probe,
+    owner: OwnerId,
+    weight: u64,
+    stop: Option<Stop>,
+    unnamed: Option<u32>,
+    is_counted: bool,
+}
+
+pub struct Weaver {
+    taps: Vec<Vec<Tap>>,
+    detail: Detail,
+    origin: Origin,
+    modules: Modules,
+    processes: FxHashMap<Pid, Tracked>,
+    namer: Namer,
+    woven: Woven,
+    held: FxHashMap<Token, (Entry, StackId)>,
+    summary: Summary,
+    start: u64,
+    batch: u64,
+    next_sweep: u64,
+}
+
+fn new_profile(metrics: Vec<Metric>, detail: &Detail) -> Profile {
+    Profile { metrics, timeline: detail.timeline.then(Timeline::default), start: Some(SystemTime::now()), ..Profile::default() }
+}
+
+impl Weaver {
+    pub fn new(metrics: Vec<Metric>, taps: Vec<Vec<Tap>>, detail: Detail, origin: Origin, start: u64) -> Self {
+        let kernel: Box<dyn FnMut() -> (Rc<Kernel>, u64)> = match &origin {
+            Origin::File { kernel, .. } => {
+                let kernel = kernel.clone();
+                Box::new(move || kernel.clone())
+            }
+            // The kernel takes a tenth of a second to list its symbols, and samples should not go stale meanwhile.
+            Origin::Live => {
+                let reading = std::thread::Builder::new().name("kallsyms".into()).spawn(Kernel::running);
+                let kernel = LazyCell::new(|| Rc::new(reading.ok().and_then(|reading| reading.join().ok()).unwrap_or_else(Kernel::running)));
+                Box::new(move || (kernel.clone(), 0))
+            }
+        };
+        Self {
+            taps,
+            modules: Modules::new(detail.search.clone()),
+            namer: Namer::new(new_profile(metrics, &detail), detail.preferences, kernel),
+            detail,
+            origin,
+            processes: FxHashMap::default(),
+            woven: Woven::default(),
+            held: FxHashMap::default(),
+            summary: Summary::default(),
+            start,
+            batch: 1,
+            next_sweep: 0,
+        }
+    }
+
+    /// Looks at a process now, in case it ends before its first sample is woven.
+    pub fn meet(&mut self, process: Process) {
+        self.processes.entry(process.0).or_insert_with(|| {
+            let name = matches!(self.origin, Origin::Live).then(|| process.name()).flatten();
+            let unknown = || if process.0 == 0 { "swapper".into() } else { format!("[pid={}]", process.0) };
+            let mut tracked = Tracked::new(process, name.unwrap_or_else(unknown), &self.origin);
+            tracked.remap(&mut self.modules);
+            tracked
+        });
+    }
+
+    fn tracked(&mut self, pid: Pid, time: u64) -> Option<&mut Tracked> {
+        self.meet(Process(pid));
+        self.processes.get_mut(&pid).map(|tracked| {
+            tracked.last_seen = time;
+            tracked
+        })
+    }
+
+    fn replace(&mut self, mut tracked: Tracked, time: u64) {
+        tracked.last_seen = time;
+        tracked.threads.entry(tracked.process.0).or_default().name = Some(tracked.name.clone());
+        self.processes.insert(tracked.process.0, tracked).iter_mut().for_each(|old| old.report(&mut self.summary));
+    }
+
+    fn fork(&mut self, [pid, tid, parent, parent_tid]: [Pid; 4], time: u64) -> Option<()> {
+        let parent = self.tracked(parent, time).map(|parent| parent.process)?;
+        let tracked = self.processes.get_mut(&parent.0)?;
+        let name = tracked.threads.get(&parent_tid).and_then(|thread| thread.name.clone());
+        if pid == parent.0 {
+            let thread = tracked.threads.entry(tid).or_default();
+            if thread.has_ended {
+                *thread = Default::default();
+            }
+            (thread.name, thread.last_seen) = (thread.name.take().or(name), time);
+        } else {
+            let child = tracked.forked(Process(pid), name.unwrap_or_else(|| tracked.name.clone()), &self.origin);
+            self.replace(child, time);
+        }
+        Some(())
+    }
+
+    pub fn take(&mut self, Timed { time, event }: Timed) {
+        match event {
+            Event::Sample(sample) => self.sample(&sample, time),
+            Event::Settle(token, weight) => {
+                let Some((mut entry, stack)) = self.held.remove(&token) else { return };
+                let mut frames = std::mem::take(&mut self.woven.frames);
+                self.namer.profile.stacks.read(stack, &mut frames);
+                entry.weight = weight.unwrap_or(entry.weight);
+                self.count(&mut entry, &frames, time);
+                self.woven.frames = frames;
+                self.held.insert(token, (entry, stack));
+            }
+            Event::Release(token) => _ = self.held.remove(&token),
+            Event::Map { pid, mapping } => {
+                self.tracked(pid, time);
+                self.processes.get_mut(&pid).into_iter().for_each(|tracked| tracked.map((*mapping).clone(), &mut self.modules, &self.origin));
+            }
+            Event::Fork { pid, tid, parent, parent_tid } => _ = self.fork([pid, tid, parent, parent_tid], time),
+            Event::Exit { pid, tid } => {
+                let thread = self.processes.get_mut(&pid).and_then(|tracked| tracked.threads.get_mut(&tid));
+                thread.into_iter().for_each(|thread| (thread.has_ended, thread.last_seen) = (true, time));
+            }
+            Event::Name { pid, name, exec: true, .. } => {
+                let new = match self.processes.get(&pid) {
+                    Some(old) => old.successor(Process(pid), name, &self.origin),
+                    None => Tracked::new(Process(pid), name, &self.origin),
+                };
+                self.replace(new, time);
+            }
+            Event::Name { pid, tid, name, .. } => {
+                let Some(tracked) = self.tracked(pid, time) else { return };
+                if tid == pid {
+                    tracked.name = name.clone();
+                    tracked.threads.values_mut().for_each(|thread| thread.owner = None);
+                }
+                let thread = tracked.threads.entry(tid).or_default();
+                (thread.name, thread.owner, thread.next_naming, thread.last_seen) = (Some(name), None, 0, time);
+            }
+            Event::ThreadName { pid, tid, name } => {
+                let Some(thread) = self.tracked(pid, time).map(|tracked| tracked.threads.entry(tid).or_default()) else { return };
+                (thread.given_name, thread.owner, thread.last_seen) = (Some(name).filter(|name| !name.is_empty()), None, time);
+            }
+            Event::Methods { pid, names } => match (self.tracked(pid, now()).map(|tracked| &mut tracked.names.methods), names) {
+                (Some([methods, _]), Some(names)) => methods.extend(names),
+                (Some([methods, older]), None) => *older = std::mem::take(methods),
+                _ => {}
+            },
+            Event::Lost(loss, count) => *self.summary.lost.entry(loss).or_default() += count,
+            Event::Note(note) => self.summary.note(note),
+            Event::Switch { .. } | Event::Keep(_) => {}
+        }
+    }
+
+    fn sample(&mut self, sample: &Sample, time: u64) {
+        self.tracked(sample.pid, time);
+        let Some(tracked) = self.processes.get_mut(&sample.pid) else { return };
+        if sample.registers.and_then(|registers| registers.get(IP)).is_some_and(|pc| tracked.space.at(pc).is_none()) && !sample.stack.is_empty() {
+            tracked.remap(&mut self.modules);
+        }
+        tracked.prepare(time, self.batch, self.detail.preferences, &mut self.summary);
+        let mut woven = std::mem::take(&mut self.woven);
+        self.namer.weave(tracked, sample, time, &mut woven);
+        if woven.stop == Some(Stop::NoCaller) && tracked.remap(&mut self.modules) {
+            tracked.prepare(time, self.batch, self.detail.preferences, &mut self.summary);
+            self.namer.weave(tracked, sample, time, &mut woven);
+        }
+        self.summary.engines.extend(woven.engine);
+        sample.agent.iter().filter_map(|part| part.joined).for_each(|joined| self.summary.join.count(joined));
+        let owner = tracked.owner(sample.tid, time, self.detail.threads, &mut self.namer.profile);
+        let mut entry = Entry { probe: sample.probe, owner, weight: sample.weight, stop: woven.stop, unnamed: woven.unnamed, is_counted: false };
+        match sample.token {
+            Some(token) => _ = self.held.insert(token, (entry, self.namer.profile.stacks.intern(&woven.frames))),
+            None => self.count(&mut entry, &woven.frames, time),
+        }
+        self.woven = woven;
+    }
+
+    fn count(&mut self, entry: &mut Entry, frames: &[FrameId], time: u64) {
+        let (since_start, mut samples) = (Duration::from_nanos(time.saturating_sub(self.start)), 0);
+        for tap in self.taps.get(usize::from(entry.probe)).into_iter().flatten() {
+            let locked = tap.only_locks.then(|| self.namer.as_lock_wait(frames));
+            // Rounding at random keeps the sum of many short waits right.
+            let weight = entry.weight.saturating_mul(tap.times).saturating_add(fastrand::u64(..tap.over)) / tap.over;
+            if weight > 0 && locked != Some(None) {
+                self.namer.profile.add(tap.metric, entry.owner, locked.flatten().as_deref().unwrap_or(frames), weight, Some(since_start));
+                // A timer that has run over stands for several samples.
+                samples = samples.max(if self.namer.profile.metrics[usize::from(tap.metric)].period.is_some() { weight } else { 1 });
+            }
+        }
+        if samples > 0 && !std::mem::replace(&mut entry.is_counted, true) {
+            self.summary.samples += samples;
+            entry.stop.into_iter().for_each(|stop| *self.summary.truncated.entry(stop).or_default() += samples);
+            if let Some(reason) = entry.unnamed.map(|reason| &self.namer.reasons[reason as usize]) {
+                *self.summary.unresolved.entry(reason.clone()).or_default() += samples;
+            }
+        }
+    }
+
+    /// Lets go of the processes and threads that have ended, and of those that have long been idle.
+    pub fn end_batch(&mut self, time: u64) {
+        self.batch += 1;
+        self.summary.duration = Duration::from_nanos(time.saturating_sub(self.start));
+        if time >= self.next_sweep {
+            self.next_sweep = time + SECOND / 4;
+            self.processes.retain(|pid, tracked| {
+                tracked.threads.retain(|_, thread| !thread.has_ended || time < thread.last_seen + LATENESS);
+                let has_ended = tracked.threads.get(pid).is_none_or(|first| first.has_ended);
+                // Only the agent's samples come late.
+                let patience = if tracked.runtime.is_some() { LATENESS } else { SECOND / 4 };
+                let stays = time < tracked.last_seen + patience || !has_ended || tracked.process.is_alive();
+                if stays {
+                    tracked.last_seen = tracked.last_seen.max(time.saturating_sub(patience / 2));
+                } else {
+                    tracked.report(&mut self.summary);
+                }
+                stays
+            });
+        }
+    }
+
+    pub fn summary(&self) -> &Summary {
+        &self.summary
+    }
+
+    /// The profile up to `time`. After a window, the next one starts empty.
+    pub fn cut(&mut self, time: u64, mark: Mark) -> (Profile, Summary) {
+        self.processes.values_mut().for_each(|tracked| tracked.report(&mut self.summary));
+        self.summary.cross_check.add(std::mem::take(&mut self.namer.cross_check));
+        self.summary.duration = Duration::from_nanos(time.saturating_sub(self.start));
+        let (mut profile, summary) = match mark {
+            Mark::Snapshot => (self.namer.profile.clone(), self.summary.clone()),
+            Mark::Window | Mark::End => {
+                let new = new_profile(self.namer.profile.metrics.clone(), &self.detail);
+                (self.namer.replace_profile(new), std::mem::take(&mut self.summary))
+            }
+        };
+        if mark == Mark::Window {
+            self.begin_window(&profile, time);
+        }
+        (profile.duration, profile.comments) = (summary.duration, summary.lines());
+        (profile, summary)
+    }
+
+    fn begin_window(&mut self, old: &Profile, time: u64) {
+        self.start = time;
+        let (new, mut frames) = (&mut self.namer.profile, Vec::new());
+        for (entry, stack) in self.held.values_mut() {
+            old.stacks.read(*stack, &mut frames);
+            frames.iter_mut().for_each(|frame| *frame = new.frame(old.frames[*frame as usize].clone()));
+            (*stack, entry.owner, entry.is_counted) = (new.stacks.intern(&frames), new.owner(old.owners[entry.owner as usize].clone()), false);
+        }
+        for tracked in self.processes.values_mut() {
+            tracked.names.forget_profile();
+            tracked.threads.values_mut().for_each(|thread| thread.owner = None);
+            tracked.runtime.iter_mut().for_each(|runtime| runtime.shed());
+        }
+        self.modules.release_unused();
+    }
+}

@@ -1,0 +1,357 @@
+//! Events that copy the stack into one ring for each CPU: inherited ones on tasks, or those of a cgroup or of all.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use linux_perf_event_reader::{EventRecord, RecordParseInfo, SampleRecord};
+use perf_event::{Builder, Counter, SampleFlag};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::event::PerfEvent;
+use super::governor::Governor;
+use super::ring::PerfRing;
+use super::{Event, Probe, Rate, Source, State, Timed, decode, perf};
+use crate::advice::{Advice, refuse};
+use crate::target::{self, MILLISECOND, Pid, Process, SECOND, cgroup, now};
+use crate::unwind::x86_64::PERF_NUMBERS;
+
+/// A ring holds the samples of this long, so that a late drain loses none.
+const SLACK: u64 = 50 * MILLISECOND;
+const RING_SIZES: Range<usize> = 1 << 17..32 << 20;
+const ALL_RINGS: usize = 128 << 20;
+/// Descriptors that are left for other things.
+const RESERVE: u64 = 400;
+
+#[derive(Clone, Debug)]
+pub enum Scope {
+    /// These processes, and all that they start.
+    Processes(Vec<Process>),
+    /// What this process and its children run from their next `exec` on.
+    FromExec(Process),
+    Cgroup(PathBuf),
+    All,
+}
+
+impl Scope {
+    /// The processes that are sampled from the start.
+    pub fn present(&self) -> Vec<Process> {
+        match self {
+            Self::Processes(processes) => processes.clone(),
+            Self::FromExec(_) => Vec::new(),
+            Self::Cgroup(dir) => cgroup::members(dir),
+            Self::All => Process::all().collect(),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Request {
+    pub probe: Probe,
+    pub event: PerfEvent,
+    pub rate: Rate,
+    pub stack_size: u32,
+    /// One source of a recording follows mappings and names for all.
+    pub side_band: bool,
+    pub switches: bool,
+    /// For `sched:sched_switch`, the offset of `prev_state` in its record.
+    pub state_field: Option<usize>,
+    /// Whether it is likely to get no samples, and should take little memory.
+    pub is_spare: bool,
+}
+
+/// What is known of the samples of one opened event.
+struct Origin {
+    /// The thread that it was opened on, or the same number for all of a cgroup.
+    root: Pid,
+    period: u64,
+    /// Old and new events overlap when the period changes.
+    valid: Range<u64>,
+}
+
+pub struct PerCpu {
+    request: Request,
+    scope: Scope,
+    /// Each CPU, with an idle event that owns its ring.
+    rings: Vec<(usize, Counter, PerfRing)>,
+    info: RecordParseInfo,
+    counters: Vec<Counter>,
+    origins: FxHashMap<u64, Origin>,
+    /// A thread that starts while events are being opened may both inherit one and get its own. The first counts.
+    roots: FxHashMap<Pid, (Pid, u64)>,
+    /// The processes of a scope that names some.
+    followed: FxHashSet<Pid>,
+    /// Whether the events see other processes too.
+    is_wide: bool,
+    governor: Governor,
+    next_change: u64,
+    next_census: u64,
+    notes: Vec<Advice>,
+}
+
+fn builder<'a>(request: &Request, period: u64) -> Builder<'a> {
+    let mut builder = perf::builder(&request.event);
+    perf::for_records(&mut builder, true);
+    builder.mmap(request.side_band).mmap2(request.side_band).context_switch(request.switches).exclude_idle(true);
+    builder.sample(SampleFlag::CALLCHAIN | SampleFlag::REGS_USER | SampleFlag::STACK_USER);
+    builder.sample_regs_user(PERF_NUMBERS.iter().fold(0, |mask, number| mask | 1 << number));
+    builder.sample_stack_user(request.stack_size);
+    if request.state_field.is_some() {
+        builder.sample(SampleFlag::RAW);
+    }
+    match request.rate {
+        // With this flag a software event would sample each occurrence, whatever its period.
+        Rate::Frequency(hertz) => builder.sample(SampleFlag::PERIOD).sample_frequency(hertz),
+        _ => builder.sample_period(period),
+    };
+    builder
+}
+
+fn map_rings(cpus: &[usize], size: usize) -> io::Result<Vec<(usize, Counter, PerfRing)>> {
+    let map = |&cpu: &usize| {
+        let owner = perf::builder(&PerfEvent::dummy()).one_cpu(cpu).wakeup_watermark(size / 4).build()?;
+        PerfRing::map(&owner, size).map(|ring| (cpu, owner, ring))
+    };
+    cpus.iter().map(map).collect()
+}
+
+fn state(record: &SampleRecord<'_>, field: usize) -> Option<State> {
+    Some(match record.raw?.as_slice().get(field)? {
+        0 => State::Preempted,
+        2 => State::Uninterruptible,
+        _ => State::Interruptible,
+    })
+}
+
+impl PerCpu {
+    pub fn open(request: Request, scope: Scope) -> Result<Self> {
+        let cpus = perf::online_cpus();
+        let hertz = match request.rate {
+            _ if request.is_spare => 500,
+            Rate::Period(period) if request.event.is_clock() => (SECOND / period).max(1000),
+            Rate::Frequency(hertz) => hertz.max(1000),
+            // Counted events come in bursts.
+            _ => 10_000,
+        };
+        let bytes = (hertz * SLACK / SECOND) as usize * (request.stack_size as usize + 8);
+        let wanted = 1 << (bytes * 3 / 2).min(ALL_RINGS / cpus.len()).clamp(RING_SIZES.start * 8, RING_SIZES.end).ilog2();
+        let (mut size, mut notes) = (wanted, Vec::new());
+        let rings = loop {
+            match map_rings(&cpus, size) {
+                Ok(rings) => break rings,
+                Err(error) if !matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM)) => Err(perf::explain(&request.event, &error))?,
+                Err(_) if size > RING_SIZES.start => size /= 2,
+                Err(error) => refuse!("cannot map a ring for samples: {error}", "raise the limit on locked memory (`ulimit -l`), or run as root"),
+            }
+        };
+        if size * 8 < wanted {
+            let cause = format!("the limit on locked memory allows rings of only {} KB, so samples may be lost", size >> 10);
+            notes.push(Advice::new(cause, "raise `ulimit -l`, or run as root"));
+        }
+        let followed = match &scope {
+            Scope::Processes(processes) => processes.iter().map(|process| process.0).collect(),
+            Scope::FromExec(process) => [process.0].into_iter().collect(),
+            _ => FxHashSet::default(),
+        };
+        let mut this = Self {
+            info: perf::parse_info(&builder(&request, 1))?,
+            governor: Governor::new(request.rate, request.event.is_clock(), now()),
+            request,
+            scope,
+            rings,
+            counters: Vec::new(),
+            origins: FxHashMap::default(),
+            roots: FxHashMap::default(),
+            followed,
+            is_wide: false,
+            next_change: 0,
+            next_census: 0,
+            notes,
+        };
+        this.set_period(this.governor.period).map_err(|error| perf::explain(&this.request.event, &error))?;
+        Ok(this)
+    }
+
+    /// A change of period does not reach the events that were inherited, so all are opened anew.
+    fn set_period(&mut self, period: u64) -> io::Result<()> {
+        let (start, mut opened) = (now(), Vec::new());
+        self.open_all(period, &mut opened)?;
+        let change = if self.counters.is_empty() { 0 } else { now() };
+        self.origins.retain(|_, origin| origin.valid.end.saturating_add(SECOND) > change);
+        self.origins.values_mut().for_each(|origin| origin.valid.end = origin.valid.end.min(change));
+        self.origins.extend(opened.iter().map(|(counter, root)| (counter.id(), Origin { root: *root, period, valid: change..u64::MAX })));
+        self.counters = opened.into_iter().map(|(counter, _)| counter).collect();
+        self.governor.adopt(period);
+        self.next_change = now() + 10 * (now() - start);
+        Ok(())
+    }
+
+    fn open_on_each_cpu(&self, builder: &mut Builder<'_>, root: Pid, enable: bool, opened: &mut Vec<(Counter, Pid)>) -> io::Result<()> {
+        for (cpu, owner, _) in &self.rings {
+            let mut counter = perf::open(builder.one_cpu(*cpu), &self.request.event)?;
+            perf::redirect(&counter, owner)?;
+            if enable {
+                counter.enable()?;
+            }
+            opened.push((counter, root));
+        }
+        Ok(())
+    }
+
+    fn open_all(&mut self, period: u64, opened: &mut Vec<(Counter, Pid)>) -> io::Result<()> {
+        let tasks = |followed: &FxHashSet<Pid>| -> Vec<(Pid, Pid)> {
+            followed.iter().flat_map(|pid| Process(*pid).threads().into_iter().map(|tid| (*pid, tid))).collect()
+        };
+        let needed = tasks(&self.followed).len() * self.rings.len() + self.counters.len();
+        self.is_wide |= matches!(self.scope, Scope::Processes(_)) && needed as u64 + RESERVE > target::raise_descriptor_limit();
+        let group = match &self.scope {
+            Scope::Cgroup(dir) => Some(dir.clone()),
+            Scope::All => None,
+            Scope::Processes(processes) if self.is_wide => {
+                let groups: FxHashSet<_> = processes.iter().map(|process| cgroup::of(*process)).collect();
+                groups.iter().next().cloned().flatten().filter(|_| groups.len() == 1)
+            }
+            _ => {
+                let mut seen = FxHashSet::default();
+                // A thread that an unopened one has started meanwhile is caught in the next round.
+                for round in 0..3 {
+                    for (pid, tid) in tasks(&self.followed).into_iter().filter(|(_, tid)| seen.insert(*tid)) {
+                        let waits = matches!(self.scope, Scope::FromExec(process) if process.0 == pid);
+                        let mut builder = builder(&self.request, period);
+                        builder.observe_pid(tid).inherit(true).enable_on_exec(waits);
+                        match self.open_on_each_cpu(&mut builder, tid, !waits, opened) {
+                            // It has ended, or since its start become another user's.
+                            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                            Err(error) if error.kind() == io::ErrorKind::PermissionDenied && (round > 0 || !self.counters.is_empty()) => {}
+                            outcome => outcome?,
+                        }
+                    }
+                }
+                return Ok(());
+            }
+        };
+        let (group, mut builder) = (group.map(File::open).transpose()?, builder(&self.request, period));
+        match &group {
+            Some(group) => builder.observe_cgroup(group),
+            None => builder.any_pid(),
+        };
+        self.open_on_each_cpu(&mut builder, 0, true, opened).map_err(|error| match self.is_wide {
+            true => io::Error::from_raw_os_error(libc::EMFILE),
+            false => error,
+        })
+    }
+
+    fn read_rings(&mut self, out: &mut Vec<Timed>) {
+        let (first, own) = (out.len(), Process::current().0);
+        for (_, _, ring) in &mut self.rings {
+            ring.drain(self.info, |raw| {
+                let time = raw.timestamp().unwrap_or(0);
+                let record = match raw.parse() {
+                    Ok(EventRecord::Sample(record)) => record,
+                    Ok(other) => return out.extend(decode::side_band(raw, other).map(|event| event.at(time))),
+                    Err(_) => return,
+                };
+                let Some(origin) = raw.id().and_then(|id| self.origins.get(&id)).filter(|origin| origin.valid.contains(&time)) else { return };
+                let (pid, tid) = (record.pid.unwrap_or(0), record.tid.unwrap_or(0));
+                // Sampling our own reads and wake-ups would feed on itself.
+                if pid <= 0 || pid == own && !self.request.event.is_clock() || self.is_wide && !self.followed.contains(&pid) {
+                    return;
+                }
+                let root = self.roots.entry(tid).or_insert((origin.root, origin.valid.start));
+                if root.1 < origin.valid.start {
+                    *root = (origin.root, origin.valid.start);
+                } else if root.1 == origin.valid.start && root.0 != origin.root {
+                    return;
+                }
+                if let weight @ 1.. = self.governor.weigh(record.period.unwrap_or(origin.period)) {
+                    let state = self.request.state_field.and_then(|field| state(&record, field));
+                    let sample = super::Sample { probe: self.request.probe, weight, state, ..decode::sample(&record) };
+                    out.push(Event::Sample(Box::new(sample)).at(time));
+                }
+            });
+        }
+        let mut new = out.split_off(first);
+        new.sort_by_key(|timed| timed.time);
+        out.extend(new.into_iter().filter(|timed| self.follow(timed)));
+    }
+
+    /// Keeps track of the processes, and tells whether an event is to be passed on.
+    fn follow(&mut self, timed: &Timed) -> bool {
+        let pid = match timed.event {
+            Event::Fork { pid, parent, .. } => {
+                if self.followed.contains(&parent) {
+                    self.followed.insert(pid);
+                }
+                pid
+            }
+            Event::Name { pid, exec, .. } => {
+                match self.scope {
+                    Scope::FromExec(process) if exec && process.0 == pid => self.scope = Scope::Processes(vec![process]),
+                    // Its fork came before its events were enabled.
+                    Scope::FromExec(_) if exec => _ = self.followed.insert(pid),
+                    _ => {}
+                }
+                pid
+            }
+            Event::Exit { pid, tid } => {
+                self.roots.remove(&tid);
+                pid
+            }
+            Event::Map { pid, .. } | Event::Switch { pid, .. } => pid,
+            _ => Pid::MAX,
+        };
+        let is_ours = pid > 0 && (!self.is_wide || pid == Pid::MAX || self.followed.contains(&pid));
+        if is_ours {
+            self.governor.observe(&timed.event, timed.time);
+        }
+        let is_repeated = matches!(timed.event, Event::Fork { .. } | Event::Name { .. });
+        is_ours && (self.request.side_band || !is_repeated)
+    }
+
+    pub fn scope(&self) -> &Scope {
+        &self.scope
+    }
+}
+
+impl Source for PerCpu {
+    fn drain(&mut self, out: &mut Vec<Timed>) {
+        self.read_rings(out);
+        let time = now();
+        if time >= self.next_census {
+            self.next_census = time + SECOND / 2;
+            self.followed.retain(|pid| Process(*pid).path("stat").exists());
+        }
+        if time >= self.next_change
+            && let Some(period) = self.governor.advise(time)
+            && self.set_period(period).is_err()
+        {
+            self.next_change = now() + 5 * SECOND;
+        }
+        out.extend(self.notes.drain(..).map(|note| Event::Note(note).at(time)));
+    }
+
+    fn wakers(&self) -> Vec<BorrowedFd<'_>> {
+        self.rings.iter().map(|(_, owner, _)| perf::descriptor(owner)).collect()
+    }
+
+    fn finish(&mut self, out: &mut Vec<Timed>) {
+        self.origins.values_mut().for_each(|origin| origin.valid.end = origin.valid.end.min(now()));
+        self.read_rings(out);
+        self.counters.clear();
+        if let (Rate::AtMost(_), period @ 2..) = (self.request.rate, self.governor.longest) {
+            let cause = format!("`{}` was frequent, so as few as 1 in {period} gave a stack; the weights make up for that", self.request.event.name);
+            out.push(Event::Note(Advice::new(cause, "pass -F for more stacks a second, or -c 1 for all")).now());
+        }
+    }
+
+    fn is_done(&self) -> bool {
+        match &self.scope {
+            Scope::Processes(_) | Scope::FromExec(_) => self.followed.is_empty(),
+            Scope::Cgroup(dir) => !dir.exists(),
+            Scope::All => false,
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! The thread that empties the sources' rings, so that slow work further on loses no sample.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+
+use super::{Event, Loss, Source, Timed};
+use crate::target::{MILLISECOND, now};
+
+/// Runtimes' data goes stale, so samples are passed on this often.
+const TICK: u64 = 10 * MILLISECOND;
+/// Bytes of samples that may wait for the next stage.
+const MAX_BACKLOG: usize = 48 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mark {
+    /// The profile so far is wanted.
+    Snapshot,
+    /// A window of a continuous recording ends.
+    Window,
+    End,
+}
+
+/// In time order, but for the agent's samples, which may come a batch late.
+pub struct Batch {
+    pub events: Vec<Timed>,
+    pub mark: Option<Mark>,
+    /// When it was cut.
+    pub time: u64,
+    bytes: usize,
+}
+
+/// Flags that a signal handler can set.
+#[derive(Clone, Default)]
+pub struct Controls {
+    pub stop: Arc<AtomicBool>,
+    pub snapshot: Arc<AtomicBool>,
+}
+
+pub struct Pump {
+    batches: Receiver<Batch>,
+    additions: Sender<Box<dyn Source>>,
+    backlog: Arc<AtomicUsize>,
+}
+
+struct State {
+    sources: Vec<Box<dyn Source>>,
+    events: Vec<Timed>,
+    backlog: Arc<AtomicUsize>,
+}
+
+impl State {
+    fn wait_until(&self, time: u64) {
+        let wakers = self.sources.iter().flat_map(|source| source.wakers());
+        let mut wakers: Vec<PollFd<'_>> = wakers.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let _ = ppoll(&mut wakers, Some(Duration::from_nanos(time.saturating_sub(now())).into()), None);
+    }
+
+    /// A ring that was read first may get records that are earlier than another's, so those after `time` are kept.
+    fn cut(&mut self, time: u64, mark: Option<Mark>) -> Batch {
+        self.events.sort_by_key(|timed| timed.time);
+        let kept = self.events.split_off(self.events.partition_point(|timed| timed.time <= time || mark.is_some()));
+        let mut events = std::mem::replace(&mut self.events, kept);
+        let (room, mut bytes, count) = (MAX_BACKLOG.saturating_sub(self.backlog.load(SeqCst)), 0, events.len());
+        events.retain(|timed| {
+            let Event::Sample(sample) = &timed.event else { return true };
+            let size = size_of_val(&**sample) + sample.stack.len() + sample.agent.as_ref().map_or(0, |part| size_of_val(&*part.frames));
+            let fits = bytes + size <= room;
+            bytes += if fits { size } else { 0 };
+            fits
+        });
+        events.extend((events.len() < count).then(|| Event::Lost(Loss::Backlog, (count - events.len()) as u64).at(time)));
+        self.backlog.fetch_add(bytes, SeqCst);
+        Batch { events, mark, time, bytes }
+    }
+}
+
+impl Pump {
+    /// `deadline` is a time, and `window` a length.
+    pub fn start(sources: Vec<Box<dyn Source>>, controls: Controls, deadline: Option<u64>, window: Option<u64>) -> std::io::Result<Self> {
+        let ((sender, batches), (additions, added), backlog) = (channel(), channel(), Arc::<AtomicUsize>::default());
+        let mut state = State { sources, events: Vec::new(), backlog: backlog.clone() };
+        let (deadline, window) = (deadline.unwrap_or(u64::MAX), window.unwrap_or(u64::MAX));
+        let (mut next_tick, mut next_window) = (now(), now().saturating_add(window));
+        let run = move || loop {
+            state.wait_until(next_tick.min(deadline).min(next_window));
+            state.sources.extend(added.try_iter());
+            let time = now();
+            // A last window of a moment is no use to anyone.
+            let mark = if time >= deadline || controls.stop.load(SeqCst) {
+                Some(Mark::End)
+            } else if time >= next_window {
+                next_window = next_window.saturating_add(window).max(time + 1);
+                (time + TICK < deadline).then_some(Mark::Window)
+            } else {
+                controls.snapshot.swap(false, SeqCst).then_some(Mark::Snapshot)
+            };
+            state.sources.retain_mut(|source| {
+                let ends = mark == Some(Mark::End) || source.is_done();
+                match mark {
+                    _ if ends => source.finish(&mut state.events),
+                    Some(_) => source.flush(&mut state.events),
+                    None => source.drain(&mut state.events),
+                }
+                !ends
+            });
+            if time >= next_tick || mark.is_some() {
+                next_tick = time + TICK;
+                if sender.send(state.cut(time, mark)).is_err() || mark == Some(Mark::End) {
+                    return;
+                }
+            }
+        };
+        std::thread::Builder::new().name("pump".into()).spawn(run)?;
+        Ok(Self { batches, additions, backlog })
+    }
+
+    pub fn add(&self, source: Box<dyn Source>) {
+        let _ = self.additions.send(source);
+    }
+
+    /// `None` after the batch with [`Mark::End`].
+    pub fn receive(&self) -> Option<Batch> {
+        self.batches.recv().ok().inspect(|batch| _ = self.backlog.fetch_sub(batch.bytes, SeqCst))
+    }
+}

@@ -1,0 +1,169 @@
+//! A clock event on each thread of a JVM. An overflow leaves the kernel's stack in a small ring, and signals the thread.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use linux_perf_event_reader::{EventRecord, RecordParseInfo};
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use perf_event::{Builder, Counter, SampleFlag};
+use rustc_hash::{FxHashMap, FxHashSet};
+use stackweave_wire::control::SIGURG;
+
+use super::event::PerfEvent;
+use super::ring::PerfRing;
+use super::{Event, Sample, Timed, decode, perf};
+use crate::advice::Advice;
+use crate::target::{MILLISECOND, Pid, Process, SECOND, now};
+use crate::unwind::x86_64::{IP, PERF_NUMBERS, SP};
+
+const F_SETSIG: i32 = 10;
+const F_SETOWN_EX: i32 = 15;
+const F_OWNER_TID: i32 = 0;
+
+const SMALLEST_RING: usize = 8 << 10;
+const ALL_RINGS: usize = 16 << 20;
+/// A first period repeats until we have seen it end, so it is never shorter than this.
+const SHORTEST_FIRST: u64 = MILLISECOND / 2;
+
+struct Thread {
+    counter: Counter,
+    /// `None` past the limit on locked memory. The agent's records then stand alone.
+    ring: Option<PerfRing>,
+    /// Whether it is still on its first period, which is random so that brief threads get their share.
+    is_first: bool,
+    /// Until then, samples are repeats of the first period.
+    quiet_until: u64,
+}
+
+pub struct Signals {
+    process: Process,
+    event: PerfEvent,
+    period: u64,
+    info: RecordParseInfo,
+    threads: FxHashMap<Pid, Thread>,
+    /// Wakes us once for each thread's first sample. Waking for all would double the cost.
+    firsts: Epoll,
+    next_scan: u64,
+    expected: usize,
+    shortage: Option<Advice>,
+}
+
+fn builder<'a>(event: &PerfEvent) -> Builder<'a> {
+    let mut builder = perf::builder(event);
+    perf::for_records(&mut builder, true);
+    builder.sample(SampleFlag::CALLCHAIN | SampleFlag::REGS_USER).exclude_callchain_user(true).wakeup_events(1);
+    builder.sample_regs_user(1 << PERF_NUMBERS[usize::from(SP)] | 1 << PERF_NUMBERS[usize::from(IP)]);
+    builder
+}
+
+fn signal_on_overflow(counter: &Counter, tid: Pid) -> nix::Result<()> {
+    let (fd, owner) = (counter.as_raw_fd(), [F_OWNER_TID, tid]);
+    // SAFETY: `owner` has the layout of `f_owner_ex`, and the other calls take only numbers.
+    unsafe {
+        Errno::result(libc::fcntl(fd, F_SETSIG, SIGURG))?;
+        Errno::result(libc::fcntl(fd, F_SETOWN_EX, &owner))?;
+        Errno::result(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC)).map(drop)
+    }
+}
+
+impl Signals {
+    /// The agent's handler must be in place.
+    pub fn open(process: Process, event: PerfEvent, period: u64) -> anyhow::Result<Self> {
+        let (info, firsts) = (perf::parse_info(&builder(&event))?, Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
+        let mut this = Self { process, event, period, info, threads: FxHashMap::default(), firsts, next_scan: 0, expected: 0, shortage: None };
+        this.scan();
+        match this.shortage.take_if(|_| this.threads.is_empty()) {
+            Some(advice) => Err(advice.into()),
+            None => Ok(this),
+        }
+    }
+
+    fn try_add(&mut self, tid: Pid) -> io::Result<()> {
+        let first = fastrand::u64(1..=self.period).max(SHORTEST_FIRST).min(self.period);
+        let mut counter = builder(&self.event).observe_pid(tid).sample_period(first).build()?;
+        let wanted = (256 * SECOND / 10 / self.period) as usize;
+        let size = wanted.min(ALL_RINGS / self.expected.max(self.threads.len() + 1)).max(SMALLEST_RING).next_power_of_two();
+        let ring = PerfRing::map(&counter, size).or_else(|_| PerfRing::map(&counter, SMALLEST_RING)).ok();
+        let is_first = ring.is_some() && first < self.period;
+        if is_first {
+            self.firsts.add(perf::descriptor(&counter), EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, 0))?;
+        } else if ring.is_none() {
+            perf::set_period(&counter, self.period)?;
+            let cause = "locked memory ran out, so some threads' samples lack the kernel's frames";
+            self.shortage.get_or_insert(Advice::new(cause, "raise `ulimit -l`, or run as root"));
+        }
+        signal_on_overflow(&counter, tid)?;
+        counter.enable()?;
+        self.threads.insert(tid, Thread { counter, ring, is_first, quiet_until: 0 });
+        Ok(())
+    }
+
+    /// The id may be the agent's word, so it is checked.
+    pub fn add(&mut self, tid: Pid) {
+        if !self.threads.contains_key(&tid)
+            && self.process.path(&format!("task/{tid}")).exists()
+            && let Err(error) = self.try_add(tid)
+            && error.raw_os_error() != Some(libc::ESRCH)
+        {
+            let advice = perf::explain(&self.event, &error);
+            self.shortage = Some(Advice::new(format!("some threads are not sampled: {}", advice.cause), advice.cure));
+        }
+    }
+
+    /// For threads whose start or end went unrecorded.
+    fn scan(&mut self) {
+        let present: FxHashSet<Pid> = self.process.threads().into_iter().collect();
+        self.expected = present.len();
+        self.threads.retain(|tid, _| present.contains(tid));
+        present.into_iter().for_each(|tid| self.add(tid));
+        self.next_scan = now() + SECOND;
+    }
+
+    /// Whether the thread's signals have samples to go with them.
+    pub fn is_twin(&self, tid: Pid) -> bool {
+        self.threads.get(&tid).is_none_or(|thread| thread.ring.is_some())
+    }
+
+    pub fn drain(&mut self, out: &mut Vec<Timed>, mut sampled: impl FnMut(u64, Sample)) {
+        while self.firsts.wait(&mut [EpollEvent::empty(); 64], EpollTimeout::ZERO) == Ok(64) {}
+        let first = out.len();
+        for thread in self.threads.values_mut() {
+            let Some(ring) = &mut thread.ring else { continue };
+            ring.drain(self.info, |raw| match (raw.parse(), raw.timestamp().unwrap_or(0)) {
+                (Ok(EventRecord::Sample(record)), time) if time >= thread.quiet_until => {
+                    if std::mem::take(&mut thread.is_first) {
+                        let _ = perf::set_period(&thread.counter, self.period);
+                        let _ = self.firsts.delete(perf::descriptor(&thread.counter));
+                        thread.quiet_until = now();
+                    }
+                    sampled(time, decode::sample(&record));
+                }
+                (Ok(other), time) => out.extend(decode::side_band(raw, other).map(|event| event.at(time))),
+                (Err(_), _) => {}
+            });
+        }
+        out[first..].sort_by_key(|timed| timed.time);
+        for timed in &out[first..] {
+            match timed.event {
+                Event::Fork { pid, tid, .. } if pid == self.process.0 => self.add(tid),
+                Event::Exit { tid, .. } => _ = self.threads.remove(&tid),
+                _ => {}
+            }
+        }
+        if now() >= self.next_scan {
+            self.scan();
+        }
+    }
+
+    pub fn waker(&self) -> BorrowedFd<'_> {
+        self.firsts.0.as_fd()
+    }
+
+    /// Returns what fell short, if anything did.
+    pub fn disable(&mut self) -> Option<Advice> {
+        self.next_scan = u64::MAX;
+        self.threads.values_mut().for_each(|thread| _ = thread.counter.disable());
+        self.shortage.take()
+    }
+}

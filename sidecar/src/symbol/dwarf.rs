@@ -1,0 +1,39 @@
+//! Inlined functions and source lines, from DWARF.
+
+use std::rc::Rc;
+
+use gimli::{EndianRcSlice, LittleEndian, SectionId};
+
+use super::{Elf, Frame, Kind, demangle};
+use crate::unwind::Tier;
+
+const MAX_INLINED: usize = 256;
+
+pub struct Dwarf(addr2line::Context<EndianRcSlice<LittleEndian>>);
+
+impl Dwarf {
+    pub fn read(file: &Elf) -> Option<Self> {
+        file.section(".debug_info")?;
+        let section = |id: SectionId| {
+            let unused = matches!(id, SectionId::DebugLoc | SectionId::DebugLocLists | SectionId::DebugTypes)
+                || id.name().starts_with(".debug_mac");
+            let bytes = if unused { None } else { file.contents(id.name()) };
+            Ok::<_, ()>(EndianRcSlice::new(Rc::from(bytes.unwrap_or_default()), LittleEndian))
+        };
+        addr2line::Context::from_dwarf(gimli::Dwarf::load(section).ok()?).ok().map(Self)
+    }
+
+    /// Innermost first. A name is empty where DWARF has none.
+    pub fn frames(&self, address: u64) -> Vec<Frame> {
+        let Ok(mut found) = self.0.find_frames(address).skip_all_loads() else { return Vec::new() };
+        let frame = |found: addr2line::Frame<'_, _>| Frame {
+            name: found.function.and_then(|function| Some(demangle(&function.raw_name().ok()?))).unwrap_or_default(),
+            kind: Kind::Native,
+            tier: Tier::Inlined,
+            file: found.location.as_ref().and_then(|place| place.file).unwrap_or_default().to_owned(),
+            line: found.location.and_then(|place| place.line).unwrap_or(0),
+            library: None,
+        };
+        std::iter::from_fn(|| found.next().ok()?).take(MAX_INLINED).map(frame).collect()
+    }
+}

@@ -1,0 +1,205 @@
+//! Tails the perf map and the jitdump files of one process.
+
+use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use super::{Jitdump, Parser, PerfMap, Store};
+use crate::advice::Advice;
+use crate::target::{MILLISECOND, Mapping, Process, Root, SECOND, now};
+
+/// Between looks at the map's path, for a map that has appeared or been replaced.
+const LOOK_INTERVAL: u64 = 10 * MILLISECOND;
+/// One file gets no longer than this at a time, so that a huge one cannot hold a recording up for good.
+const READ_TIME: u64 = 5 * SECOND;
+const FINGERPRINT: u64 = 256;
+
+struct Tail {
+    file: File,
+    parser: Box<dyn Parser>,
+    position: u64,
+    /// The size and the time of change at the last read.
+    stamp: (u64, i64, i64),
+    /// The bytes before `position`, by which a rewrite in place is noticed.
+    last_bytes: Vec<u8>,
+}
+
+impl Tail {
+    fn new(file: File, parser: impl Parser + 'static) -> Self {
+        Self { file, parser: Box::new(parser), position: 0, stamp: (0, 0, 0), last_bytes: Vec::new() }
+    }
+
+    fn bytes_before(&self, position: u64) -> Vec<u8> {
+        let mut bytes = vec![0; position.min(FINGERPRINT) as usize];
+        let read = self.file.read_exact_at(&mut bytes, position - position.min(FINGERPRINT));
+        read.map_or(Vec::new(), |()| bytes)
+    }
+
+    /// Returns false if the file was rewritten, and must be read anew.
+    fn read(&mut self, time: u64, store: &mut Store) -> bool {
+        let Ok(facts) = self.file.metadata() else { return true };
+        let stamp = (facts.len(), facts.mtime(), facts.mtime_nsec());
+        if stamp == self.stamp && self.position >= stamp.0 {
+            // A last line without its line break is complete once its writer has been quiet for a while.
+            if facts.modified().ok().and_then(|time| time.elapsed().ok()) > Some(Duration::from_secs(5)) {
+                self.parser.finish(time, store);
+            }
+            return true;
+        }
+        let touched_only = stamp.0 == self.stamp.0 && stamp != self.stamp && self.position > 0;
+        if touched_only || self.bytes_before(self.position) != self.last_bytes {
+            return false;
+        }
+        self.stamp = stamp;
+        let (mut buffer, deadline) = (vec![0; (stamp.0.saturating_sub(self.position)).min(1 << 18) as usize], now() + READ_TIME);
+        while self.position < stamp.0 && now() < deadline {
+            let data = nix::unistd::lseek(&self.file, self.position as i64, nix::unistd::Whence::SeekData);
+            self.position = data.map_or(self.position, |data| data as u64);
+            let Ok(length @ 1..) = self.file.read_at(&mut buffer, self.position) else { break };
+            self.parser.push(&buffer[..length], time, store);
+            self.position += length as u64;
+        }
+        self.last_bytes = self.bytes_before(self.position);
+        true
+    }
+}
+
+#[derive(Default)]
+pub struct Feed {
+    pub store: Store,
+    map: Option<Tail>,
+    dumps: Vec<Tail>,
+    next_look: u64,
+    last_read: u64,
+    skipped_earlier: u64,
+    pub refusal: Option<Advice>,
+}
+
+fn inode(file: &File) -> Option<u64> {
+    file.metadata().ok().map(|facts| facts.ino())
+}
+
+impl Feed {
+    /// A forked child starts with its parent's code, and writes only what is new.
+    pub fn forked(&self) -> Self {
+        Self { store: self.store.clone(), ..Self::default() }
+    }
+
+    /// A runtime announces its jitdump file by mapping it.
+    pub fn is_jitdump(mapping: &Mapping) -> bool {
+        let name = mapping.file_name();
+        name.starts_with("jit-") && name.ends_with(".dump")
+    }
+
+    pub fn add_jitdump(&mut self, file: File, clock_offset: i64) {
+        if self.dumps.len() < 16 && self.dumps.iter().all(|known| inode(&known.file) != inode(&file)) {
+            self.dumps.push(Tail::new(file, Jitdump::new(clock_offset)));
+        }
+    }
+
+    pub fn set_map(&mut self, file: File) {
+        self.skipped_earlier += self.map.replace(Tail::new(file, PerfMap::default())).map_or(0, |old| old.parser.skipped());
+    }
+
+    pub fn map_path(inner_pid: i32) -> PathBuf {
+        format!("/tmp/perf-{inner_pid}.map").into()
+    }
+
+    /// Opens the process's map if there is a new one that can be believed.
+    pub fn look_for_map(&mut self, process: Process, root: &Root, path: &Path, started: Option<SystemTime>) {
+        if now() < self.next_look {
+            return;
+        }
+        self.next_look = now() + if self.map.is_some() { SECOND } else { LOOK_INTERVAL };
+        let shown = path.display();
+        let (file, facts) = match root.open_file(path).and_then(|file| file.metadata().map(|facts| (file, facts))) {
+            Ok(found) => found,
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return,
+            Err(error) => return self.refusal = Some(Advice::new(format!("cannot read {shown}: {error}"), "remove it")),
+        };
+        if self.map.as_ref().is_some_and(|map| inode(&map.file) == Some(facts.ino())) {
+            return;
+        }
+        // File times and start times are both rounded to a tick.
+        let written = facts.modified().ok().map(|time| time + Duration::from_millis(30));
+        self.refusal = if written.zip(started).is_some_and(|(written, started)| written < started) {
+            Some(Advice::new(format!("{shown} is older than its process, and was not used"), "remove it"))
+        } else if facts.uid() != 0 && process.status().is_ok_and(|status| status.uid != facts.uid()) {
+            Some(Advice::new(format!("{shown} belongs to another user than its process, and was not used"), "remove it"))
+        } else {
+            self.set_map(file);
+            None
+        };
+    }
+
+    /// New lines count from the read before this one: they were written some time after it.
+    pub fn read(&mut self) {
+        let time = std::mem::replace(&mut self.last_read, now());
+        if let Some(mut map) = self.map.take() {
+            if !map.read(time, &mut self.store) {
+                map = Tail::new(map.file, PerfMap::default());
+                map.read(time, &mut self.store);
+            }
+            self.map = Some(map);
+        }
+        for dump in &mut self.dumps {
+            // A jitdump's writer may map and extend it before it writes. It is never rewritten.
+            dump.stamp = (0, 0, 0);
+            dump.read(time, &mut self.store);
+        }
+    }
+
+    /// For files that nobody writes to any more.
+    pub fn read_to_end(&mut self) {
+        self.read();
+        self.map.iter_mut().for_each(|map| map.parser.finish(0, &mut self.store));
+    }
+
+    pub fn skipped(&self) -> u64 {
+        self.skipped_earlier + self.map.iter().chain(&self.dumps).map(|tail| tail.parser.skipped()).sum::<u64>()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::io::Write;
+
+    use super::*;
+
+    fn name(feed: &mut Feed, root: &Root, started: Option<SystemTime>) -> Option<String> {
+        feed.next_look = 0;
+        feed.look_for_map(Process::current(), root, Path::new("/map"), started);
+        feed.read();
+        feed.store.name(0x10, now()).map(|name| name.to_string())
+    }
+
+    #[test]
+    fn appends_rewrites_and_replacements_are_followed() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, root, mut feed) = (dir.path().join("map"), Root::open(dir.path()).unwrap(), Feed::default());
+        fs::write(&path, "10 4 ha").unwrap();
+        assert_eq!(name(&mut feed, &root, None), None);
+        fs::OpenOptions::new().append(true).open(&path).unwrap().write_all(b"lf\n").unwrap();
+        assert_eq!(name(&mut feed, &root, None).unwrap(), "half");
+        fs::write(&path, "10 4 rewritten\n").unwrap();
+        assert_eq!(name(&mut feed, &root, None).unwrap(), "rewritten");
+        fs::remove_file(&path).unwrap();
+        fs::write(&path, "10 4 replaced\n").unwrap();
+        assert_eq!(name(&mut feed, &root, None).unwrap(), "replaced");
+    }
+
+    #[test]
+    fn a_stale_map_and_a_fifo_are_refused_with_a_reason() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, root, mut feed) = (dir.path().join("map"), Root::open(dir.path()).unwrap(), Feed::default());
+        fs::write(&path, "10 4 stale\n").unwrap();
+        assert_eq!(name(&mut feed, &root, Some(SystemTime::now() + Duration::from_secs(1))), None);
+        assert!(feed.refusal.take().unwrap().cause.contains("older"));
+        fs::remove_file(&path).unwrap();
+        nix::unistd::mkfifo(&path, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        assert_eq!(name(&mut feed, &root, None), None);
+        assert!(feed.refusal.unwrap().cause.contains("not a regular file"));
+    }
+}

@@ -1,0 +1,114 @@
+//! Names by address and time. Addresses are reused, so a sample gets the name that its address had then.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::rc::Rc;
+
+/// A target that names more than this at once is taken for broken, and further new addresses stay unnamed.
+const MAX_LIVE: usize = 4 << 20;
+const MAX_RETIRED: usize = 1 << 17;
+
+#[derive(Clone)]
+struct Entry {
+    range: Range<u64>,
+    name: Rc<str>,
+    since: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct Store {
+    /// By start. They do not overlap.
+    live: BTreeMap<u64, Entry>,
+    /// What was overwritten and when, oldest first.
+    retired: VecDeque<(u64, Entry)>,
+    /// Nothing is known of the time before this.
+    horizon: u64,
+    latest: u64,
+}
+
+impl Store {
+    pub fn is_empty(&self) -> bool {
+        self.live.is_empty()
+    }
+
+    /// Code at `range` has this name from `time` on. Time does not go back: an earlier one counts as the latest.
+    pub fn insert(&mut self, range: Range<u64>, name: &str, time: u64) {
+        if range.is_empty() {
+            return;
+        }
+        self.latest = self.latest.max(time);
+        while let Some((&start, _)) = self.live.range(..range.end).next_back().filter(|(_, old)| old.range.end > range.start)
+            && let Some(old) = self.live.remove(&start)
+        {
+            for rest in [start..range.start, range.end..old.range.end].into_iter().filter(|rest| !rest.is_empty()) {
+                self.live.insert(rest.start, Entry { range: rest, ..old.clone() });
+            }
+            if self.latest > old.since.max(self.horizon) {
+                let covered = start.max(range.start)..old.range.end.min(range.end);
+                self.retired.push_back((self.latest, Entry { range: covered, ..old }));
+            }
+        }
+        if self.live.len() < MAX_LIVE {
+            self.live.insert(range.start, Entry { range, name: name.into(), since: self.latest });
+        }
+        if self.retired.len() > MAX_RETIRED {
+            self.forget_before(self.retired[0].0);
+        }
+    }
+
+    /// No sample from before `time` will be named any more.
+    pub fn forget_before(&mut self, time: u64) {
+        self.horizon = self.horizon.max(time);
+        self.retired.drain(..self.retired.partition_point(|(until, _)| *until <= time));
+    }
+
+    /// Code can run before its name is written, so an address that had no name yet gets its first one.
+    pub fn name(&self, address: u64, time: u64) -> Option<&Rc<str>> {
+        let live = self.live.range(..=address).next_back().map(|(_, entry)| entry);
+        let live = live.filter(|entry| entry.range.contains(&address))?;
+        if live.since <= time {
+            return Some(&live.name);
+        }
+        let later = self.retired.range(self.retired.partition_point(|(until, _)| *until <= time)..);
+        let then = later.map(|(_, entry)| entry).find(|entry| entry.range.contains(&address)).unwrap_or(live);
+        (time >= self.horizon || then.since <= time).then_some(&then.name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn it_answers_like_a_list_of_all_entries(
+            entries in prop::collection::vec((0..60u64, 0..20u64), 0..40),
+            horizon in 0..40u64,
+        ) {
+            let mut store = Store::default();
+            for (time, (start, size)) in (1..).zip(&entries) {
+                store.insert(*start..start + size, &time.to_string(), time);
+            }
+            store.forget_before(horizon);
+            for (address, time) in (0..80).flat_map(|address| (0..42).map(move |time| (address, time))) {
+                let here = (1..).zip(&entries).filter(|(_, (start, size))| (*start..start + size).contains(&address));
+                let times: Vec<u64> = here.map(|(time, _)| time).collect();
+                let expected = times.iter().rfind(|since| **since <= time).or(times.first()).map(u64::to_string);
+                let found = store.name(address, time).map(|name| name.to_string());
+                prop_assert!(found == expected || time < horizon && found.is_none());
+            }
+        }
+    }
+
+    #[test]
+    fn superseded_entries_are_let_go() {
+        let mut store = Store::default();
+        (1..10_000).for_each(|time| store.insert(0..16, "f", time));
+        store.forget_before(10_000);
+        assert_eq!((store.live.len(), store.retired.len()), (1, 0));
+    }
+}

@@ -1,0 +1,86 @@
+//! The kernel's functions, from `/proc/kallsyms`.
+
+use std::io::{BufRead, BufReader};
+use std::sync::Arc;
+
+use super::{Frame, Kind, Library, demangle};
+
+pub struct Kernel {
+    /// Each symbol's address, and where its line starts in `names`. Symbols of data end the function before them.
+    entries: Vec<(u64, Option<u32>)>,
+    names: Vec<u8>,
+    library: Arc<Library>,
+}
+
+impl Kernel {
+    /// No function is thought to be longer. Code that was loaded later than the table was read lies further off.
+    const REACH: u64 = 1 << 16;
+
+    pub fn running() -> Self {
+        match std::fs::File::open("/proc/kallsyms") {
+            Ok(file) => Self::parse(BufReader::with_capacity(1 << 16, file)),
+            Err(_) => Self::parse(std::io::empty()),
+        }
+    }
+
+    pub fn parse(mut text: impl BufRead) -> Self {
+        let (mut entries, mut names, mut line) = (Vec::new(), Vec::new(), String::new());
+        while text.read_line(&mut line).is_ok_and(|length| length > 0) {
+            if let Some((address, rest)) = line.split_once(' ')
+                && let Ok(address @ 1..) = u64::from_str_radix(address, 16)
+                && let Some((kind, name)) = rest.split_once(' ')
+                && !name.starts_with("__pfx_")
+            {
+                let is_code = matches!(kind, "t" | "T" | "w" | "W");
+                entries.push((address, is_code.then_some(names.len() as u32)));
+                names.extend(name.bytes().filter(|_| is_code));
+            }
+            line.clear();
+        }
+        entries.sort_unstable();
+        Self { entries, names, library: Arc::new(Library { path: "[kernel]".into(), build_id: String::new() }) }
+    }
+
+    /// Without the right to see them, every address reads as 0.
+    pub fn is_hidden(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    fn line(&self, offset: u32) -> Option<&str> {
+        std::str::from_utf8(self.names[offset as usize..].split(|byte| *byte == b'\n').next()?).ok()
+    }
+
+    pub fn address_of(&self, name: &str) -> Option<u64> {
+        self.entries.iter().find(|(_, line)| line.and_then(|line| self.line(line)) == Some(name)).map(|entry| entry.0)
+    }
+
+    pub fn frame(&self, address: u64) -> Option<Frame> {
+        let (start, line) = *self.entries[..self.entries.partition_point(|(start, _)| *start <= address)].last()?;
+        let line = self.line(line.filter(|_| address - start < Self::REACH)?)?;
+        Some(match line.split_once('\t') {
+            None => self.named(line),
+            Some((name, module)) => {
+                let library = Library { path: module.into(), build_id: String::new() };
+                Frame { library: Some(Arc::new(library)), ..self.named(name) }
+            }
+        })
+    }
+
+    pub fn named(&self, symbol: &str) -> Frame {
+        Frame { library: Some(self.library.clone()), ..Frame::new(demangle(symbol), Kind::Kernel) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_function_ends_at_the_next_symbol() {
+        let kernel = Kernel::parse(&b"100 T vfs_read\n200 D jiffies\n300 t poll.isra.0\t[nic]\n"[..]);
+        let name = |address| kernel.frame(address).map(|frame| frame.name);
+        assert_eq!([name(0x1ff), name(0x300)], [Some("vfs_read".into()), Some("poll".into())]);
+        assert_eq!([name(0xff), name(0x200), name(1 << 40)], [None, None, None]);
+        assert!(Kernel::parse(&b"0000000000000000 T vfs_read\n"[..]).is_hidden());
+    }
+}

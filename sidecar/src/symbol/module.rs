@@ -1,0 +1,169 @@
+//! A program or library, shared by all the processes that map it. Each part is read when it is first needed.
+
+use std::cell::OnceCell;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
+use rustc_hash::FxHashMap;
+
+use super::dwarf::Dwarf;
+use super::table::Table;
+use super::x86_64::{Callee, linkage_entry};
+use super::{Elf, Frame, Kind, Library, SearchPaths, debug_file, demangle};
+use crate::target::{Mapping, Memory, Process, ProcessMemory, Root};
+use crate::unwind::{Rule, Tables, Tier};
+
+/// Files that no process maps are let go once there are more than this, since each holds a descriptor.
+const MAX_MODULES: usize = 400;
+
+pub struct Module {
+    pub file: Elf,
+    pub library: Arc<Library>,
+    search: Rc<SearchPaths>,
+    root: Option<Rc<Root>>,
+    debug: OnceCell<Option<Elf>>,
+    eh_frame: OnceCell<Option<Tables>>,
+    debug_frame: OnceCell<Option<Tables>>,
+    /// Best first, each with whether it is the debug file's.
+    tables: OnceCell<Vec<(Table, bool)>>,
+    dwarf: OnceCell<Option<Dwarf>>,
+}
+
+impl Module {
+    pub fn new(file: Elf, path: &Path, search: Rc<SearchPaths>, root: Option<Rc<Root>>) -> Self {
+        let library = Library { path: path.to_string_lossy().into_owned(), build_id: file.build_id().unwrap_or_default() };
+        Self {
+            file,
+            library: Arc::new(library),
+            search,
+            root,
+            debug: OnceCell::new(),
+            eh_frame: OnceCell::new(),
+            debug_frame: OnceCell::new(),
+            tables: OnceCell::new(),
+            dwarf: OnceCell::new(),
+        }
+    }
+
+    fn debug(&self) -> Option<&Elf> {
+        let find = || {
+            let path = Path::new(&self.library.path);
+            self.search.separate(&self.file, path, self.root.as_deref()).or_else(|| debug_file::embedded(&self.file))
+        };
+        self.debug.get_or_init(|| self.file.section(".debug_info").is_none().then(find)?).as_ref()
+    }
+
+    /// Addresses here are those that the file was linked for.
+    pub fn rule(&self, address: u64) -> Option<Rc<Rule>> {
+        let debug_frame = || self.file.contents(".debug_frame").or_else(|| self.debug()?.contents(".debug_frame"));
+        let usual = self.eh_frame.get_or_init(|| self.file.eh_frame()).as_ref().and_then(|tables| tables.rule(address));
+        usual.or_else(|| self.debug_frame.get_or_init(|| debug_frame().map(Tables::from_debug_frame)).as_ref()?.rule(address))
+    }
+
+    fn symbol(&self, address: u64) -> Option<String> {
+        let tables = self.tables.get_or_init(|| match Table::read(&self.file, SHT_SYMTAB) {
+            Some(table) => vec![(table, false)],
+            None => {
+                let stripped = self.debug().and_then(|debug| Table::read(debug, SHT_SYMTAB)).map(|table| (table, true));
+                Table::read(&self.file, SHT_DYNSYM).map(|table| (table, false)).into_iter().chain(stripped).collect()
+            }
+        });
+        tables.iter().find_map(|(table, apart)| table.name(if *apart { self.debug()? } else { &self.file }, address))
+    }
+
+    fn function(&self, address: u64) -> Option<String> {
+        self.symbol(address).map(|symbol| demangle(&symbol)).or_else(|| {
+            let callee = match linkage_entry(&self.file, address)? {
+                Callee::Named(name) => Some(name),
+                Callee::Chosen(chooser) => self.symbol(chooser),
+                Callee::Resolver => None,
+            };
+            Some(format!("{}@plt", demangle(callee.as_deref().unwrap_or("resolver"))))
+        })
+    }
+
+    /// The function at an address, after those that are inlined there. Empty if it has no name.
+    pub fn frames(&self, address: u64) -> Vec<Frame> {
+        let dwarf = self.dwarf.get_or_init(|| Dwarf::read(&self.file).or_else(|| Dwarf::read(self.debug()?)));
+        let mut frames = dwarf.as_ref().map(|dwarf| dwarf.frames(address)).unwrap_or_default();
+        let outer = frames.pop().unwrap_or_else(|| Frame::new("", Kind::Native));
+        frames.push(Frame { name: self.function(address).unwrap_or(outer.name), tier: Tier::Optimised, ..outer });
+        if frames.last().is_some_and(|outer| outer.name.is_empty()) {
+            return Vec::new();
+        }
+        frames.retain(|frame| !frame.name.is_empty());
+        frames.iter_mut().for_each(|frame| frame.library = Some(self.library.clone()));
+        frames
+    }
+
+    fn stamp(&self) -> Option<(u64, i64, i64)> {
+        self.file.file()?.metadata().ok().map(|facts| (facts.len(), facts.mtime(), facts.mtime_nsec()))
+    }
+}
+
+type Known = (Rc<Module>, Option<(u64, i64, i64)>);
+
+pub struct Modules {
+    search: Rc<SearchPaths>,
+    /// By device and inode, which cannot pass to another file while we hold this one open.
+    known: FxHashMap<((u32, u32), u64), Known>,
+    vdso: OnceCell<Option<Rc<Module>>>,
+}
+
+impl Modules {
+    pub fn new(search: SearchPaths) -> Self {
+        Self { search: Rc::new(search), known: FxHashMap::default(), vdso: OnceCell::new() }
+    }
+
+    pub fn get(&mut self, mapping: &Mapping, process: Process, root: Option<&Rc<Root>>) -> Option<Rc<Module>> {
+        if mapping.is_vdso() {
+            return self.vdso();
+        }
+        let (key, path) = ((mapping.device, mapping.inode), mapping.original_path());
+        if let Some((module, _)) = self.known.get(&key).filter(|(module, stamp)| module.stamp() == *stamp) {
+            return Some(module.clone());
+        }
+        let mapped = mapping.open(process, root.map(Rc::as_ref)).and_then(Elf::open);
+        let module = Module::new(mapped.or_else(|| self.search.mirrored(path))?, path, self.search.clone(), root.cloned());
+        if self.known.len() >= MAX_MODULES {
+            self.release_unused();
+        }
+        let (stamp, module) = (module.stamp(), Rc::new(module));
+        self.known.insert(key, (module.clone(), stamp));
+        Some(module)
+    }
+
+    /// For a recording that was made earlier: the file at this path, unless its build id says that it is another.
+    pub fn at_path(&mut self, path: &Path, build_id: Option<&str>) -> Option<Rc<Module>> {
+        let fits = |file: &Elf| build_id.is_none_or(|id| file.build_id().is_some_and(|own| id.starts_with(&own)));
+        if path.as_os_str() == "[vdso]" {
+            return self.vdso().filter(|vdso| fits(&vdso.file));
+        }
+        let open = |path: &Path| Elf::open(Root::open(Path::new("/")).ok()?.open_file(path).ok()?).filter(fits);
+        let cached = || {
+            let (id, mut dirs) = (build_id.filter(|id| id.len() > 2)?, self.search.debug_dirs.clone());
+            dirs.extend(std::env::home_dir().map(|home| home.join(".debug")));
+            dirs.iter().find_map(|dir| open(&dir.canonicalize().ok()?.join(".build-id").join(&id[..2]).join(&id[2..]).join("elf")))
+        };
+        let file = self.search.mirrored(path).filter(fits).or_else(|| open(path)).or_else(cached)?;
+        Some(Rc::new(Module::new(file, path, self.search.clone(), None)))
+    }
+
+    pub fn release_unused(&mut self) {
+        self.known.retain(|_, (module, _)| Rc::strong_count(module) > 1);
+    }
+
+    /// Every 64-bit process has the same one as this.
+    fn vdso(&self) -> Option<Rc<Module>> {
+        let read = || {
+            let own = Process::current().mappings().ok()?.into_iter().find(Mapping::is_vdso)?;
+            let memory = ProcessMemory::open(Process::current()).ok()?;
+            let file = Elf::from_bytes(memory.bytes(own.range.start, (own.range.end - own.range.start) as usize)?)?;
+            Some(Rc::new(Module::new(file, &own.path, self.search.clone(), None)))
+        };
+        self.vdso.get_or_init(read).clone()
+    }
+}
