@@ -21,8 +21,14 @@ impl Advice {
 
     /// The whole chain of an error, with the first cure found in it.
     pub fn of(error: &anyhow::Error) -> Self {
-        let cure = error.chain().find_map(|link| link.downcast_ref::<Self>()).map(|advice| advice.cure.clone());
+        let cure = error.downcast_ref::<Self>().map(|advice| advice.cure.clone());
         Self::new(format!("{error:#}"), cure.unwrap_or_default())
+    }
+
+    /// Writes it to stderr, which may be closed.
+    pub fn print(&self, level: &str) {
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), "{}", self.render(level));
     }
 
     /// As lines for a terminal. The text may be the target's, so control characters are escaped.

@@ -8,6 +8,9 @@
 
 pub mod advice;
 pub mod bundle;
+pub mod cli;
+pub mod fleet;
+pub mod format;
 pub mod hotspot;
 pub mod profile;
 pub mod record;

@@ -60,7 +60,7 @@ pub fn from_agent(method: &MethodName, bci: i32, lines: bool) -> Frame {
 /// JDK does.
 pub fn from_perf_map(name: &str) -> Option<Frame> {
     let of_agent = || {
-        let (owner, method) = name.split_once(";::").filter(|_| !name.contains("->") && !name.contains(" in "))?;
+        let (owner, method) = name.split_once(";::").or_else(|| name.split_once(";.")).filter(|_| !name.contains("->") && !name.contains(" in "))?;
         Some(format!("{}.{}", class(owner.strip_prefix('L')?), method.split('(').next()?))
     };
     let of_jdk = || {

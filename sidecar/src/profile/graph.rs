@@ -43,6 +43,11 @@ impl Graph {
         Self { labels, kinds: labeller.kinds, total, stacks, rows }
     }
 
+    /// A stack as folded text.
+    pub fn spell(&self, stack: impl Iterator<Item = u32>) -> String {
+        stack.map(|label| self.labels[label as usize].text()).collect::<Vec<_>>().join(";")
+    }
+
     pub fn try_each<E>(&self, mut visit: impl FnMut(&[u32], u64) -> Result<(), E>) -> Result<(), E> {
         let mut stack = Vec::new();
         self.rows.iter().try_for_each(|(id, weight)| {

@@ -1,5 +1,6 @@
 //! Interned frames and stacks with weights and labels. It knows no runtime and no format.
 
+mod combine;
 mod graph;
 mod stacks;
 mod timeline;
@@ -7,6 +8,7 @@ mod view;
 
 use std::time::{Duration, SystemTime};
 
+pub use combine::Comparison;
 pub use graph::{Block, Graph};
 use indexmap::{IndexMap, IndexSet};
 use rustc_hash::FxBuildHasher;
@@ -32,6 +34,17 @@ pub struct Metric {
 impl Metric {
     pub fn new(name: &str, unit: &str) -> Self {
         Self { name: name.into(), unit: unit.into(), period: None }
+    }
+
+    /// For text that does not tell what it counts.
+    pub fn unnamed() -> Self {
+        Self::new("samples", "count")
+    }
+
+    /// For an event of perf's, whose samples weigh their periods or else one each.
+    pub fn of_perf(name: &str, periods: bool) -> Self {
+        let is_clock = name.starts_with("cpu-clock") || name.starts_with("task-clock");
+        Self::new(name, if !periods { "samples" } else if is_clock { "nanoseconds" } else { "count" })
     }
 
     /// The word after a number of this metric.
@@ -84,6 +97,9 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// No reader takes more events from one file.
+    pub const MAX_METRICS: usize = 200;
+
     pub fn frame(&mut self, frame: Frame) -> FrameId {
         self.frames.insert_full(frame).0 as FrameId
     }

@@ -43,6 +43,15 @@ impl Label {
         Self { name: if name.is_empty() { "[unknown]".into() } else { name }, suffix }
     }
 
+    pub fn tier(&self) -> Tier {
+        match self.suffix {
+            "_[0]" => Tier::Interpreted,
+            "_[1]" => Tier::Baseline,
+            "_[i]" => Tier::Inlined,
+            _ => Tier::Optimised,
+        }
+    }
+
     pub fn text(&self) -> String {
         [&self.name, self.suffix].concat()
     }

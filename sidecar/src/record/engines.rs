@@ -58,7 +58,7 @@ impl<'a> Engines<'a> {
 
     /// Whether nothing but the agent will do.
     fn insists_on_agent(&self) -> bool {
-        self.plan.needs_agent() || self.wants_signals() && (self.options.engine == Engine::Asgct || !self.has_perf())
+        self.plan.needs_agent() || self.options.is_for_agent || self.wants_signals() && (self.options.engine == Engine::Asgct || !self.has_perf())
     }
 
     fn clock(&self) -> PerfEvent {

@@ -48,5 +48,7 @@ pub struct Options {
     pub tiers: bool,
     pub duration: Option<Duration>,
     pub window: Option<Duration>,
+    /// Whether the target's own agent has started us. It waits for a connection, at its start and at its exit.
+    pub is_for_agent: bool,
     pub detail: Detail,
 }

@@ -150,12 +150,6 @@ pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
         }
     }
     drop(weaver);
-    let Watched::Command(mut child) = watched else { return outcome.map(|()| 0) };
-    loop {
-        relay.pass_on(&child);
-        match child.status() {
-            Some(status) => return outcome.map(|()| status),
-            None => std::thread::sleep(Duration::from_millis(10)),
-        }
-    }
+    let status = if let Watched::Command(child) = watched { relay.wait_for(child) } else { 0 };
+    outcome.map(|()| status)
 }

@@ -50,6 +50,17 @@ impl Relay {
         Ok(relay)
     }
 
+    /// Returns the command's status.
+    pub fn wait_for(&self, mut child: Child) -> u8 {
+        loop {
+            self.pass_on(&child);
+            match child.status() {
+                Some(status) => return status,
+                None => std::thread::sleep(std::time::Duration::from_millis(10)),
+            }
+        }
+    }
+
     pub fn pass_on(&self, child: &Child) {
         Signal::try_from(self.0.swap(0, SeqCst)).into_iter().for_each(|signal| child.signal(signal));
     }

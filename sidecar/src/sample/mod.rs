@@ -2,6 +2,7 @@
 
 mod agent;
 pub mod blocked;
+pub mod counters;
 pub mod decode;
 pub mod event;
 mod governor;

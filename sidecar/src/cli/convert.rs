@@ -1,0 +1,47 @@
+//! `stackweave convert`.
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::Result;
+
+use super::arguments::{Reading, Showing};
+use crate::advice::Advice;
+use crate::format::output::{self, Occasion, Output};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Profiles to merge, each recognised by its content; - is stdin
+    #[arg(value_name = "IN", required = true)]
+    inputs: Vec<PathBuf>,
+    /// .html .svg .folded .collapsed .pb.gz .json .txt, or - for folded text (repeatable); %e becomes the event
+    #[arg(short, long, value_name = "FILE", default_value = "-")]
+    output: Vec<String>,
+    #[command(flatten)]
+    reading: Reading,
+    #[command(flatten)]
+    showing: Showing,
+}
+
+pub fn run(arguments: &Arguments) -> Result<u8> {
+    let outputs = arguments.output.iter().map(|template| Output::new(template, None)).collect::<Result<Vec<_>>>()?;
+    let mut style = arguments.showing.style();
+    let profile = arguments.reading.read(&arguments.inputs, &mut style)?;
+    let chosen = arguments.reading.metric(&profile)?;
+    let occasion = Occasion { start: profile.start.unwrap_or_else(SystemTime::now), pid: profile.owners.first().map_or(0, |owner| owner.pid), number: 0 };
+    for output in outputs {
+        for (path, metric) in output.files(occasion, &profile.metrics).into_iter().filter(|(_, metric)| metric.zip(chosen).is_none_or(|(own, chosen)| own == chosen)) {
+            if let (None, [first, others @ ..], false) = (metric.or(chosen), &profile.metrics[..], output.format.holds_several_events())
+                && !others.is_empty()
+            {
+                let others: Vec<&str> = others.iter().map(|metric| metric.name.as_str()).collect();
+                let cause = format!("{} gets only the event {}, and not {}", path.display(), first.name, others.join(", "));
+                Advice::new(cause, "choose one with -e, or put %e in the name for one file each").print("note");
+            }
+            output::write(&path, |out| output.format.write(&profile, metric.or(chosen), &style, out))?;
+        }
+    }
+    // Freeing a large profile piece by piece would only delay the exit.
+    std::mem::forget(profile);
+    Ok(0)
+}

@@ -1,0 +1,176 @@
+//! Takes a recording's profiles to their files and their server, and tells the user how it goes.
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, anyhow};
+use indicatif::ProgressBar;
+
+use super::say;
+use crate::advice::{Advice, refuse};
+use crate::fleet::Push;
+use crate::format::output::{self, Occasion, Output};
+use crate::format::{Format, Style};
+use crate::profile::Profile;
+use crate::record::{Options, Plan, Sink, Summary, Target};
+use crate::sample::{Controls, Mark};
+use crate::target::Pid;
+
+const DEFAULT_OUTPUT: &str = "stackweave-%t.html";
+
+pub struct Destinations {
+    pub outputs: Vec<Output>,
+    pub style: Style,
+    pub summary: Option<PathBuf>,
+    pub keep: Option<u64>,
+    pub push: Option<Push>,
+}
+
+/// It has a thread of its own, so that a slow disk lets no sample go stale.
+struct Writer {
+    to: Destinations,
+    pid: Pid,
+    is_continuous: bool,
+    number: u64,
+    last_start: SystemTime,
+    /// Of the windows that have ended.
+    total: Summary,
+}
+
+impl Writer {
+    fn write_file(&self, path: &Path, format: Format, profile: &Profile, metric: Option<u16>) -> Result<()> {
+        let write = |path: &Path| output::write(path, |out| format.write(profile, metric, &self.to.style, out));
+        let error = match write(path) {
+            Ok(()) if output::is_stdout(path) => return Ok(()),
+            Ok(()) => {
+                say(format_args!("wrote {}", path.display()));
+                return Ok(());
+            }
+            Err(error) if self.is_continuous || output::is_stdout(path) => return Err(error),
+            Err(error) => error,
+        };
+        // A recording cannot be made again, so it is saved wherever it can be.
+        let name = format!("stackweave-{}-{}", std::process::id(), path.file_name().unwrap_or_default().display());
+        let spare = [std::env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()].into_iter().map(|dir| dir.join(&name)).find(|spare| write(spare).is_ok());
+        Err(Advice::new(format!("{error:#}"), spare.map_or("make room, and record again".into(), |spare| format!("the profile is in {} instead", spare.display()))).into())
+    }
+
+    fn write(&mut self, profile: &Profile, summary: Summary, mark: Mark) -> Result<()> {
+        // `%t` has whole seconds, and no window may overwrite the one before.
+        let start = profile.start.unwrap_or_else(SystemTime::now);
+        let seconds = |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+        let start = if seconds(start) > seconds(self.last_start) { start } else { self.last_start + Duration::from_secs(1) };
+        let (occasion, mut whole) = (Occasion { start, pid: self.pid, number: self.number }, self.total.clone());
+        if mark == Mark::Window {
+            say(summary.headline());
+        }
+        whole.add(summary);
+        if mark == Mark::End {
+            whole.lines().iter().for_each(say);
+        }
+        let mut outcomes = Vec::new();
+        for output in &self.to.outputs {
+            for (path, metric) in output.files(occasion, &profile.metrics) {
+                // The oldest go first, which makes room on a full disk.
+                if let Some(keep) = self.to.keep {
+                    let mut old = output.existing(&profile.metrics[usize::from(metric.unwrap_or(0))].name);
+                    old.retain(|old| old.file_name() != path.file_name());
+                    old.iter().rev().skip(keep as usize - 1).for_each(|old| _ = std::fs::remove_file(old));
+                }
+                outcomes.push(self.write_file(&path, output.format, profile, metric));
+            }
+        }
+        outcomes.extend(self.to.summary.iter().map(|path| output::write(path, |out| writeln!(out, "{:#}", whole.json()))));
+        if mark != Mark::Snapshot {
+            outcomes.extend(self.to.push.iter().map(|push| push.add(profile, &self.to.style)));
+            (self.number, self.last_start, self.total) = (self.number + 1, start, whole);
+        }
+        outcomes.extend(self.to.push.take_if(|_| mark == Mark::End).map(Push::finish));
+        let mut errors: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
+        let last = errors.pop_if(|_| mark == Mark::End);
+        errors.iter().for_each(|error| Advice::of(error).print(if mark == Mark::End { "error" } else { "warning" }));
+        last.map_or(Ok(()), Err)
+    }
+}
+
+type Parcel = (Profile, Summary, Mark);
+
+pub struct Delivery {
+    writer: Option<Writer>,
+    thread: Option<(SyncSender<Parcel>, JoinHandle<Result<()>>)>,
+    /// What to say at the start. A command has the terminal to itself, and gets neither this nor a progress line.
+    greeting: Option<String>,
+    progress: Option<ProgressBar>,
+    /// Whether to give notes at the start, since the end may be days away.
+    pub warns_early: bool,
+}
+
+impl Delivery {
+    /// Checks the destinations, and sets the detail that they need.
+    pub fn new(mut to: Destinations, options: &mut Options, plan: &Plan) -> Result<Self> {
+        if to.outputs.is_empty() && to.push.is_none() {
+            to.outputs.push(Output::new(DEFAULT_OUTPUT, None)?);
+        }
+        for output in &to.outputs {
+            let name = output.template();
+            if plan.metrics.len() > 1 && !output.format.holds_several_events() && !output.has("%e") {
+                refuse!("`{name}` can hold only one event", "put %e in its name for one file each, or write .pb.gz or .html");
+            }
+            if options.window.is_some() && !output.has("%t") && !output.has("%n") && !output.is_stream() {
+                refuse!("each window would overwrite `{name}`", "put %t or %n in its name");
+            }
+        }
+        to.summary.iter().try_for_each(|path| output::check(path))?;
+        let (view, any) = (&to.style.view, |wants: fn(Format) -> bool| to.outputs.iter().any(|output| wants(output.format)));
+        options.tiers = view.tiers;
+        options.detail.preferences.lines = view.lines || to.push.is_some() || any(|format| format == Format::Pprof);
+        options.detail.threads = view.threads || to.push.is_some() || any(Format::shows_threads);
+        options.detail.timeline = any(Format::shows_time);
+        let events = plan.metrics.iter().map(|metric| metric.name.as_str()).collect::<Vec<_>>().join(", ");
+        let length = options.duration.map_or("until Ctrl-C".into(), |duration| format!("for {duration:?}"));
+        Ok(Self {
+            writer: Some(Writer { to, pid: 0, is_continuous: options.window.is_some(), number: 0, last_start: SystemTime::UNIX_EPOCH, total: Summary::default() }),
+            thread: None,
+            greeting: (!matches!(options.target, Target::Command(_))).then(|| format!("recording {events} {length}")),
+            progress: None,
+            warns_early: options.window.is_some(),
+        })
+    }
+
+    /// For a recording that shares the terminal of a program.
+    pub fn be_quiet(&mut self) {
+        self.greeting = None;
+    }
+}
+
+impl Sink for Delivery {
+    fn started(&mut self, pid: Pid, notes: &[Advice], _: &Controls) {
+        notes.iter().filter(|_| self.warns_early).for_each(|note| note.print("note"));
+        self.progress = self.greeting.take().map(|greeting| {
+            say(greeting);
+            ProgressBar::new_spinner()
+        });
+        let (Some(mut writer), (sender, parcels)) = (self.writer.take(), sync_channel::<Parcel>(2)) else { return };
+        writer.pid = pid;
+        writer.to.push.iter_mut().for_each(Push::start);
+        let write_all = move || parcels.into_iter().try_for_each(|(profile, summary, mark)| writer.write(&profile, summary, mark));
+        self.thread = Some((sender, std::thread::spawn(write_all)));
+    }
+
+    fn progress(&mut self, summary: &Summary) {
+        self.progress.iter().filter(|bar| !bar.is_hidden()).for_each(|bar| bar.set_message(summary.headline()));
+    }
+
+    fn deliver(&mut self, profile: Profile, summary: Summary, mark: Mark) -> Result<()> {
+        // The line would mingle with those of the writer.
+        self.progress.take().iter().for_each(ProgressBar::finish_and_clear);
+        if let Some((sender, _)) = &self.thread {
+            let _ = sender.send((profile, summary, mark));
+        }
+        let Some((sender, thread)) = self.thread.take_if(|_| mark == Mark::End) else { return Ok(()) };
+        drop(sender);
+        thread.join().map_err(|_| anyhow!("the profile could not be written"))?
+    }
+}

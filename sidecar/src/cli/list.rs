@@ -1,0 +1,40 @@
+//! `stackweave list`.
+
+use anyhow::Result;
+
+use crate::record::OWN_EVENTS;
+use crate::sample::event::PerfEvent;
+use crate::sample::perf::{self, Access};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Only events with this in their names, such as syscalls: or fault
+    pattern: Option<String>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<u8> {
+    let access = Access::probe();
+    let works = |event: &PerfEvent| {
+        let event = PerfEvent { exclude_kernel: access != Access::Kernel, ..event.clone() };
+        !(event.exclude_kernel && event.happens_in_kernel()) && perf::check(&event, false).is_ok()
+    };
+    let (hardware, software): (Vec<_>, Vec<_>) = PerfEvent::all().into_iter().filter(works).partition(PerfEvent::needs_pmu);
+    let names = |events: Vec<PerfEvent>| events.into_iter().map(|event| event.name).collect::<Vec<_>>();
+    let groups = [
+        ("Events of stackweave", OWN_EVENTS.iter().map(|(name, what)| format!("{name:<8} {what}")).collect(), ""),
+        ("Software events", names(software), "perf events are forbidden; see `stackweave doctor`"),
+        ("Hardware events", names(hardware), "this machine has no PMU, or it is not ours to use"),
+        ("Tracepoints", PerfEvent::tracepoints().unwrap_or_default(), "tracefs cannot be read; run as root"),
+    ];
+    let parts: Vec<&str> = arguments.pattern.iter().flat_map(|pattern| pattern.split('*')).collect();
+    super::print(|out| {
+        for (title, all, excuse) in groups {
+            let shown: Vec<&String> = all.iter().filter(|name| parts.iter().all(|part| name.contains(part))).collect();
+            if !shown.is_empty() || parts.is_empty() {
+                writeln!(out, "{title}:{}", if all.is_empty() { format!(" none ({excuse})") } else { String::new() })?;
+                shown.iter().try_for_each(|name| writeln!(out, "  {name}"))?;
+            }
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,155 @@
+//! `stackweave record`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::arguments::{Naming, Showing, Targets, duration, period};
+use super::delivery::{Delivery, Destinations};
+use crate::fleet;
+use crate::format::output::Output;
+use crate::record::{self, Engine, Options, Plan};
+use crate::sample::{Filter, State};
+
+fn wait_state(text: &str) -> Result<State, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "interruptible" | "s" | "1" => Ok(State::Interruptible),
+        "uninterruptible" | "d" | "2" => Ok(State::Uninterruptible),
+        "preempted" | "r" | "0" => Ok(State::Preempted),
+        _ => Err("expected interruptible, uninterruptible or preempted".into()),
+    }
+}
+
+fn stack_size(text: &str) -> Result<u32, String> {
+    period(text).ok().filter(|size| (64..=1 << 16).contains(size)).map(|size| size as u32).ok_or("expected 64 to 64k bytes: a perf record holds no more".into())
+}
+
+fn window(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?).filter(|window| *window >= Duration::from_millis(100)).ok_or("a window lasts at least 100ms".into())
+}
+
+/// The flags that `top` has too.
+#[derive(clap::Args)]
+#[command(next_help_heading = "What to measure")]
+pub struct Sampling {
+    /// cpu, wall, offcpu, alloc, lock, or a perf event or tracepoint (repeatable) [default: cpu]
+    #[arg(short, long, value_name = "EVENT")]
+    event: Vec<String>,
+    /// Samples a second [default: 99; for counted events, at most 2000]
+    #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..=1_000_000), conflicts_with = "count")]
+    freq: Option<u64>,
+    /// A sample for so many events, nanoseconds of CPU, or bytes allocated
+    #[arg(short, long, value_name = "PERIOD", value_parser = period)]
+    count: Option<u64>,
+    /// Stop after this long, such as 30s; a bare number is seconds
+    #[arg(short, long, value_name = "TIME", value_parser = duration)]
+    duration: Option<Duration>,
+    /// How Java stacks are taken
+    #[arg(long, value_enum, default_value_t, value_name = "ENGINE")]
+    java: Engine,
+    /// Leave the kernel out
+    #[arg(long, alias = "all-user")]
+    user_only: bool,
+    /// Bytes of stack that the kernel copies for a sample [default: 65528]
+    #[arg(long, value_name = "BYTES", value_parser = stack_size)]
+    stack_size: Option<u32>,
+    /// Java frames that the agent takes [default: 8192]
+    #[arg(long, value_name = "FRAMES", value_parser = clap::value_parser!(u16).range(1..))]
+    max_depth: Option<u16>,
+    /// For tracepoints, the kernel's filter, such as 'count > 4096'
+    #[arg(long, value_name = "EXPRESSION")]
+    filter: Option<String>,
+    /// For offcpu, only these waits: interruptible, uninterruptible, preempted
+    #[arg(long, value_name = "STATE", value_delimiter = ',', value_parser = wait_state)]
+    state: Vec<State>,
+    /// For offcpu, drop shorter waits, such as 1ms
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    min_block: Option<Duration>,
+    /// For alloc, only what is still alive at the end
+    #[arg(long)]
+    live: bool,
+    /// Call graphs are always recorded
+    #[arg(short = 'g', hide = true)]
+    _call_graph: bool,
+}
+
+/// Splits at commas, but not inside `pmu/a=1,b=2/`.
+pub fn event_names(lists: &[String]) -> Vec<String> {
+    let mut is_inside = false;
+    let names = lists.iter().flat_map(|list| {
+        let splits = |c: char| {
+            is_inside ^= c == '/';
+            c == ',' && !is_inside
+        };
+        list.split(splits).map(|name| name.trim().to_owned()).collect::<Vec<_>>()
+    });
+    names.collect()
+}
+
+impl Sampling {
+    pub fn options(self) -> Options {
+        Options {
+            events: event_names(&self.event),
+            frequency: self.freq,
+            period: self.count,
+            engine: self.java,
+            user_only: self.user_only,
+            stack_size: self.stack_size,
+            max_depth: self.max_depth,
+            tracepoint_filter: self.filter,
+            waits: Filter { states: self.state, shortest: self.min_block.map_or(0, |shortest| shortest.as_nanos() as u64) },
+            live: self.live,
+            duration: self.duration,
+            ..Options::default()
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  stackweave record -o app.html -- java App
+  stackweave record -p 4711 -d 30s -o app.svg
+  stackweave record -p shop.jar -e offcpu -d 10s
+  stackweave record --cgroup system.slice/shop.service --every 60s --keep 1440 -o shop-%t.pb.gz
+
+SIGUSR1 writes the profile so far, and the recording goes on.")]
+pub struct Arguments {
+    /// .html .svg .folded .collapsed .pb.gz .json .txt, or - for folded text on stdout (repeatable); %t, %p, %n and
+    /// %e become the time, the pid, the window's number and the event [default: stackweave-%t.html]
+    #[arg(short, long, value_name = "FILE")]
+    output: Vec<String>,
+    /// Write the closing summary as JSON
+    #[arg(long, value_name = "FILE")]
+    summary: Option<PathBuf>,
+    /// Write a profile for each window of this length, and follow a name or a cgroup through restarts
+    #[arg(long, value_name = "TIME", value_parser = window)]
+    every: Option<Duration>,
+    /// Keep only this many of the newest windows on disk
+    #[arg(long, value_name = "COUNT", requires = "every", value_parser = clap::value_parser!(u64).range(1..))]
+    keep: Option<u64>,
+    /// Take each stack in two ways where there are two, and count how often they agree
+    #[arg(long)]
+    cross_check: bool,
+    #[command(flatten)]
+    targets: Targets,
+    #[command(flatten)]
+    sampling: Sampling,
+    #[command(flatten)]
+    showing: Showing,
+    #[command(flatten)]
+    naming: Naming,
+    #[command(flatten)]
+    pushing: fleet::Settings,
+}
+
+pub fn run(arguments: Arguments) -> Result<u8> {
+    let style = arguments.showing.style();
+    let mut options = Options { target: arguments.targets.target(), window: arguments.every, detail: arguments.naming.detail(false)?, ..arguments.sampling.options() };
+    options.detail.preferences.cross_check = arguments.cross_check;
+    let plan = Plan::new(&options)?;
+    let outputs = arguments.output.iter().map(|template| Output::new(template, None)).collect::<Result<_>>()?;
+    let destinations = Destinations { outputs, style, summary: arguments.summary, keep: arguments.keep, push: fleet::Push::new(&arguments.pushing)? };
+    let mut delivery = Delivery::new(destinations, &mut options, &plan)?;
+    record::run(&options, &plan, &mut delivery)
+}

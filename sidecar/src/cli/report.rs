@@ -1,0 +1,61 @@
+//! `stackweave report`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::arguments::{Reading, Showing};
+use crate::format::output;
+use crate::format::report::{self, Layout, Table};
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Order {
+    #[value(name = "self")]
+    Own,
+    Total,
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Profiles to merge, each recognised by its content; - is stdin
+    #[arg(value_name = "IN", required = true)]
+    inputs: Vec<PathBuf>,
+    /// Only these tables [default: function, library and thread, and the call tree]
+    #[arg(long, value_enum, value_delimiter = ',', value_name = "WHAT")]
+    by: Vec<Table>,
+    /// Only the call tree, or with --by that too
+    #[arg(long)]
+    tree: bool,
+    /// The order of a table
+    #[arg(long, value_enum, default_value = "self", value_name = "COLUMN")]
+    sort: Order,
+    /// Rows of a table; 0 for all
+    #[arg(short = 'n', long, default_value_t = 30, value_name = "ROWS")]
+    limit: usize,
+    /// Write the text here (repeatable)
+    #[arg(short, long, value_name = "FILE", default_value = "-")]
+    output: Vec<PathBuf>,
+    #[command(flatten)]
+    reading: Reading,
+    #[command(flatten)]
+    showing: Showing,
+}
+
+pub fn run(arguments: Arguments) -> Result<u8> {
+    arguments.output.iter().try_for_each(|path| output::check(path))?;
+    let mut style = arguments.showing.style();
+    let profile = arguments.reading.read(&arguments.inputs, &mut style)?;
+    let metric = arguments.reading.metric(&profile)?;
+    let mut layout = Layout { by_total: arguments.sort == Order::Total, limit: arguments.limit.checked_sub(1).map_or(usize::MAX, |limit| limit + 1), ..Layout::default() };
+    if arguments.tree || !arguments.by.is_empty() {
+        (layout.tables, layout.tree) = (arguments.by, arguments.tree);
+    }
+    for path in &arguments.output {
+        let format = output::Output::new(&path.to_string_lossy(), None).ok().filter(|output| !output.is_stream()).map(|output| output.format);
+        output::write(path, |out| match format.filter(|format| *format != crate::format::Format::Report) {
+            Some(format) => format.write(&profile, metric, &style, out),
+            None => report::write(&profile, metric, &style, &layout, out),
+        })?;
+    }
+    Ok(0)
+}

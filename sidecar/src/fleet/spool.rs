@@ -1,0 +1,123 @@
+//! Windows that wait to be sent. Each file is a line of JSON with the request's parameters, and then its body.
+
+use std::collections::VecDeque;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::advice::refuse;
+
+const EXTENSION: &str = "window";
+/// What is kept in memory while the disk is full.
+const MAX_UNWRITTEN: usize = 16 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Window {
+    pub name: String,
+    /// Seconds since the epoch.
+    pub from: u64,
+    pub until: u64,
+    #[serde(skip)]
+    pub body: Vec<u8>,
+}
+
+/// The right to send a window. Another recording may share the spool, so a file is locked meanwhile.
+pub enum Claim {
+    File(PathBuf, #[expect(dead_code, reason = "it holds the lock")] nix::fcntl::Flock<File>),
+    Memory,
+}
+
+pub struct Spool {
+    dir: PathBuf,
+    limit: u64,
+    unwritten: VecDeque<Window>,
+}
+
+impl Spool {
+    pub fn open(dir: &Path, limit: u64) -> Result<Self> {
+        let shown = dir.display();
+        DirBuilder::new().recursive(true).mode(0o700).create(dir).with_context(|| format!("cannot create the spool {shown}"))?;
+        let facts = fs::metadata(dir)?;
+        // What lies there is sent with our credentials.
+        if facts.mode() & 0o002 != 0 || facts.uid() != nix::unistd::geteuid().as_raw() {
+            refuse!("the spool {shown} is another user's, or all can write to it", "pass --spool DIR with a directory of your own");
+        }
+        crate::format::output::check(&dir.join(EXTENSION))?;
+        Ok(Self { dir: dir.into(), limit, unwritten: VecDeque::new() })
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// Oldest first, with their sizes.
+    fn files(&self) -> Vec<(PathBuf, u64)> {
+        let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten().filter(|entry| entry.path().extension().is_some_and(|end| end == EXTENSION));
+        let mut files: Vec<_> = entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok().filter(fs::Metadata::is_file)?.len()))).collect();
+        files.sort();
+        files
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.files().len() + self.unwritten.len()
+    }
+
+    fn write(&self, window: &Window) -> io::Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(&self.dir)?;
+        file.write_all(&[&serde_json::to_vec(window)?, &b"\n"[..], &window.body].concat())?;
+        let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+        Ok(file.persist(self.dir.join(format!("{time:020}-{}.{EXTENSION}", std::process::id()))).map(drop)?)
+    }
+
+    /// Returns what went wrong, if anything did.
+    pub fn add(&mut self, window: Window) -> Option<String> {
+        self.unwritten.push_back(window);
+        let (mut failure, mut dropped) = (None, 0);
+        while let Some(window) = self.unwritten.back().filter(|_| failure.is_none()) {
+            match self.write(window) {
+                Ok(()) => _ = self.unwritten.pop_back(),
+                Err(error) => failure = Some(format!("cannot write to the spool {}: {}; windows wait in memory", self.dir.display(), error.kind())),
+            }
+        }
+        while self.unwritten.iter().map(|window| window.body.len()).sum::<usize>() > MAX_UNWRITTEN {
+            dropped += usize::from(self.unwritten.pop_front().is_some());
+        }
+        let files = self.files();
+        let mut size: u64 = files.iter().map(|(_, size)| size).sum();
+        for (path, length) in &files[..files.len().saturating_sub(1)] {
+            if size > self.limit && fs::remove_file(path).is_ok() {
+                (size, dropped) = (size - length, dropped + 1);
+            }
+        }
+        if dropped > 0 { Some(format!("the spool is full, and its {dropped} oldest windows were dropped")) } else { failure }
+    }
+
+    /// The oldest window. A file that is none is removed.
+    pub fn claim(&mut self) -> Option<(Window, Claim)> {
+        let on_disk = self.files().into_iter().find_map(|(path, _)| {
+            let lock = nix::fcntl::Flock::lock(File::open(&path).ok()?, nix::fcntl::FlockArg::LockExclusiveNonblock).ok()?;
+            let bytes = fs::read(&path).ok()?;
+            let parse = |at: usize| Some(Window { body: bytes[at + 1..].to_vec(), ..serde_json::from_slice(&bytes[..at]).ok()? });
+            let window = memchr::memchr(b'\n', &bytes).and_then(parse);
+            if window.is_none() {
+                let _ = fs::remove_file(&path);
+            }
+            Some((window?, Claim::File(path, lock)))
+        });
+        on_disk.or_else(|| Some((self.unwritten.pop_front()?, Claim::Memory)))
+    }
+
+    /// Ends a claim. A window that is not done with waits again.
+    pub fn release(&mut self, window: Window, claim: Claim, is_done: bool) {
+        match claim {
+            Claim::File(path, _) if is_done => _ = fs::remove_file(path),
+            Claim::Memory if !is_done => self.unwritten.push_front(window),
+            _ => {}
+        }
+    }
+}

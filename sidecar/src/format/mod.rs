@@ -1,0 +1,90 @@
+//! The files that a profile is read from and written to, one module for each.
+
+pub mod firefox;
+pub mod folded;
+pub mod html;
+pub mod input;
+pub mod jstack;
+mod lines;
+pub mod output;
+pub mod perf_data;
+pub mod perf_script;
+pub mod pprof;
+pub mod report;
+pub mod svg;
+
+use std::io::{self, Write};
+
+use crate::profile::{Graph, Profile, View};
+
+/// No reader takes a deeper stack.
+pub const MAX_DEPTH: usize = 100_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Folded,
+    Svg,
+    Html,
+    Pprof,
+    Firefox,
+    Report,
+}
+
+/// How a profile is shown, in any format.
+#[derive(Clone, Debug, Default)]
+pub struct Style {
+    pub view: View,
+    pub title: Option<String>,
+    /// Frames with less than this percentage of the whole are left out.
+    pub min_width: Option<f64>,
+}
+
+impl Style {
+    fn title(&self, profile: &Profile, metric: Option<u16>) -> String {
+        let metrics = profile.metrics.iter().zip(0..).filter(|(_, index)| metric.is_none_or(|metric| metric == *index));
+        let names: Vec<&str> = metrics.map(|(metric, _)| metric.name.as_str()).filter(|name| *name != "samples").collect();
+        self.title.clone().unwrap_or_else(|| if names.is_empty() { "Profile".into() } else { format!("Profile of {}", names.join(", ")) })
+    }
+}
+
+impl Format {
+    pub const EXTENSIONS: [(&str, Self); 8] = [
+        (".folded", Self::Folded),
+        (".collapsed", Self::Folded),
+        (".svg", Self::Svg),
+        (".html", Self::Html),
+        (".pb.gz", Self::Pprof),
+        (".pprof", Self::Pprof),
+        (".json", Self::Firefox),
+        (".txt", Self::Report),
+    ];
+
+    pub fn holds_several_events(self) -> bool {
+        matches!(self, Self::Html | Self::Pprof | Self::Report)
+    }
+
+    pub fn shows_threads(self) -> bool {
+        !matches!(self, Self::Folded | Self::Svg)
+    }
+
+    pub fn shows_time(self) -> bool {
+        matches!(self, Self::Html | Self::Firefox)
+    }
+
+    /// With no `metric` it writes all, or the first if it holds only one.
+    pub fn write(self, profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dyn Write) -> io::Result<()> {
+        let min_share = style.min_width.filter(|_| !matches!(self, Self::Svg | Self::Html | Self::Report)).unwrap_or(0.0) / 100.0;
+        let narrowed = (min_share > 0.0).then(|| profile.narrowed(&style.view, min_share));
+        let filtered = Style { view: View { include: Vec::new(), exclude: Vec::new(), ..style.view.clone() }, ..style.clone() };
+        let (profile, style) = narrowed.as_ref().map_or((profile, style), |narrowed| (narrowed, &filtered));
+        let one = metric.unwrap_or(0);
+        match self {
+            Self::Folded => folded::write(&Graph::new(profile, one, &style.view), out),
+            Self::Svg => svg::write(profile, one, style, out),
+            Self::Html => html::write(profile, metric, None, style, out),
+            Self::Pprof => pprof::write(profile, metric, style, out),
+            Self::Firefox => firefox::write(profile, one, style, out),
+            Self::Report => report::write(profile, metric, style, &report::Layout::default(), out),
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Text for people: tables of self and total weights, a call tree, and the greatest changes between two profiles.
+
+use std::io::{self, Write};
+
+use indexmap::IndexMap;
+use rustc_hash::FxBuildHasher;
+
+use super::Style;
+use crate::profile::{Block, Comparison, Frame, Graph, Kind, Labeller, Profile, View};
+use crate::text::printable;
+
+const TREE_MIN_WIDTH: f64 = 0.5;
+const MAX_INDENT: usize = 60;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Table {
+    Function,
+    Library,
+    Thread,
+    Process,
+}
+
+#[derive(Clone, Debug)]
+pub struct Layout {
+    pub tables: Vec<Table>,
+    pub tree: bool,
+    pub by_total: bool,
+    /// Rows of a table.
+    pub limit: usize,
+}
+
+impl Default for Layout {
+    fn default() -> Self {
+        Self { tables: vec![Table::Function, Table::Library, Table::Thread], tree: true, by_total: false, limit: 30 }
+    }
+}
+
+fn library(frame: &Frame) -> String {
+    let of_kind = match frame.kind {
+        Kind::Kernel => "[kernel]",
+        Kind::Java => "[java]",
+        Kind::JavaScript => "[javascript]",
+        Kind::Jit => "[jit]",
+        Kind::Native | Kind::Marker => "[unknown]",
+    };
+    frame.library.as_ref().map_or(of_kind, |library| library.name()).to_owned()
+}
+
+/// Self and total by name, and the sum of all.
+fn tally(profile: &Profile, metric: u16, view: &View, table: Table) -> (IndexMap<String, [u64; 2], FxBuildHasher>, u64) {
+    let (labeller, mut rows) = (Labeller::new(profile, view), IndexMap::<String, [u64; 2], FxBuildHasher>::default());
+    let names: Vec<String> = match table {
+        Table::Function => labeller.of_frame.iter().map(|label| labeller.labels[*label as usize].text()).collect(),
+        Table::Library => profile.frames.iter().map(library).collect(),
+        Table::Thread => profile.owners.iter().map(|owner| format!("{} [{} tid={}]", owner.process, owner.thread, owner.tid).replace(" [ tid=0]", "")).collect(),
+        Table::Process => profile.owners.iter().map(|owner| format!("{} [pid={}]", owner.process, owner.pid).replace(" [pid=0]", "")).collect(),
+    };
+    let of_item: Vec<usize> = names.into_iter().map(|name| rows.insert_full(name, [0; 2]).0).collect();
+    let (mut sum, mut items, mut seen_in) = (0u64, Vec::new(), vec![usize::MAX; rows.len()]);
+    for (number, (key, weight)) in profile.weights.iter().enumerate().filter(|(_, (key, _))| key.metric == metric) {
+        if !labeller.frames(key, &mut items) {
+            continue;
+        }
+        let mut add = |row: usize, column: usize| rows[row][column] = rows[row][column].saturating_add(*weight);
+        sum = sum.saturating_add(*weight);
+        if matches!(table, Table::Thread | Table::Process) {
+            items = vec![key.owner];
+        }
+        items.last().into_iter().for_each(|item| add(of_item[*item as usize], 0));
+        // A recursive function counts once in a stack.
+        let distinct = items.iter().map(|item| of_item[*item as usize]).filter(|row| std::mem::replace(&mut seen_in[*row], number) != number);
+        distinct.for_each(|row| add(row, 1));
+    }
+    rows.retain(|name, [_, total]| *total > 0 && !name.is_empty());
+    (rows, sum)
+}
+
+fn percent(weight: u64, sum: u64) -> f64 {
+    100.0 * weight as f64 / sum.max(1) as f64
+}
+
+fn write_table(profile: &Profile, metric: u16, style: &Style, layout: &Layout, table: Table, out: &mut dyn Write) -> io::Result<()> {
+    let (mut rows, sum) = tally(profile, metric, &style.view, table);
+    rows.retain(|_, [_, total]| percent(*total, sum) >= style.min_width.unwrap_or(0.0));
+    rows.sort_by_cached_key(|name, &[own, total]| (std::cmp::Reverse(if layout.by_total { [total, own] } else { [own, total] }), name.clone()));
+    if layout.tables.len() > 1 && table != Table::Function && rows.keys().all(|name| name == "[unknown]") {
+        return Ok(());
+    }
+    writeln!(out, "\n{:>7} {:>7} {:>12} {:>12}  {table:?}", "Self", "Total", "self", "total")?;
+    for (name, [own, total]) in rows.iter().take(layout.limit) {
+        writeln!(out, "{:>6.2}% {:>6.2}% {own:>12} {total:>12}  {}", percent(*own, sum), percent(*total, sum), printable(name))?;
+    }
+    if rows.len() > layout.limit {
+        writeln!(out, "{:43}and {} more", "", rows.len() - layout.limit)?;
+    }
+    Ok(())
+}
+
+/// Greatest first. A chain with no branches is not indented further, so that deep stacks stay on the page.
+fn write_tree(graph: &Graph, min_width: f64, out: &mut dyn Write) -> io::Result<()> {
+    let blocks = graph.blocks((graph.total as f64 * min_width / 100.0).ceil() as u64);
+    let (mut children, mut path) = (vec![Vec::new(); blocks.len() + 1], vec![blocks.len()]);
+    for (index, block) in blocks.iter().enumerate() {
+        path.truncate(block.depth as usize + 1);
+        children[path[block.depth as usize]].push(index);
+        path.push(index);
+    }
+    children.iter_mut().for_each(|siblings| siblings.sort_by_key(|index| (blocks[*index].weight, std::cmp::Reverse(*index))));
+    writeln!(out, "\n{:>7} {:>12}  Call tree (from {min_width}%)", "Total", "total")?;
+    let mut open: Vec<(usize, usize, bool)> = children[blocks.len()].iter().map(|root| (*root, 0, true)).collect();
+    while let Some((index, indent, is_branch)) = open.pop() {
+        let Block { label, weight, .. } = blocks[index];
+        let (pad, mark) = ("| ".repeat(indent.min(MAX_INDENT)), if is_branch { "+ " } else { "  " });
+        writeln!(out, "{:>6.2}% {weight:>12}  {pad}{mark}{}", percent(weight, graph.total), graph.labels[label as usize].text())?;
+        let branches = children[index].len() > 1;
+        open.extend(children[index].iter().map(|child| (*child, indent + usize::from(branches), branches)));
+    }
+    Ok(())
+}
+
+pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, layout: &Layout, out: &mut dyn Write) -> io::Result<()> {
+    for line in [&style.title(profile, metric)].into_iter().chain(&profile.comments) {
+        writeln!(out, "# {}", printable(line))?;
+    }
+    for (measured, index) in profile.metrics.iter().zip(0..).filter(|(_, index)| metric.is_none_or(|metric| metric == *index)) {
+        let graph = Graph::new(profile, index, &style.view);
+        writeln!(out, "\n# {}: {} {}", printable(&measured.name), graph.total, printable(measured.noun()))?;
+        layout.tables.iter().try_for_each(|table| write_table(profile, index, style, layout, *table, out))?;
+        if layout.tree {
+            write_tree(&graph, style.min_width.unwrap_or(TREE_MIN_WIDTH), out)?;
+        }
+    }
+    Ok(())
+}
+
+/// Changes are in percent of the whole after.
+pub fn write_changes(comparison: &Comparison, style: &Style, limit: usize, out: &mut dyn Write) -> io::Result<()> {
+    let [(before, sum_before), (after, sum)] = [0, 1].map(|metric| tally(&comparison.profile, metric, &style.view, Table::Function));
+    let names = after.keys().chain(before.keys().filter(|name| !after.contains_key(*name)));
+    let share = |weight: f64| 100.0 * weight / (if sum == 0 { sum_before } else { sum }).max(1) as f64;
+    let shares = |name: &String| {
+        [(&before, comparison.scale), (&after, 1.0)].map(|(side, scale)| side.get(name).copied().unwrap_or_default().map(|weight| share(weight as f64 * scale)))
+    };
+    let mut rows: Vec<_> = names.map(|name| (name, shares(name))).collect();
+    let changes = |[before, after]: &[[f64; 2]; 2]| [after[0] - before[0], after[1] - before[1]];
+    let size = |shares: &[[f64; 2]; 2]| changes(shares).map(f64::abs).into_iter().fold(0.0, f64::max);
+    rows.retain(|(_, shares)| size(shares) >= style.min_width.unwrap_or(0.0).max(0.005));
+    rows.sort_by(|a, b| size(&b.1).total_cmp(&size(&a.1)).then(changes(&b.1)[0].abs().total_cmp(&changes(&a.1)[0].abs())).then(a.0.cmp(b.0)));
+    let scaled = if comparison.scale == 1.0 { "" } else { ", scaled to the same total" };
+    writeln!(out, "# {sum_before} {} before, {sum} after{scaled}", printable(comparison.profile.metrics[1].noun()))?;
+    writeln!(out, "{:>9} {:>9} {:>8} {:>8}  Function", "Total", "Self", "Before", "After")?;
+    for (name, shares) in rows.iter().take(limit) {
+        let ([own, total], note) = (changes(shares), if !after.contains_key(*name) { "  (vanished)" } else if !before.contains_key(*name) { "  (new)" } else { "" });
+        writeln!(out, "{total:>+8.2}% {own:>+8.2}% {:>7.2}% {:>7.2}%  {}{note}", shares[0][1], shares[1][1], printable(name))?;
+    }
+    if rows.is_empty() { writeln!(out, "no changes") } else { Ok(()) }
+}

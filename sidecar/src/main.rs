@@ -1,0 +1,5 @@
+//! The `stackweave` command.
+
+fn main() -> std::process::ExitCode {
+    stackweave::cli::main()
+}
