@@ -15,10 +15,11 @@ use stackweave_wire::ring::Ring;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::stack_bounds::StackBounds;
-use crate::x86_64::{IP, SP, registers};
+use crate::x86_64::{IP, SP, is_in_body, registers};
 
 /// Handlers that can run at once. A slot's memory is untouched until it is needed.
 const SLOTS: usize = 128;
+const ROOT_SLOTS: usize = 1024;
 const SPARE_STACK: usize = 64 * 1024;
 const MAX_STACK: usize = 256 * 1024;
 
@@ -40,6 +41,8 @@ pub struct Sampler {
     bounds: StackBounds,
     scratch: MmapRaw,
     taken: [AtomicBool; SLOTS],
+    /// Each thread's last root. Threads that share a slot only cause more copies.
+    roots: [AtomicUsize; ROOT_SLOTS],
 }
 
 static SAMPLER: AtomicPtr<Sampler> = AtomicPtr::new(null_mut());
@@ -188,6 +191,7 @@ impl Sampler {
             bounds: StackBounds::discover(),
             scratch: scratch.into(),
             taken: [const { AtomicBool::new(false) }; SLOTS],
+            roots: [const { AtomicUsize::new(0) }; ROOT_SLOTS],
         })
     }
 
@@ -212,6 +216,12 @@ impl Sampler {
         taken.store(false, Release);
     }
 
+    /// A walk that has gone astray ends early and gives no sign, but it does not end where the last one did.
+    fn has_usual_root(&self, thread: usize, root: usize) -> bool {
+        let slot = self.roots.get((thread.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) % ROOT_SLOTS);
+        slot.is_some_and(|slot| slot.swap(root ^ thread, Relaxed) == root ^ thread)
+    }
+
     unsafe fn write(&self, context: *mut c_void, weight: u64, frames: &mut [CallFrame], spare: &mut [u8]) {
         // SAFETY: `context` is the signal's.
         let Some(registers) = unsafe { context.cast::<libc::ucontext_t>().as_ref() }.map(registers) else { return };
@@ -221,6 +231,8 @@ impl Sampler {
             // SAFETY: the environment is this thread's, and the context is untouched.
             count = unsafe { threads.asgct.call(thread + threads.env_offset, context, frames) }.max(0) as usize;
             native_bytes = frames.get(..count).and_then(|frames| bytes_above_java(frames, thread, sp, ip));
+            let root = frames.get(count.wrapping_sub(1)).filter(|_| count < self.max_frames);
+            native_bytes = native_bytes.filter(|_| root.is_none_or(|root| self.has_usual_root(thread, root.method)));
         }
         let whole = self.always_copy || native_bytes.is_none();
         let flags = [
@@ -250,8 +262,8 @@ fn current_java_thread() -> Option<(&'static JavaThreads, usize)> {
 
 /// The size of the native frames on top of `frames`, if `frames` can be trusted.
 ///
-/// `AsyncGetCallTrace` is right in compiled code and under a native method. In the interpreter, in stubs and in
-/// calls into the VM it can follow a stale frame pointer or pick a neighbouring inlining scope, and give no sign.
+/// `AsyncGetCallTrace` is right in the body of compiled code and under a native method. In an epilogue, the interpreter
+/// and calls into the VM it can follow a stale frame pointer or pick a neighbouring inlining scope, and give no sign.
 fn bytes_above_java(frames: &[CallFrame], thread: usize, sp: usize, ip: u64) -> Option<usize> {
     let (top, hints, continuation) = (frames.first()?, HINTS.get()?, CONTINUATION_ENTRY.load(Relaxed));
     if frames.iter().any(|frame| frame.method == 0 || frame.method == continuation) {
@@ -260,7 +272,8 @@ fn bytes_above_java(frames: &[CallFrame], thread: usize, sp: usize, ip: u64) -> 
     // SAFETY: the offset comes from the VM's own description of a `JavaThread`.
     let last_java_sp = unsafe { word(thread + usize::from(hints.last_java_sp & !7)) };
     if hints.code_cache.contains(&ip) {
-        return (last_java_sp == 0 && !hints.interpreter.contains(&ip)).then_some(0);
+        // SAFETY: the thread was running at `ip`.
+        return (last_java_sp == 0 && !hints.interpreter.contains(&ip) && unsafe { is_in_body(ip) }).then_some(0);
     }
     last_java_sp.checked_sub(sp).filter(|_| top.bci == CallFrame::NATIVE)
 }

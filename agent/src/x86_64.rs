@@ -14,3 +14,18 @@ pub fn registers(context: &libc::ucontext_t) -> [u64; REGISTERS] {
     ];
     order.map(|register| context.uc_mcontext.gregs.get(register as usize).map_or(0, |value| *value as u64))
 }
+
+/// Whether compiled code surely has its whole frame at `ip`: no `ret` is near, and no `push` or `pop` is next.
+///
+/// # Safety
+/// The page of `ip` is readable.
+pub unsafe fn is_in_body(ip: u64) -> bool {
+    /// HotSpot's longest way from the end of a frame to its `ret`, with a poll for safepoints.
+    const EPILOGUE: u64 = 20;
+    // SAFETY: it is called only for bytes in the page of `ip`.
+    let byte = |offset: u64| unsafe { ((ip + offset) as *const u8).read_volatile() };
+    let moves_sp = |byte: u8| (0x50..0x60).contains(&byte);
+    ip % 4096 < 4096 - EPILOGUE
+        && (0..EPILOGUE).all(|offset| byte(offset) != 0xc3)
+        && !moves_sp(byte((byte(0) == 0x41).into()))
+}

@@ -1,1 +1,8 @@
+//! What the end-to-end tests, the benchmark and the soak share: the tools, the targets, and the reading of results.
 
+pub mod fuzz;
+pub mod load;
+pub mod process;
+pub mod recording;
+pub mod soak;
+pub mod tools;

@@ -75,6 +75,7 @@ impl Server {
         if tenant.as_ref().is_some_and(|tenant| HeaderValue::from_str(tenant).is_err()) {
             refuse!("--tenant has a character that no header can hold", "use letters, digits, - and _");
         }
+        #[allow(deprecated, reason = "the other provider adds post-quantum key exchange, and minutes to each build")]
         let tls = TlsConfig::builder().root_certs(roots()?).unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
         // A redirect could lead the credentials elsewhere.
         let config = ureq::Agent::config_builder().tls_config(tls.build()).timeout_global(Some(TIMEOUT)).http_status_as_error(false).max_redirects(0);
@@ -111,7 +112,7 @@ impl Server {
         let reason = self.without_secrets(&format!("{}: {}", response.status(), String::from_utf8_lossy(&body)));
         match response.status().as_u16() {
             // Credentials and addresses can be mended, and the window is as good then.
-            401 | 403 | 404 | 408 | 429 | 300..400 | 500.. => Outcome::Failed(reason, wait),
+            401 | 403 | 404 | 408 | 429 | 300..=399 | 500.. => Outcome::Failed(reason, wait),
             _ => Outcome::Refused(reason),
         }
     }

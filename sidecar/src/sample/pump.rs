@@ -12,7 +12,9 @@ use super::{Event, Loss, Source, Timed};
 use crate::target::{MILLISECOND, now};
 
 /// Runtimes' data goes stale, so samples are passed on this often.
-const TICK: u64 = 10 * MILLISECOND;
+const TICK: u64 = 5 * MILLISECOND;
+/// With nothing to pass on, the next stage is still woken this often, to look after its targets.
+const IDLE_TICK: u64 = 25 * MILLISECOND;
 /// Bytes of samples that may wait for the next stage.
 const MAX_BACKLOG: usize = 48 << 20;
 
@@ -85,7 +87,7 @@ impl Pump {
         let ((sender, batches), (additions, added), backlog) = (channel(), channel(), Arc::<AtomicUsize>::default());
         let mut state = State { sources, events: Vec::new(), backlog: backlog.clone() };
         let (deadline, window) = (deadline.unwrap_or(u64::MAX), window.unwrap_or(u64::MAX));
-        let (mut next_tick, mut next_window) = (now(), now().saturating_add(window));
+        let (mut next_tick, mut last_sent, mut next_window) = (now(), 0, now().saturating_add(window));
         let run = move || loop {
             state.wait_until(next_tick.min(deadline).min(next_window));
             state.sources.extend(added.try_iter());
@@ -108,8 +110,10 @@ impl Pump {
                 }
                 !ends
             });
-            if time >= next_tick || mark.is_some() {
-                next_tick = time + TICK;
+            let is_due = time >= next_tick && (!state.events.is_empty() || time >= last_sent + IDLE_TICK);
+            next_tick = if time >= next_tick { time + TICK } else { next_tick };
+            if is_due || mark.is_some() {
+                last_sent = time;
                 if sender.send(state.cut(time, mark)).is_err() || mark == Some(Mark::End) {
                     return;
                 }

@@ -34,6 +34,7 @@ pub struct Elf {
     bytes: Bytes,
     segments: Vec<ProgramHeader64<LE>>,
     pub sections: Vec<Section>,
+    pub entry: u64,
 }
 
 pub fn c_string(bytes: &[u8], offset: usize) -> &[u8] {
@@ -52,12 +53,13 @@ impl Elf {
     }
 
     fn parse(bytes: Bytes) -> Option<Self> {
-        let mut this = Self { bytes, segments: Vec::new(), sections: Vec::new() };
+        let mut this = Self { bytes, segments: Vec::new(), sections: Vec::new(), entry: 0 };
         let header: FileHeader64<LE> = this.array(0, 1)?.pop()?;
         let ident = header.e_ident;
         if (ident.magic, ident.class, ident.data) != (elf::ELFMAG, elf::ELFCLASS64, elf::ELFDATA2LSB) {
             return None;
         }
+        this.entry = header.e_entry.get(LE);
         this.segments = this.array(header.e_phoff.get(LE), header.e_phnum.get(LE).into()).unwrap_or_default();
         let headers: Vec<SectionHeader64<LE>> =
             this.array(header.e_shoff.get(LE), header.e_shnum.get(LE).into()).unwrap_or_default();

@@ -19,6 +19,9 @@ use crate::unwind::{Rule, Tables, Tier};
 /// Files that no process maps are let go once there are more than this, since each holds a descriptor.
 const MAX_MODULES: usize = 400;
 
+/// `_start` has made its call within this many bytes.
+const START_SIZE: u64 = 0x22;
+
 pub struct Module {
     pub file: Elf,
     pub library: Arc<Library>,
@@ -75,7 +78,9 @@ impl Module {
     }
 
     fn function(&self, address: u64) -> Option<String> {
-        self.symbol(address).map(|symbol| demangle(&symbol)).or_else(|| {
+        // A stripped file's first function is still known by its place, and tells that a stack is whole.
+        let start = || (self.file.entry != 0 && address.wrapping_sub(self.file.entry) < START_SIZE).then(|| "_start".into());
+        self.symbol(address).map(|symbol| demangle(&symbol)).or_else(start).or_else(|| {
             let callee = match linkage_entry(&self.file, address)? {
                 Callee::Named(name) => Some(name),
                 Callee::Chosen(chooser) => self.symbol(chooser),
@@ -90,7 +95,10 @@ impl Module {
         let dwarf = self.dwarf.get_or_init(|| Dwarf::read(&self.file).or_else(|| Dwarf::read(self.debug()?)));
         let mut frames = dwarf.as_ref().map(|dwarf| dwarf.frames(address)).unwrap_or_default();
         let outer = frames.pop().unwrap_or_else(|| Frame::new("", Kind::Native));
-        frames.push(Frame { name: self.function(address).unwrap_or(outer.name), tier: Tier::Optimised, ..outer });
+        let name = self.function(address).unwrap_or_else(|| outer.name.clone());
+        // A function that the compiler has split and put together again seems to be inlined into its own alias.
+        let outer = frames.pop_if(|inner| inner.name == outer.name && inner.name != name).unwrap_or(outer);
+        frames.push(Frame { name, tier: Tier::Optimised, ..outer });
         if frames.last().is_some_and(|outer| outer.name.is_empty()) {
             return Vec::new();
         }

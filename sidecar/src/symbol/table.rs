@@ -24,10 +24,17 @@ impl Table {
         let (mut symbols, strings) = file.symbol_table(kind)?;
         symbols.retain(|symbol| {
             let is_code = matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC)
-                || symbol.st_type() == elf::STT_NOTYPE && symbol.st_size.get(LE) > 0;
+                || symbol.st_type() == elf::STT_NOTYPE && file.sections.get(usize::from(symbol.st_shndx.get(LE))).is_some_and(|section| section.name == ".text");
             is_code && symbol.st_shndx.get(LE) != elf::SHN_UNDEF
         });
         symbols.sort_unstable_by_key(|symbol| (symbol.st_value.get(LE), symbol.st_size.get(LE)));
+        // A label inside a function is no function.
+        let mut end = 0;
+        symbols.retain(|symbol| {
+            let (start, size) = (symbol.st_value.get(LE), symbol.st_size.get(LE));
+            end = end.max(start.saturating_add(size));
+            size > 0 || start >= end
+        });
         let entries = symbols.iter().enumerate().map(|(index, symbol)| {
             let start = symbol.st_value.get(LE);
             // Assembly often has no size. Only in a full table is the next symbol known to be its end.

@@ -32,8 +32,22 @@ pub struct Untabled {
     frame_sizes: FxHashMap<u64, Option<i32>>,
 }
 
-fn candidates(code: &dyn Memory, cursor: &Cursor, budget: usize) -> Vec<Caller> {
+/// Whether a function is a prologue out of line: it takes its return address away, and enters for its caller.
+fn builds_callers_frame(code: &dyn Memory, start: u64) -> bool {
     let judge = |landmark, machine: &Machine| match landmark {
+        Landmark::Enter => Verdict::Certain(machine.below_frame(16)),
+        _ => Verdict::Continue,
+    };
+    let entered = trace(code, start, start..start.saturating_add(REACH), GENERATED_BUDGET, judge).certain;
+    entered.is_some_and(|caller| caller.pc == Value::memory(SP, 8))
+}
+
+fn candidates(code: &dyn Memory, cursor: &Cursor, budget: usize) -> Vec<Caller> {
+    let is_next = |address: u64| cursor.interrupted && address.wrapping_sub(cursor.pc()) <= 32;
+    let judge = |landmark, machine: &Machine| match landmark {
+        Landmark::Call { returns_to, target: Some(target) } if is_next(returns_to) && builds_callers_frame(code, target) => {
+            Verdict::Certain(machine.returning())
+        }
         Landmark::Enter => Verdict::Certain(machine.below_frame(16)),
         Landmark::Leave => Verdict::Certain(Caller::BY_FRAME_POINTER),
         Landmark::Return => Verdict::Certain(machine.returning()),

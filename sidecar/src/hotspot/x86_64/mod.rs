@@ -76,13 +76,19 @@ impl Walker {
 
     /// Walks to the next native frame.
     pub fn step(&mut self, walk: &mut Walk<'_>, java_only: bool) -> Result<Step, Stop> {
-        (self.java_only, self.tries, self.anchor) = (java_only, 0, None);
+        (self.java_only, self.tries, self.settled, self.anchor) = (java_only, 0, 0, None);
         let mut cursor = walk.cursor;
         if cursor.fp().is_none() {
             // The kernel does not tell a blocked thread's rbp, but the VM noted it when the thread left Java.
             cursor.registers.set(FP, self.threads.anchored_fp(walk.around.thread, cursor.sp(), walk.around.memory));
         }
-        self.unsettled(walk, cursor)
+        let outcome = self.unsettled(walk, cursor);
+        if outcome.as_ref().is_err_and(|stop| *stop == Stop::Unwalkable) && std::env::var_os("SW_DEBUG").is_some() { // DEBUG
+            let site = self.code.site(cursor.address(), walk.around); // DEBUG
+            let bytes: String = walk.around.memory.bytes(cursor.pc() - 16, 64).unwrap_or_default().iter().map(|b| format!("{b:02x}")).collect(); // DEBUG
+            eprintln!("FAIL top={} settled={} {:?} off={:?} act={:?} n={:?} fp-sp={:?} {bytes}", cursor.interrupted, self.settled, site.as_ref().map(|s| (&s.blob.name, self.code.methods.frame(s.frames[0]).map(|f| f.name))), site.as_ref().map(|s| cursor.pc() - s.blob.code.start), self.activities.get(&cursor.pc()).map(|a| a.map(|a| std::mem::discriminant(&a))), site.as_ref().map(|s| s.callers.get().map(Vec::len)), cursor.fp().map(|f| f.wrapping_sub(cursor.sp()) as i64)); // DEBUG
+        } // DEBUG
+        outcome
     }
 
     fn unsettled(&mut self, walk: &mut Walk<'_>, cursor: Cursor) -> Result<Step, Stop> {

@@ -3,7 +3,7 @@
 use super::super::code::{Blob, Compiled};
 use crate::target::Memory;
 use crate::unwind::Cursor;
-use crate::unwind::x86_64::{Caller, FP, Landmark, Machine, R13, SP, Value, Verdict, trace};
+use crate::unwind::x86_64::{Caller, FP, Landmark, Machine, R13, R15, RDX, SP, Value, Verdict, trace};
 
 const METHOD_BUDGET: usize = 2000;
 /// Some intrinsics are long and straight.
@@ -35,6 +35,8 @@ fn of_method(blob: &Blob, compiled: &Compiled, cursor: &Cursor, code: &dyn Memor
             Verdict::Certain(machine.below_frame(blob.frame_size))
         }
         Landmark::Enter if compiled.is_native => Verdict::Certain(machine.below_frame(16)),
+        // A switch's table.
+        Landmark::Jump { target: None, through: None } if !compiled.is_native => Verdict::Certain(machine.below_frame(blob.frame_size)),
         Landmark::Jump { .. } => Verdict::Possible(machine.returning()),
         _ => Verdict::Continue,
     };
@@ -48,25 +50,40 @@ fn of_method(blob: &Blob, compiled: &Compiled, cursor: &Cursor, code: &dyn Memor
 }
 
 fn of_stub(blob: &Blob, cursor: &Cursor, code: &dyn Memory) -> Vec<Caller> {
-    let sized = (!cursor.interrupted && blob.frame_size > 0).then(|| Caller::by_frame_size(blob.frame_size));
-    // These replace their caller's frame, so the code ahead says nothing of the present one.
-    if ["Deoptimization", "UncommonTrap", "ExceptionBlob"].iter().any(|name| blob.name.starts_with(name)) {
-        return sized.into_iter().collect();
-    }
-    let (is_adapter, mut framed) = (blob.name.contains("I2C"), None);
+    let has = |words: &[&str]| words.iter().any(|word| blob.name.contains(word));
+    // These replace their caller's frame, so the code beyond their first call says nothing of the present one.
+    let replaces = has(&["DeoptimizationBlob", "UncommonTrapBlob", "ExceptionBlob"]);
+    let (unwinds, is_adapter) = (has(&["exception", "rethrow"]), has(&["I2C"]));
+    let mut sized = (!cursor.interrupted && blob.frame_size > 0).then(|| Caller::by_frame_size(blob.frame_size));
+    let mut others = Vec::new();
     let judge = |landmark, machine: &Machine| match landmark {
+        Landmark::Call { .. } if blob.frame_size > 0 && sized.is_none() => {
+            sized = Some(machine.below_frame(blob.frame_size));
+            Verdict::Continue
+        }
+        _ if replaces => Verdict::Continue,
         Landmark::Return => Verdict::Certain(machine.returning()),
-        Landmark::Jump { target: None, .. } if is_adapter => Verdict::Certain(with_sender_sp(machine.returning(), machine)),
+        // On the way into compiled code r13 is a scratch register, and the caller goes by its fp.
+        Landmark::Jump { target: None, .. } if is_adapter => {
+            others.push(machine.returning());
+            Verdict::Certain(with_sender_sp(machine.returning(), machine))
+        }
+        // On the way to an exception's handler, the return address is popped: it is jumped to, or passed in rdx.
+        Landmark::Jump { through: Some(handler), .. } if unwinds => {
+            let popped = [machine.get(RDX), handler].into_iter().filter(|pc| pc.is_known());
+            others.splice(..0, popped.map(|pc| Caller { pc, sp: machine.get(SP), fp: machine.get(FP) }));
+            Verdict::Continue
+        }
         Landmark::Jump { .. } => Verdict::Possible(machine.returning()),
         // Not certain, as a stub may push a word before it enters. It serves stubs that never return.
-        Landmark::Enter | Landmark::Leave => {
-            framed.get_or_insert(if landmark == Landmark::Enter { machine.below_frame(16) } else { Caller::BY_FRAME_POINTER });
+        Landmark::Enter | Landmark::Leave if others.is_empty() => {
+            others.push(if landmark == Landmark::Enter { machine.below_frame(16) } else { Caller::BY_FRAME_POINTER });
             Verdict::Continue
         }
         _ => Verdict::Continue,
     };
     let traced = trace(code, cursor.pc(), blob.code.clone(), STUB_BUDGET, judge);
-    traced.certain.into_iter().chain(framed).chain(traced.possible).chain(sized).collect()
+    traced.certain.into_iter().chain(others).chain(traced.possible).chain(sized).collect()
 }
 
 /// What the interpreter is doing at a pc.
@@ -89,11 +106,14 @@ pub fn activity(pc: u64, interpreter: std::ops::Range<u64>, code: &dyn Memory) -
             Landmark::Enter => Some(Activity::Entering(with_sender_sp(machine.below_frame(16), machine))),
             Landmark::Leave | Landmark::FrameAccess => Some(Activity::Running),
             Landmark::Return => Some(Activity::Leaving(machine.returning())),
+            // A virtual thread that is preempted goes on where its thread, in r15, says. Another path will tell.
+            Landmark::Jump { through: Some(pc), .. } if pc.is_loaded_through(R15) => None,
             Landmark::Jump { through: Some(pc), .. } if pc.is_known() => {
                 Some(Activity::Leaving(Caller { pc, sp: machine.get(SP), fp: machine.get(FP) }))
             }
             Landmark::Jump { target: None, .. } if machine.get(FP) == Value::register(FP) => {
-                Some(Activity::Dispatching(with_sender_sp(machine.returning(), machine)))
+                let rule = with_sender_sp(machine.returning(), machine);
+                Some(if rule.sp.is_known() { Activity::Dispatching(rule) } else { Activity::Running })
             }
             Landmark::Jump { .. } | Landmark::Call { .. } => None,
         };

@@ -11,6 +11,8 @@ enum Origin {
     Register(u16),
     /// What memory held at the start, at a register plus an offset.
     Memory(u16, i32),
+    /// What memory held at the start, at such a word plus an offset. Code saves and restores stack addresses too.
+    Indirect(u16, i32, i32),
     /// Something that was not followed. The number tells such values apart.
     Opaque(u32),
 }
@@ -44,11 +46,16 @@ impl Value {
         !matches!(self.origin, Origin::Opaque(_))
     }
 
+    pub fn is_loaded_through(self, register: u16) -> bool {
+        matches!(self.origin, Origin::Memory(base, _) | Origin::Indirect(base, ..) if base == register)
+    }
+
     pub fn evaluate(self, cursor: &Cursor, stack: &Stack<'_>) -> Result<u64, Stop> {
         let register = |register| cursor.registers.get(register).ok_or(Stop::NoCaller);
         let base = match self.origin {
             Origin::Register(number) => register(number)?,
             Origin::Memory(number, offset) => stack.word(register(number)?.wrapping_add_signed(offset.into()))?,
+            Origin::Indirect(number, inner, outer) => stack.word(Self::memory(number, inner).plus(outer).evaluate(cursor, stack)?)?,
             Origin::Opaque(_) => return Err(Stop::NoCaller),
         };
         Ok(base.wrapping_add_signed(self.offset.into()))
@@ -134,6 +141,7 @@ impl Machine {
         match (self.stores.iter().find(|(place, _)| *place == address), address.origin) {
             (Some((_, value)), _) => *value,
             (None, Origin::Register(register)) => Value::memory(register, address.offset),
+            (None, Origin::Memory(register, inner)) => Value { origin: Origin::Indirect(register, inner, address.offset), offset: 0 },
             (None, _) => Value { origin: Origin::Opaque(0), offset: 0 },
         }
     }

@@ -7,7 +7,7 @@ pub use machine::{Caller, Machine, Value};
 pub use trace::{Landmark, Traced, Verdict, trace};
 
 /// Registers go by DWARF's numbers.
-pub const RAX: u16 = 0;
+pub const RDX: u16 = 1;
 pub const RBX: u16 = 3;
 pub const FP: u16 = 6;
 pub const SP: u16 = 7;

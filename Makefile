@@ -1,0 +1,70 @@
+# Each target gets what it lacks. Tools go where other users can read them, as some tests run as `nobody`.
+export STACKWEAVE_TOOLS ?= /var/tmp/stackweave-tools-$(shell id -u)
+TOOLS := $(STACKWEAVE_TOOLS)
+INSTALL := tests/tools/install
+RUNTIMES := jdk8 jdk11 jdk17 jdk21 jdk25 node20 node22 node24 python
+WEB := PATH=$(TOOLS)/node22/bin:$(TOOLS)/web/node_modules/.bin:$$PATH NODE_PATH=$(TOOLS)/web/node_modules
+
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+PROFILE ?= release
+BUILT = $(TARGET)/$(PROFILE:dev=debug)
+DIST ?= $(TARGET)/dist
+PORTABLE := -C linker=$(CURDIR)/packaging/link -C linker-flavor=gcc
+AGENT := $(TARGET)/agent/libstackweave_agent.so
+FUZZ_SECONDS ?= 180
+
+.PHONY: demo test lint dist bench soak fuzz tools workloads agent
+
+demo: JDK = $(or $(shell dirname $$(dirname $$(readlink -f $$(command -v javac || echo /none/bin/javac))) | xargs -I{} sh -c 'test -f {}/include/jni.h && echo {}'),$(TOOLS)/jdk21/lib/jvm)
+demo:
+	test -f $(JDK)/include/jni.h || $(INSTALL) jdk21
+	cargo build --locked --release --package stackweave
+	mkdir -p $(TARGET)/demo
+	$(JDK)/bin/javac -d $(TARGET)/demo examples/Shop.java
+	$(CC) -O2 -g -shared -fPIC -I$(JDK)/include -I$(JDK)/include/linux examples/receipt.c -o $(TARGET)/demo/libreceipt.so
+	$(TARGET)/release/stackweave record -F 999 --title Shop --include Shop.main -o $(TARGET)/demo/shop.html -o $(TARGET)/demo/shop.svg \
+		-- $(JDK)/bin/java -Djava.library.path=$(TARGET)/demo -cp $(TARGET)/demo Shop 5
+	@echo "The flame graph is in $(TARGET)/demo/shop.html"
+
+# The tests run the packaged binary, built with checks on. Cargo's arguments go in ARGS.
+test: export STACKWEAVE_AGENT = $(AGENT)
+test: export STACKWEAVE_DIST = $(TARGET)/dist-dev
+test: workloads
+	$(MAKE) dist PROFILE=dev DIST=$(STACKWEAVE_DIST)
+	JAVA_HOME=$(TOOLS)/jdk21/lib/jvm cargo test --locked --workspace --no-fail-fast --lib --tests -- --test-threads=2 $(ARGS)
+
+lint: export STACKWEAVE_AGENT = /dev/null
+lint:
+	$(INSTALL) node22 web
+	cargo fmt --all --check
+	rustfmt --edition 2024 --check tests/fuzz/*.rs
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	$(WEB) eslint --config tests/tools/eslint.config.cjs .
+	$(WEB) tsc --noEmit --strict --allowJs --checkJs --target es2023 --module es2022 --types '' sidecar/src/format/viewer/*.js
+	$(WEB) tsc --noEmit --strict --allowJs --checkJs --target es2023 --module node16 --skipLibCheck \
+		--typeRoots $(TOOLS)/web/node_modules/@types --types node node-support/src/preload.cjs examples/server.js
+
+agent:
+	$(INSTALL) linker
+	cargo rustc --locked --quiet --package stackweave-agent --profile agent --crate-type cdylib -- $(PORTABLE)
+
+dist: export STACKWEAVE_AGENT = $(AGENT)
+dist: agent
+	cargo rustc --locked --quiet --package stackweave --bin stackweave --profile $(PROFILE) -- $(PORTABLE)
+	packaging/dist $(BUILT)/stackweave $(AGENT) $(DIST)
+
+bench soak: export STACKWEAVE_DIST = $(DIST)
+bench soak: export STACKWEAVE_AGENT = $(AGENT)
+bench soak: workloads dist
+	$(INSTALL) wrk
+	cargo run --locked --package stackweave-tests --bin $@ -- $(ARGS)
+
+fuzz: export STACKWEAVE_AGENT = /dev/null
+fuzz:
+	tests/fuzz/run $(FUZZ_SECONDS)
+
+tools:
+	$(INSTALL) system $(RUNTIMES) go linker web jars
+
+workloads: tools
+	tests/workloads/build $(TOOLS)/workloads

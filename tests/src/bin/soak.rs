@@ -1,0 +1,20 @@
+//! `make soak ARGS=SAMPLES`: goes round the JDKs and collectors until there are so many samples.
+
+use stackweave_tests::soak::{COLLECTORS, has_collector, round};
+use stackweave_tests::tools::JDKS;
+
+fn main() {
+    let goal: u64 = std::env::args().nth(1).map_or(10_000_000, |goal| goal.parse().expect("a number of samples"));
+    let pairs = JDKS.into_iter().flat_map(|jdk| COLLECTORS.map(|collector| (jdk, collector)));
+    let pairs: Vec<_> = pairs.filter(|(jdk, collector)| has_collector(*jdk, collector)).collect();
+    // Two engines at 5 kHz on a core or more, so that one pass is about enough.
+    let (seconds, mut total) = ((goal as f64 / pairs.len() as f64 / 12_000.0).min(120.0), 0);
+    for (number, (jdk, collector)) in pairs.iter().cycle().enumerate() {
+        if total >= goal && number >= pairs.len() {
+            break;
+        }
+        total += round(*jdk, collector, seconds);
+        println!("JDK {jdk}, {collector}: {total} samples so far");
+    }
+    println!("no crash, hang or panic");
+}

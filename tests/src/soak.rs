@@ -1,0 +1,52 @@
+//! One round of the soak: a hostile JVM, whose sidecar is killed, stopped and started again.
+
+use nix::sys::signal::Signal;
+
+use crate::process::Scratch;
+use crate::recording::{OUTPUTS, Recording};
+use crate::tools::{java, stackweave};
+
+pub const COLLECTORS: [&str; 4] = ["G1", "Parallel", "Z", "Shenandoah"];
+
+fn flags(collector: &str) -> String {
+    format!("-XX:+UnlockExperimentalVMOptions -XX:+Use{collector}GC -Xmx256m -Xss400k -XX:ReservedCodeCacheSize=6m -XX:-PrintWarnings")
+}
+
+pub fn has_collector(jdk: u32, collector: &str) -> bool {
+    Scratch::default().start(&java(jdk, &format!("{} -version", flags(collector)))).wait().success()
+}
+
+/// Returns the samples of the recordings that were left to end. It panics if the JVM or the sidecar came to harm.
+pub fn round(jdk: u32, collector: &str, seconds: f64) -> u64 {
+    let scratch = Scratch::default();
+    let mut jvm = scratch.ready(&java(jdk, &format!("{} Hostile {}", flags(collector), seconds + 6.0)));
+    let pid = jvm.pid();
+    let record = |scratch: &Scratch, flags: &str| {
+        let mut sidecar = scratch.start(&stackweave(&format!("record {OUTPUTS} -p {pid} -F 5000 --lines --threads {flags}")));
+        sidecar.wait_to_say("recording");
+        sidecar
+    };
+    let mut killed = record(&scratch, "--java asgct");
+    jvm.wait_for_work(0.2);
+    killed.signal(Signal::SIGKILL);
+    killed.wait();
+    // Both engines record at once, and the JVM exits under them.
+    let (own, other) = (Scratch::default(), Scratch::default());
+    let (mut inside, outside) = (record(&own, "--java asgct"), record(&other, "--java vm"));
+    inside.signal(Signal::SIGSTOP);
+    jvm.wait_for_work(0.5);
+    inside.signal(Signal::SIGCONT);
+    while jvm.is_alive() && !jvm.stdout().contains("rounds") {
+        assert!(crate::process::age(pid) < seconds + 60.0, "the JVM hangs: {jvm}");
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
+    assert!(jvm.wait().success() && jvm.number_after("rounds") > 0.0, "{jvm}");
+    assert!(scratch.names().iter().all(|name| !name.starts_with("hs_err")), "{jvm}");
+    let finish = |(scratch, mut sidecar): (Scratch, crate::process::Running)| {
+        assert!(sidecar.wait().success() && !sidecar.stderr().contains("panicked"), "{sidecar}");
+        let recording = Recording::from(&scratch, sidecar);
+        recording.stacks.assert_share(r"Hostile\$Leaf\.getAsInt", 1.0..);
+        recording.count("samples") as u64
+    };
+    [(own, inside), (other, outside)].into_iter().map(finish).sum()
+}

@@ -1,0 +1,69 @@
+//! Where `make test` has put the runtimes, the workloads and the binary.
+
+use std::path::{Path, PathBuf};
+
+pub const JDKS: [u32; 5] = [8, 11, 17, 21, 25];
+pub const NODES: [u32; 3] = [20, 22, 24];
+
+/// A program and its arguments.
+pub type Line = Vec<String>;
+
+/// Splits at spaces.
+pub fn words(text: &str) -> Line {
+    text.split_whitespace().map(str::to_owned).collect()
+}
+
+fn variable(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run this through `make`"))
+}
+
+pub fn tool(path: &str) -> String {
+    format!("{}/{path}", variable("STACKWEAVE_TOOLS"))
+}
+
+pub fn workload(name: &str) -> String {
+    tool(&format!("workloads/{name}"))
+}
+
+pub fn checkout() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is in a workspace")
+}
+
+/// The tree that `make dist` has packed.
+pub fn dist() -> PathBuf {
+    Path::new(&variable("STACKWEAVE_DIST")).join(format!("stackweave-{}-linux-x86_64", env!("CARGO_PKG_VERSION")))
+}
+
+pub fn stackweave(arguments: &str) -> Line {
+    [vec![dist().join("bin/stackweave").display().to_string()], words(arguments)].concat()
+}
+
+/// `arguments` are flags, a class and its arguments.
+pub fn java(version: u32, arguments: &str) -> Line {
+    let (java, classes, jars) = (tool(&format!("jdk{version}/bin/java")), workload(""), tool("jars"));
+    let jars = if arguments.contains("Service") || arguments.contains("groovy") { format!(":{jars}/*") } else { String::new() };
+    words(&format!("{java} -XX:-UsePerfData -cp {classes}{jars} -Dknown.lib={classes}libknown.so {arguments}"))
+}
+
+pub fn node(version: u32, arguments: &str) -> Line {
+    words(&format!("{} {arguments}", tool(&format!("node{version}/bin/node"))))
+}
+
+pub fn as_nobody(line: Line) -> Line {
+    [words("setpriv --reuid=65534 --regid=65534 --clear-groups env HOME=/nonexistent"), line].concat()
+}
+
+/// Tells whether a test can run, and says why if not. In CI that is a failure.
+pub fn can_run(condition: bool, need: &str) -> bool {
+    use std::io::Write;
+    assert!(condition || std::env::var_os("STACKWEAVE_NO_SKIPS").is_none(), "this test needs {need}");
+    if !condition {
+        // The test harness would swallow `eprintln!`.
+        let _ = writeln!(std::io::stderr(), "skipped {}: it needs {need}", std::thread::current().name().unwrap_or_default());
+    }
+    condition
+}
+
+pub fn has_root() -> bool {
+    can_run(nix::unistd::geteuid().is_root(), "root")
+}

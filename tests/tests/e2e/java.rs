@@ -1,0 +1,154 @@
+//! A JVM that is launched, by `record` or with `-agentpath:`.
+
+use nix::sys::signal::Signal;
+use stackweave_tests::process::{Scratch, wait_for};
+use stackweave_tests::recording::{OUTPUTS, Recording, Stacks};
+use stackweave_tests::tools::{JDKS, has_root, java, stackweave, words, workload};
+
+use crate::{JAVA_SPLIT, JAVA_TO_KERNEL, alone, shared};
+
+pub fn agent() -> String {
+    format!("-agentpath:{}", Scratch::default().run(&stackweave("agent-path")).stdout().trim())
+}
+
+#[test]
+fn shares_inlining_and_depth_are_true() {
+    let _machine = shared();
+    for jdk in JDKS {
+        Recording::launch("-F 5000", java(jdk, "Known split 2")).stacks.assert_split(JAVA_SPLIT);
+        let inline = Recording::launch("-F 1000", java(jdk, "Known inline 1")).stacks.only(r"Known\.outer");
+        inline.assert_share(r"outer_\[j\];Known\.middle_\[j\];Known\.leaf_\[j\]$", 90.0..);
+        let deep = Recording::launch("-F 300", java(jdk, "Known deep 1")).stacks.only(r"Known\.spin");
+        let is_whole = |line: &&str| line.starts_with("java;Known.main_[j]") && line.matches("descend").count() == 1501;
+        assert!(Stacks(deep.0.lines().filter(is_whole).flat_map(|line| [line, "\n"]).collect()).weight("") >= 0.98 * deep.weight(""), "JDK {jdk}");
+    }
+}
+
+#[test]
+fn java_jni_libc_and_the_kernel_are_one_stack() {
+    let _machine = shared();
+    for jdk in JDKS.into_iter().filter(|_| has_root()) {
+        let recording = Recording::launch("-F 1000", java(jdk, "Known kernel 2"));
+        recording.stacks.only("vfs_read.*read_zero").assert_share(JAVA_TO_KERNEL, 98.0..);
+        assert!(recording.count("joined") >= 0.995 * recording.count("samples"), "{}", recording.summary);
+    }
+}
+
+#[test]
+fn the_collector_s_threads_have_named_frames() {
+    let _machine = shared();
+    for jdk in JDKS {
+        let stacks = Recording::launch("-F 1000 --threads", java(jdk, "-XX:+UseG1GC -Xmx200m Known gc 1")).stacks;
+        stacks.assert_share("start_thread;.*G1", 10.0..);
+        stacks.only("G1").assert_share(r"\[truncated\]|\[libjvm", ..2.0);
+        stacks.only("churnHeap").assert_share(r"^java;\[main tid=\d+\]", 100.0..);
+    }
+}
+
+#[test]
+fn brief_threads_get_their_share() {
+    let _machine = alone();
+    let every = JDKS.map(|jdk| (jdk, "")).into_iter().chain([(21, "--java vm")]).collect::<Vec<_>>();
+    for pair in every.chunks(2) {
+        // Each keeps only one core busy.
+        std::thread::scope(|scope| {
+            for (jdk, flags) in pair {
+                scope.spawn(|| {
+                    let stacks = Recording::launch(flags, java(*jdk, "Known shortlived 8")).stacks;
+                    stacks.only("inBriefThread|inMainThread").assert_share("inBriefThread", 40.0..=60.0);
+                });
+            }
+        });
+    }
+}
+
+#[test]
+fn the_agent_records_by_itself_and_the_file_is_there_at_the_exit() {
+    let _machine = shared();
+    for jdk in JDKS {
+        let scratch = Scratch::default();
+        let options = "start,event=cpu,interval=200us,file=out.folded,file=app-%p.svg,summary=summary.json,nonsense";
+        let run = scratch.run(&java(jdk, &format!("{}={options} Known split 2", agent())));
+        assert!(scratch.read(&format!("app-{}.svg", run.pid())).contains("Known.sixty"));
+        let recording = Recording::from(&scratch, run);
+        recording.stacks.assert_split(JAVA_SPLIT);
+        recording.assert_says("`nonsense` is unknown");
+    }
+    Scratch::default().refuses(&java(17, &format!("{}=start,event=cpuu Known split 60", agent())), "the nearest is `cpu`");
+}
+
+#[test]
+fn plain_perf_names_java_from_the_agent_s_map() {
+    let _machine = shared();
+    for jdk in JDKS.into_iter().filter(|_| has_root()) {
+        let scratch = Scratch::default();
+        let jvm = scratch.ready(&java(jdk, &format!("{}=unfoldall,dottedclass Known inline 600", agent())));
+        scratch.run(&words(&format!("perf record -N -e cpu-clock:u -F 1000 -p {} -- sleep 1", jvm.pid())));
+        let script = scratch.run(&words("perf script -F ip,sym,dso")).stdout();
+        let generated: Vec<&str> = script.lines().filter(|line| line.contains("/tmp/perf-") || line.contains("[JIT]")).collect();
+        let named = generated.iter().filter(|line| !line.contains("[unknown]")).count();
+        assert!(named > 200 && named * 100 >= generated.len() * 95 && script.contains("->Known"), "{script:.2000}");
+    }
+}
+
+#[test]
+fn a_planted_link_at_the_map_is_only_a_warning() {
+    let _machine = shared();
+    let scratch = Scratch::default();
+    scratch.write("precious", "kept");
+    let script = format!("ln -s $PWD/precious /tmp/perf-$$.map; exec {}", java(21, &format!("{} Known split 0.1", agent())).join(" "));
+    let run = scratch.run(&["sh".into(), "-c".into(), script]);
+    assert!(run.stderr().contains("symbolic link") && scratch.read("precious") == "kept", "{run}");
+}
+
+#[test]
+fn an_interrupt_or_the_target_s_death_still_gives_the_profile() {
+    let _machine = shared();
+    for (signal, is_for_target, status) in [(Signal::SIGKILL, true, 137), (Signal::SIGINT, false, 130), (Signal::SIGTERM, false, 143)] {
+        let scratch = Scratch::default();
+        let mut run = scratch.ready(&[stackweave(&format!("record {OUTPUTS} -F 1000 --")), java(17, "Known split 600")].concat());
+        run.wait_for_work(0.3);
+        run.signal(Signal::SIGUSR1);
+        wait_for("the profile so far", || scratch.path("summary.json").exists().then_some(()));
+        let so_far = Stacks(scratch.read("out.folded")).weight("sixty");
+        run.wait_for_work(0.3);
+        nix::sys::signal::kill(nix::unistd::Pid::from_raw(if is_for_target { run.innermost() } else { run.pid() }), signal).unwrap();
+        assert_eq!(run.wait().code(), Some(status), "{run}");
+        assert!(so_far > 0.0 && Recording::from(&scratch, run).stacks.weight("sixty") > so_far);
+    }
+}
+
+#[test]
+fn a_stalled_sidecar_loses_and_counts_samples_while_the_jvm_runs_on() {
+    let _machine = shared();
+    for engine in ["asgct", "vm"] {
+        let scratch = Scratch::default();
+        let jvm = scratch.ready(&java(21, "Known split 600"));
+        let mut run = scratch.start(&stackweave(&format!("record {OUTPUTS} -F 5000 --java {engine} -p {}", jvm.pid())));
+        run.wait_to_say("recording");
+        for signal in [Signal::SIGSTOP, Signal::SIGCONT] {
+            run.signal(signal);
+            jvm.wait_for_work(0.8);
+        }
+        run.signal(Signal::SIGINT);
+        run.wait();
+        let recording = Recording::from(&scratch, run);
+        assert!(recording.count("lost") > 500.0);
+        recording.assert_says("ring was full");
+    }
+}
+
+#[test]
+fn what_a_jvm_starts_is_recorded_too() {
+    let _machine = shared();
+    let stacks = Recording::launch("-F 1000", java(21, &format!("Events child 0.7 {}", workload("known")))).stacks;
+    assert!(stacks.weight("^known;.*main;shop::sixty") > 100.0 && stacks.weight(r"^java;Events\.main") > 0.0, "{}", stacks.0);
+}
+
+#[test]
+fn a_short_soak_harms_nothing() {
+    let _machine = alone();
+    for (jdk, collector) in [(8, "Parallel"), (17, "Z"), (25, "G1")] {
+        assert!(stackweave_tests::soak::round(jdk, collector, 0.0) > 1000);
+    }
+}

@@ -1,0 +1,31 @@
+//! The packaged binary against real runtimes and the real kernel.
+
+mod attach;
+mod containers;
+mod continuous;
+mod events;
+mod formats;
+mod install;
+mod java;
+mod javascript;
+mod native;
+mod push;
+mod replay;
+mod walker;
+
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+static MACHINE: RwLock<()> = RwLock::new(());
+
+/// Every test starts with this, or with [`alone`].
+fn shared() -> RwLockReadGuard<'static, ()> {
+    MACHINE.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// For a test whose truth holds only if its threads get a CPU when they wake.
+fn alone() -> RwLockWriteGuard<'static, ()> {
+    MACHINE.write().unwrap_or_else(PoisonError::into_inner)
+}
+
+const JAVA_SPLIT: [&str; 3] = [r"Known\.sixty", r"Known\.thirty", r"Known\.ten"];
+const JAVA_TO_KERNEL: &str = r"Known\.readZero_\[j\];.*FileInputStream\.readBytes_\[j\];.*readBytes;.*read;.*vfs_read_\[k\]";

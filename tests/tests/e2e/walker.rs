@@ -1,0 +1,110 @@
+//! Java stacks from outside, and the two engines against each other.
+
+use stackweave_tests::load::under_load;
+use stackweave_tests::process::Scratch;
+use stackweave_tests::recording::Recording;
+use stackweave_tests::tools::{JDKS, java, node, workload};
+
+use crate::{JAVA_SPLIT, alone, shared};
+
+const ENGINES: [&str; 2] = ["--java vm", "--java asgct"];
+
+#[test]
+fn javac_s_stacks_are_whole_and_the_engines_agree() {
+    let _machine = alone();
+    let (mut compared, mut agreed) = (0.0, 0.0);
+    for jdk in JDKS {
+        let jvm = Scratch::default().ready(&java(jdk, "Compile 600"));
+        jvm.wait_for_work(2.0);
+        for engine in ENGINES {
+            let recording = Recording::of_work(&jvm, &format!("{engine} -F 3000 --threads --cross-check"), 3.5);
+            recording.stacks.only(r"^java;\[main tid").assert_share(r"Compile\.main", 99.3..);
+            compared += recording.count("cross_check/compared");
+            agreed += recording.count("cross_check/agreed");
+        }
+    }
+    assert!(compared > 5000.0 && agreed >= 0.999 * compared, "{agreed} of {compared}");
+}
+
+#[test]
+fn stubs_and_native_frames_between_java_frames_are_walked() {
+    let _machine = shared();
+    for jdk in JDKS {
+        let jvm = Scratch::default().ready(&java(jdk, "Known stubs 600"));
+        for engine in ENGINES {
+            Recording::of_work(&jvm, &format!("{engine} -F 3000 --threads"), 0.7).stacks.only(r"^java;\[main tid").assert_share(r"Known\.main", 99.0..);
+        }
+        drop(jvm);
+        let stacks = Recording::launch("--java vm -F 1000", java(jdk, "Known jni 0.7")).stacks.only(r"Known\.callback");
+        stacks.assert_share(r"JavaMain;.*Known\.main.*nativeOuter_\[j\];Java_Known_nativeOuter;native_middle;.*Known\.callback", 98.0..);
+    }
+}
+
+#[test]
+fn a_service_and_a_dynamic_language_are_whole_under_each_collector() {
+    let _machine = alone();
+    for (jdk, collector) in [(8, "Parallel"), (17, "G1"), (25, "Z")] {
+        let flags = format!("-XX:+Use{collector}GC -Xmx200m -XX:ReservedCodeCacheSize=20m");
+        let service = Scratch::default().ready(&java(jdk, &format!("{flags} Service")));
+        for engine in ENGINES {
+            let recording = under_load(&service, || Recording::of_work(&service, &format!("{engine} -F 2000 --threads"), 2.0));
+            recording.stacks.only(r"^java;\[nioEventLoop").assert_share(r"Thread\.run_\[j\];.*NioEventLoop\.run", 99.0..);
+        }
+        drop(service);
+        let groovy = Scratch::default().ready(&java(jdk, &format!("{flags} groovy.ui.GroovyMain {}", workload("scripts.groovy"))));
+        for engine in ENGINES {
+            let recording = Recording::of_work(&groovy, &format!("{engine} -F 2000 --threads"), 3.0);
+            recording.stacks.only(r"^java;\[main tid").assert_share(r"GroovyMain\.main", 99.0..);
+        }
+    }
+}
+
+#[test]
+fn lines_and_tiers_are_the_same_from_both_engines() {
+    let _machine = shared();
+    let source = std::fs::read_to_string(stackweave_tests::tools::checkout().join("tests/workloads/Known.java")).unwrap();
+    let line = |text: &str| source.lines().position(|line| line.contains(text)).unwrap() + 1;
+    for (jdk, engine) in [(8, ENGINES[0]), (21, ENGINES[0]), (25, ENGINES[0]), (21, ENGINES[1])] {
+        let stacks = Recording::launch(&format!("{engine} -F 1000 --lines --tiers"), java(jdk, "Known inline 0.8")).stacks.only(r"Known\.outer");
+        let (main, leaf) = (line("rounds++) round.run()"), line("static long leaf"));
+        stacks.assert_share(&format!(r"Known\.main Known\.java:{main}_\[[01j]\];.*Known\.leaf Known\.java:{leaf}_\[i\]$"), 60.0..);
+    }
+}
+
+#[test]
+fn a_virtual_thread_shows_its_carrier_and_marks_what_is_frozen() {
+    let _machine = shared();
+    for (jdk, engine) in [21, 25].into_iter().flat_map(|jdk| ENGINES.map(|engine| (jdk, engine))) {
+        let stacks = Recording::launch(&format!("{engine} -F 1000"), java(jdk, "Events virtual 1")).stacks;
+        stacks.only(r"Events\.mounted").assert_share(r"ForkJoinWorkerThread\.run.*Continuation\.run.*VirtualThread\.run.*Events\.mounted", 97.0..);
+        let whole_or_marked = r"ForkJoinWorkerThread\.run.*Continuation\.run.*(\[truncated\]|lambda\$virtual[^;]*(;Events\.descend_\[j\]){21}).*Events\.resumed";
+        stacks.only(r"Events\.resumed.*spin").assert_share(whole_or_marked, 97.0..);
+    }
+}
+
+#[test]
+fn a_jvm_that_refuses_attach_is_walked() {
+    let _machine = shared();
+    for jdk in JDKS {
+        let jvm = Scratch::default().ready(&java(jdk, "-XX:+DisableAttachMechanism Known split 600"));
+        let recording = Recording::of_work(&jvm, "-F 5000", 1.3);
+        recording.stacks.assert_split(JAVA_SPLIT);
+        assert_eq!(recording.summary["engines"], serde_json::json!(["vm"]));
+    }
+}
+
+#[test]
+fn one_script_of_three_runtimes_gives_each_its_true_share() {
+    let _machine = shared();
+    let programs = [java(21, "Known split 1.5").join(" "), node(22, &format!("{} split 1", workload("known.js"))).join(" "), format!("{} 0.5", workload("known"))];
+    let script = format!("TIMEFORMAT='cpu %U %S'; {}", programs.map(|program| format!("time {program}; ")).concat());
+    let recording = Recording::launch("-F 1000", vec!["bash".into(), "-c".into(), script]);
+    let seconds = |line: &str| line.split(' ').skip(1).map(|part| part.parse::<f64>().unwrap()).sum::<f64>();
+    let truth: Vec<f64> = recording.run.stderr().lines().filter(|line| line.starts_with("cpu ")).map(seconds).collect();
+    for ((process, frame), own) in [("java", r"Known\.sixty_\[j\]"), ("node|MainThread", r"sixty <eval>:1_\[j\]"), ("known", "shop::sixty")].into_iter().zip(&truth) {
+        let share = 100.0 * own / truth.iter().sum::<f64>();
+        recording.stacks.assert_share(&format!("^({process});"), share - 4.0..share + 4.0);
+        recording.stacks.only(&format!("^({process});")).assert_share(frame, 25.0..);
+    }
+    assert!(recording.count("samples") < 1100.0 * truth.iter().sum::<f64>() + 100.0, "some were counted twice");
+}

@@ -1,0 +1,52 @@
+import java.nio.channels.Selector;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.concurrent.ExecutorService;
+import java.util.concurrent.Executors;
+import java.util.concurrent.locks.LockSupport;
+import java.util.concurrent.locks.ReentrantLock;
+
+/** Workloads with known amounts of other things than CPU time. Usage: java Events CASE SECONDS. Java 8 source. */
+public class Events {
+    static volatile Object sink;
+    static final List<long[]> KEPT = new ArrayList<>();
+    static final ReentrantLock LOCK = new ReentrantLock();
+
+    public static void main(String[] args) throws Exception {
+        long end = System.nanoTime() + (long) (Double.parseDouble(args[1]) * 1e9);
+        System.out.println("ready");
+        switch (args[0]) {
+            case "alloc": garbage(); leak(); break;
+            case "select": for (Selector selector = Selector.open(); System.nanoTime() < end; ) select(selector); break;
+            case "locks": while (System.nanoTime() < end) contend(); break;
+            case "virtual": virtual(end); break;
+            case "child": new ProcessBuilder(args[2], args[1]).inheritIO().start().waitFor(); break;
+            default: throw new IllegalArgumentException("unknown case " + args[0]);
+        }
+    }
+
+    /** 4 GiB, with the arrays' headers. */
+    static void garbage() { for (int i = 0; i < 4 << 20; i++) sink = new byte[1008]; }
+
+    /** 128 MiB. */
+    static void leak() { for (int i = 0; i < 128 << 10; i++) KEPT.add(new long[126]); }
+
+    static void select(Selector selector) throws Exception { selector.select(2); }
+
+    /** Half the time goes to waiting for the lock, and half to a park that is no wait for one. */
+    static void contend() {
+        Known.daemon("holder", () -> { LOCK.lock(); Known.sleepQuietly(20); LOCK.unlock(); });
+        while (!LOCK.isLocked()) Thread.yield();
+        LOCK.lock();
+        LOCK.unlock();
+        LockSupport.parkNanos(20_000_000);
+    }
+
+    static void virtual(long end) throws Exception {
+        ExecutorService threads = (ExecutorService) Executors.class.getMethod("newVirtualThreadPerTaskExecutor").invoke(null);
+        while (System.nanoTime() < end) threads.submit(() -> { mounted(); descend(20); }).get();
+    }
+    static void mounted() { Known.sink = Known.spin(300_000); }
+    static void descend(int depth) { if (depth > 0) descend(depth - 1); else resumed(); }
+    static void resumed() { Thread.yield(); Known.sink = Known.spin(300_000); }
+}
