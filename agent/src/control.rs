@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use stackweave_wire::memfd;
 use nix::sys::socket::{self, AddressFamily, Backlog, ControlMessageOwned, MsgFlags, SockFlag, SockType, sockopt};
 use nix::sys::time::TimeVal;
 use stackweave_jvmti::Jni;
@@ -51,7 +51,7 @@ pub fn listen(agent: &'static Agent) -> io::Result<()> {
     let listener = socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)?;
     socket::bind(listener.as_raw_fd(), &socket::UnixAddr::new_abstract(beacon.socket_name().as_bytes())?)?;
     socket::listen(&listener, Backlog::new(16)?)?;
-    let name = memfd_create(beacon.to_string().as_str(), MFdFlags::MFD_CLOEXEC)?;
+    let name = memfd::create(&beacon.to_string())?;
     let mapping = memmap2::MmapOptions::new().len(1).map_raw_read_only(&name)?;
     let server = Server { agent, listener, secret: beacon.secret };
     std::thread::Builder::new().name("stackweave".into()).spawn(move || {

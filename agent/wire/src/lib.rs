@@ -4,6 +4,7 @@
 pub mod beacon;
 pub mod control;
 pub mod map_style;
+pub mod memfd;
 pub mod record;
 pub mod ring;
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use stackweave_wire::memfd;
 use stackweave_wire::control::Purpose;
 use stackweave_wire::map_style::MapStyle;
 
@@ -45,7 +45,7 @@ fn place(mut map: &File, dir: &Path, name: &Path) -> io::Result<()> {
 
 /// perf looks in a container's own /tmp under the inner pid, and older tools in ours under the outer one.
 fn write_map(process: Process, style: MapStyle) -> Result<()> {
-    let (map, status) = (File::from(memfd_create("stackweave-map", MFdFlags::MFD_CLOEXEC)?), process.status()?);
+    let (map, status) = (memfd::create("stackweave-map")?, process.status()?);
     let link = Link::connect(process, agent_of(process)?, Purpose::PerfMap(style), &map, PATIENCE)?;
     let (outer, inner) = (Feed::map_path(process.0), Feed::map_path(status.inner_tid));
     let their_tmp = process.root()?.resolve(Path::new("/tmp"))?;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::fcntl::{OFlag, openat};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use stackweave_wire::memfd;
 use nix::sys::stat::Mode;
 use nix::sys::statvfs::{FsFlags, fstatvfs};
 
@@ -84,7 +84,7 @@ fn by_memfd(target: &Target) -> Option<(File, String)> {
     if target.status.uid != nix::unistd::geteuid().as_raw() || target.process.foreign_namespace("pid").is_some() {
         return None;
     }
-    let mut file = File::from(memfd_create(AGENT_NAME, MFdFlags::MFD_CLOEXEC).ok()?);
+    let mut file = memfd::create(AGENT_NAME).ok()?;
     file.write_all(AGENT).ok()?;
     let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
     Some((file, path))

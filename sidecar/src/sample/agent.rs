@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use stackweave_wire::memfd;
 use rustc_hash::{FxHashMap, FxHashSet};
 use stackweave_wire::beacon::Beacon;
 use stackweave_wire::control::{Notice, Purpose, Request, Settings, VmHints};
@@ -68,7 +68,7 @@ pub struct AgentSource {
 
 /// The JVM cannot shrink it under our mapping.
 fn make_ring() -> Result<(File, Reader)> {
-    let file = File::from(memfd_create("stackweave-ring", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+    let file = memfd::create("stackweave-ring")?;
     file.set_len((ring::HEADER + RING_SIZE) as u64)?;
     fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL))?;
     let ring = Ring::new(memmap2::MmapRaw::map_raw(&file)?).context("the ring has a wrong size")?;

@@ -1,0 +1,31 @@
+//! `make bench ARGS="ROUNDS SECTION..."`: stackweave beside async-profiler and perf. The variants of each comparison
+//! take turns, so that a drift of the machine touches all alike.
+
+mod costs;
+mod files;
+mod slowdown;
+mod table;
+
+type Section = fn(usize);
+
+const SECTIONS: [(&str, Section); 8] = [
+    ("slowdown", slowdown::workloads),
+    ("service", slowdown::service),
+    ("idle", slowdown::idle_agent),
+    ("offcpu", slowdown::off_cpu),
+    ("sidecar", costs::sidecar),
+    ("scaling", costs::scaling),
+    ("map", files::large_map),
+    ("convert", files::large_profile),
+];
+
+fn main() {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let rounds = arguments.iter().find_map(|word| word.parse().ok()).unwrap_or(5);
+    let is_named = |name: &str| arguments.iter().any(|word| word == name);
+    for (name, run) in SECTIONS {
+        if is_named(name) || !SECTIONS.iter().any(|(name, _)| is_named(name)) {
+            run(rounds);
+        }
+    }
+}
