@@ -9,7 +9,7 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 PROFILE ?= release
 BUILT = $(TARGET)/$(PROFILE:dev=debug)
 DIST ?= $(TARGET)/dist
-PORTABLE := -C linker=$(CURDIR)/packaging/link -C linker-flavor=gcc
+BUILD = cargo build --locked --workspace --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--all-targets)
 AGENT := $(TARGET)/agent/libstackweave_agent.so
 FUZZ_SECONDS ?= 180
 
@@ -40,24 +40,26 @@ lint:
 	rustfmt --edition 2024 --check tests/fuzz/*.rs
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	$(WEB) eslint --config tests/tools/eslint.config.cjs .
-	$(WEB) tsc --noEmit --strict --allowJs --checkJs --target es2023 --module es2022 --types '' sidecar/src/format/viewer/*.js
+	$(WEB) tsc --noEmit --strict --allowJs --checkJs --target es2023 --module es2022 --typeRoots /nonexistent sidecar/src/format/viewer/*.js
 	$(WEB) tsc --noEmit --strict --allowJs --checkJs --target es2023 --module node16 --skipLibCheck \
 		--typeRoots $(TOOLS)/web/node_modules/@types --types node node-support/src/preload.cjs examples/server.js
 
 agent:
 	$(INSTALL) linker
-	cargo rustc --locked --quiet --package stackweave-agent --profile agent --crate-type cdylib -- $(PORTABLE)
+	cargo rustc --locked --quiet --package stackweave-agent --profile agent --crate-type cdylib -- -C linker=$(CURDIR)/packaging/cc
 
+# Only the last link is done again with the portable linker, so that no crate is compiled twice.
 dist: export STACKWEAVE_AGENT = $(AGENT)
 dist: agent
-	cargo rustc --locked --quiet --package stackweave --bin stackweave --profile $(PROFILE) -- $(PORTABLE)
+	$(BUILD)
+	touch sidecar/src/main.rs
+	PATH=$(CURDIR)/packaging:$$PATH $(BUILD)
 	packaging/dist $(BUILT)/stackweave $(AGENT) $(DIST)
 
 bench soak: export STACKWEAVE_DIST = $(DIST)
-bench soak: export STACKWEAVE_AGENT = $(AGENT)
 bench soak: workloads dist
 	$(INSTALL) wrk
-	cargo run --locked --package stackweave-tests --bin $@ -- $(ARGS)
+	$(BUILT)/$@ $(ARGS)
 
 fuzz: export STACKWEAVE_AGENT = /dev/null
 fuzz:

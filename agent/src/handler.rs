@@ -14,12 +14,12 @@ use stackweave_wire::record::{self, Header};
 use stackweave_wire::ring::Ring;
 use zerocopy::{FromZeros, IntoBytes};
 
+use crate::history::History;
 use crate::stack_bounds::StackBounds;
 use crate::x86_64::{IP, SP, is_in_body, registers};
 
 /// Handlers that can run at once. A slot's memory is untouched until it is needed.
 const SLOTS: usize = 128;
-const ROOT_SLOTS: usize = 1024;
 const SPARE_STACK: usize = 64 * 1024;
 const MAX_STACK: usize = 256 * 1024;
 
@@ -41,8 +41,7 @@ pub struct Sampler {
     bounds: StackBounds,
     scratch: MmapRaw,
     taken: [AtomicBool; SLOTS],
-    /// Each thread's last root. Threads that share a slot only cause more copies.
-    roots: [AtomicUsize; ROOT_SLOTS],
+    history: History,
 }
 
 static SAMPLER: AtomicPtr<Sampler> = AtomicPtr::new(null_mut());
@@ -54,16 +53,18 @@ static HINTS: OnceLock<VmHints> = OnceLock::new();
 static CONTINUATION_ENTRY: AtomicUsize = AtomicUsize::new(usize::MAX);
 static EARLIER_ACTION: OnceLock<libc::sigaction> = OnceLock::new();
 
+fn now() -> u64 {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call is async-signal-safe, and `now` is writable.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
+    (now.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(now.tv_nsec as u64)
+}
+
 /// A record of this thread at this moment.
 pub fn header(kind: u16) -> Header {
-    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: both calls are async-signal-safe, and `now` is writable.
-    let tid = unsafe {
-        libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now);
-        libc::syscall(libc::SYS_gettid)
-    };
-    let time = (now.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(now.tv_nsec as u64);
-    Header { kind, tid: tid as u32, time, weight: 1, ..Header::new_zeroed() }
+    // SAFETY: the call takes no arguments, and is async-signal-safe.
+    let tid = unsafe { libc::syscall(libc::SYS_gettid) };
+    Header { kind, tid: tid as u32, time: now(), weight: 1, ..Header::new_zeroed() }
 }
 
 pub fn set_hints(hints: VmHints) {
@@ -191,7 +192,7 @@ impl Sampler {
             bounds: StackBounds::discover(),
             scratch: scratch.into(),
             taken: [const { AtomicBool::new(false) }; SLOTS],
-            roots: [const { AtomicUsize::new(0) }; ROOT_SLOTS],
+            history: History::new(),
         })
     }
 
@@ -216,23 +217,22 @@ impl Sampler {
         taken.store(false, Release);
     }
 
-    /// A walk that has gone astray ends early and gives no sign, but it does not end where the last one did.
-    fn has_usual_root(&self, thread: usize, root: usize) -> bool {
-        let slot = self.roots.get((thread.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) % ROOT_SLOTS);
-        slot.is_some_and(|slot| slot.swap(root ^ thread, Relaxed) == root ^ thread)
-    }
-
     unsafe fn write(&self, context: *mut c_void, weight: u64, frames: &mut [CallFrame], spare: &mut [u8]) {
         // SAFETY: `context` is the signal's.
         let Some(registers) = unsafe { context.cast::<libc::ucontext_t>().as_ref() }.map(registers) else { return };
         let (sp, ip) = (registers[SP] as usize, registers[IP]);
+        let header = Header { weight, registers, ..header(record::SIGNAL) };
+        let Some(past) = self.history.of(header.tid).filter(|past| !past.is_resting(header.time)) else {
+            self.ring.push([header.as_bytes()]);
+            return;
+        };
         let (mut count, mut native_bytes) = (0, None);
         if let Some((threads, thread)) = current_java_thread() {
             // SAFETY: the environment is this thread's, and the context is untouched.
             count = unsafe { threads.asgct.call(thread + threads.env_offset, context, frames) }.max(0) as usize;
             native_bytes = frames.get(..count).and_then(|frames| bytes_above_java(frames, thread, sp, ip));
             let root = frames.get(count.wrapping_sub(1)).filter(|_| count < self.max_frames);
-            native_bytes = native_bytes.filter(|_| root.is_none_or(|root| self.has_usual_root(thread, root.method)));
+            native_bytes = native_bytes.filter(|_| root.is_none_or(|root| past.has_usual_root(root.method)));
         }
         let whole = self.always_copy || native_bytes.is_none();
         let flags = [
@@ -241,12 +241,13 @@ impl Sampler {
             (native_bytes.is_some(), record::TRUSTED),
         ];
         let flags = flags.iter().filter(|(set, _)| *set).fold(0, |all, (_, flag)| all | flag);
-        let header = Header { flags, weight, frames: count as u64, registers, ..header(record::SIGNAL) };
+        let header = Header { flags, frames: count as u64, ..header };
         let wanted = native_bytes.filter(|_| !whole).unwrap_or(MAX_STACK).min(MAX_STACK);
         let frames =
             ptr::slice_from_raw_parts(frames.as_ptr().cast(), count.min(frames.len()) * size_of::<CallFrame>());
         // SAFETY: the header and the frames are ours, and `stack` returns only readable memory.
         unsafe { self.ring.push_raw(&[header.as_bytes(), frames, self.bounds.stack(sp, wanted, spare)]) };
+        past.count_walk(header.time, now());
     }
 }
 

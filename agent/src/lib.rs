@@ -10,6 +10,7 @@ mod allocations;
 mod classes;
 mod control;
 mod handler;
+mod history;
 mod map_file;
 mod map_lines;
 mod options;

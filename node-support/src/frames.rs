@@ -3,6 +3,7 @@
 //! The slots are from the sample's time, and the heap is read later. By then the collector may have moved the
 //! function and put another in its place. So a function is believed only if it has the frame's bytecode or context.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
@@ -16,8 +17,9 @@ const MAX_SOURCE: usize = 32 << 20;
 const MAX_CACHED: usize = 1 << 16;
 const MAX_SCRIPTS: usize = 4096;
 const MAX_NESTED_BLOCKS: usize = 8;
-/// Nanoseconds for which a pc or a bytecode array stands for the function that was last seen with it.
-const MEMORY: u64 = 250_000_000;
+/// Nanoseconds for which a pc stands for the function that was last seen with it.
+const MEMORY: u64 = 3_000_000_000;
+const MAX_GAP: u64 = 2048;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Slots {
@@ -53,7 +55,21 @@ pub struct Reader {
     /// By the address of the `SharedFunctionInfo`, its scope and its script.
     functions: FxHashMap<(u64, u64, ScriptKey), Rc<Function>>,
     scripts: FxHashMap<ScriptKey, Rc<Script>>,
-    recent: FxHashMap<u64, (Rc<Function>, u64)>,
+    /// By pc and by bytecode array. They name the frames whose closures have died young.
+    recent: BTreeMap<u64, Sighting>,
+}
+
+#[derive(Clone)]
+struct Sighting {
+    shared: u64,
+    function: Rc<Function>,
+    time: u64,
+}
+
+/// Whether this is a function's bytecode. It has it directly, or among the first fields of its baseline code.
+fn runs(heap: Heap<'_>, shared: u64, bytecode: u64) -> bool {
+    let has = |data: u64| data == bytecode || [8, 16].iter().any(|field| heap.field(data, *field) == Some(bytecode));
+    heap.kind(bytecode) == Some(heap.layout.bytecode_type) && heap.field(shared, heap.layout.unexported.function_data).is_some_and(has)
 }
 
 fn text(heap: Heap<'_>, string: u64) -> Option<String> {
@@ -77,7 +93,7 @@ fn name_and_position(heap: Heap<'_>, scope: u64) -> Option<(String, u32)> {
 
 impl Reader {
     pub fn new(layout: Layout) -> Self {
-        Self { layout, functions: FxHashMap::default(), scripts: FxHashMap::default(), recent: FxHashMap::default() }
+        Self { layout, functions: FxHashMap::default(), scripts: FxHashMap::default(), recent: BTreeMap::new() }
     }
 
     pub fn layout(&self) -> &Layout {
@@ -95,23 +111,33 @@ impl Reader {
         if self.recent.len() >= MAX_CACHED {
             self.recent.clear();
         }
-        let key = slots.pc.unwrap_or(slots.bytecode);
-        if let Some(function) = Self::shared(heap, slots).and_then(|shared| self.function(heap, shared)) {
-            self.recent.insert(key, (function.clone(), time));
+        if let Some((shared, function)) = Self::shared(heap, slots).and_then(|shared| Some((shared, self.function(heap, shared)?))) {
+            for key in slots.pc.into_iter().chain(has_bytecode.then_some(slots.bytecode)) {
+                self.recent.insert(key, Sighting { shared, function: function.clone(), time });
+            }
             return Found::Function(function, has_bytecode);
         }
-        match self.recent.get(&key).filter(|(_, seen)| time < seen + MEMORY) {
-            Some((function, _)) => Found::Function(function.clone(), has_bytecode),
+        let by_bytecode = self.recent.get(&slots.bytecode).filter(|seen| has_bytecode && runs(heap, seen.shared, slots.bytecode));
+        let seen = by_bytecode.or_else(|| self.seen_around(slots.pc?, time)).cloned();
+        // The code of a function that has died since may be another's by now.
+        match seen.and_then(|seen| self.function(heap, seen.shared).filter(|function| *function == seen.function)) {
+            Some(function) => Found::Function(function, has_bytecode),
             None if has_bytecode => Found::Lost,
             None => Found::Other,
         }
     }
 
+    /// A pc between two others of one function, close by, is that function's too.
+    fn seen_around(&self, pc: u64, time: u64) -> Option<&Sighting> {
+        let ((start, below), (end, above)) = (self.recent.range(..=pc).next_back()?, self.recent.range(pc..).next()?);
+        (below.shared == above.shared && end - start <= MAX_GAP && time < below.time.min(above.time) + MEMORY).then_some(below)
+    }
+
     fn shared(heap: Heap<'_>, slots: Slots) -> Option<u64> {
         let layout = heap.layout;
         heap.kind(slots.function).filter(|kind| *kind >= layout.first_function_type)?;
-        let shared = heap.field(slots.function, layout.shared).filter(|shared| heap.kind(*shared) == Some(layout.shared_type))?;
-        if heap.field(shared, layout.unexported.function_data) == Some(slots.bytecode) && is_pointer(slots.bytecode) && slots.pc.is_none() {
+        let shared = heap.field(slots.function, layout.shared)?;
+        if runs(heap, shared, slots.bytecode) {
             return Some(shared);
         }
         let own = heap.field(slots.function, layout.context)?;
@@ -121,6 +147,7 @@ impl Reader {
 
     fn function(&mut self, heap: Heap<'_>, shared: u64) -> Option<Rc<Function>> {
         let layout = heap.layout;
+        heap.kind(shared).filter(|kind| *kind == layout.shared_type)?;
         let (scope, script) = (heap.field(shared, layout.name_or_scope)?, heap.field(shared, layout.script)?);
         let key = [script, heap.field(script, fixed::SCRIPT_ID)?, heap.field(script, layout.script_source)?];
         if let Some(function) = self.functions.get(&(shared, scope, key)) {

@@ -142,7 +142,6 @@ impl V8 {
         if let Some(mapped) = mapped {
             if let (Found::Function(read, _), Some(Name::Function(written, _))) = (&found, names::parse(mapped)) {
                 self.findings.agreement.count(read.label() == written.label());
-                if read.label() != written.label() && std::env::var_os("SW_DEBUG").is_some() { eprintln!("DIFF {read:?} {written:?}"); }
             }
             return None;
         }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::signal::{SigHandler, Signal, kill, killpg, signal};
 use nix::unistd::Pid;
 use stackweave::target::Process;
 
@@ -66,6 +66,11 @@ impl Scratch {
         let log = |name| File::create(logs.path(name)).expect("a writable directory");
         let mut command = Command::new(&line[0]);
         command.args(&line[1..]).current_dir(self.dir()).stdin(Stdio::null()).stdout(log("out")).stderr(log("err")).process_group(0);
+        // A shell ignores these in what it runs in the background, and they would stay ignored below us.
+        // SAFETY: the closure only calls `signal`, which is safe after a fork.
+        unsafe {
+            command.pre_exec(|| [Signal::SIGINT, Signal::SIGQUIT].into_iter().try_for_each(|own| Ok(signal(own, SigHandler::SigDfl).map(drop)?)));
+        }
         Running { child: command.spawn().unwrap_or_else(|error| panic!("{line:?}: {error}")), logs, line: line.join(" ") }
     }
 

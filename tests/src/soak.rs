@@ -37,7 +37,8 @@ pub fn round(jdk: u32, collector: &str, seconds: f64) -> u64 {
     jvm.wait_for_work(0.5);
     inside.signal(Signal::SIGCONT);
     while jvm.is_alive() && !jvm.stdout().contains("rounds") {
-        assert!(crate::process::age(pid) < seconds + 60.0, "the JVM hangs: {jvm}");
+        let dump = || scratch.run(&stackweave(&format!("dump -p {pid}"))).stdout();
+        assert!(crate::process::age(pid) < seconds + 30.0, "the JVM hangs: {jvm}\n{}", dump());
         std::thread::sleep(std::time::Duration::from_millis(50));
     }
     assert!(jvm.wait().success() && jvm.number_after("rounds") > 0.0, "{jvm}");

@@ -4,7 +4,6 @@ use std::ffi::OsStr;
 use std::io::{Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::rc::Rc;
 
 use anyhow::{Result, anyhow};
 use linux_perf_data::{PerfFile, PerfFileReader, PerfFileRecord};
@@ -15,7 +14,7 @@ use crate::advice::{Advice, refuse};
 use crate::profile::{Metric, Profile};
 use crate::record::{Detail, Origin, Tap, Weaver};
 use crate::sample::{Event, Mark, Sample, decode};
-use crate::symbol::Kernel;
+use crate::symbol::{Kernel, KernelNames};
 
 pub const MAGIC: &[u8] = b"PERFILE2";
 const KERNEL: &str = "[kernel.kallsyms]";
@@ -28,7 +27,7 @@ fn build_ids(file: &PerfFile) -> FxHashMap<PathBuf, String> {
 }
 
 /// The running kernel's symbols serve only a recording of the same kernel, and each boot moves them.
-fn kernel(file: &PerfFile, anchor: Option<(String, u64)>) -> (Rc<Kernel>, u64) {
+fn kernel(file: &PerfFile, anchor: Option<(String, u64)>) -> KernelNames {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     let notes: String = std::fs::read("/sys/kernel/notes").unwrap_or_default().iter().map(|byte| format!("{byte:02x}")).collect();
     let is_same = match build_ids(file).get(&PathBuf::from(KERNEL)).filter(|_| !notes.is_empty()) {
@@ -37,7 +36,7 @@ fn kernel(file: &PerfFile, anchor: Option<(String, u64)>) -> (Rc<Kernel>, u64) {
     };
     let kernel = if is_same { Kernel::running() } else { Kernel::parse(std::io::empty()) };
     let slide = anchor.and_then(|(symbol, then)| Some(kernel.address_of(&symbol)?.wrapping_sub(then)).filter(|_| then != 0));
-    (Rc::new(kernel), slide.unwrap_or(0))
+    KernelNames::known(kernel, slide.unwrap_or(0))
 }
 
 /// With `total`, a sample weighs its period.
@@ -83,7 +82,7 @@ pub(super) fn read(mut source: impl Read + Seek, detail: &Detail, total: bool, w
             (_, Some(weaver)) => weaver.take(event.at(time)),
             (Event::Sample(_), None) => {
                 let taps = (0..metrics.len() as u16).map(|metric| vec![Tap { metric, times: 1, over: 1, only_locks: false }]).collect();
-                let origin = Origin::File { build_ids: build_ids(&perf_file), kernel: kernel(&perf_file, anchor.take()) };
+                let origin = Origin::File { build_ids: build_ids(&perf_file), kernel: Some(kernel(&perf_file, anchor.take())) };
                 let weaver = weaver.insert(Weaver::new(metrics.clone(), taps, detail.clone(), origin, time));
                 early.drain(..).chain([event.at(time)]).for_each(|timed| weaver.take(timed));
             }

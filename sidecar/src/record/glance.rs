@@ -42,7 +42,8 @@ pub fn glance(process: Process, detail: Detail) -> Result<(Profile, Summary, Vec
     let mut threads: Vec<(Glance, (u64, u64))> = process.threads().into_iter().map(look).collect();
     let (mut missing, start) = (threads.iter().map(|(glance, _)| glance.tid).collect::<FxHashSet<Pid>>(), now());
     let (mut sampler, mut events) = (None::<Option<PerCpu>>, Vec::new());
-    while now() < start + if missing.is_empty() { WATCH } else { PATIENCE } {
+    let mut deadline = u64::MAX;
+    while now() < if missing.is_empty() { start + WATCH } else { deadline } {
         for (glance, _) in threads.iter_mut().filter(|(glance, _)| missing.contains(&glance.tid)) {
             glance.state = blocked::state_letter(process, glance.tid).unwrap_or('X');
             match blocked::capture(process, glance.tid).filter(|_| glance.state != 'R') {
@@ -64,6 +65,7 @@ pub fn glance(process: Process, detail: Detail) -> Result<(Profile, Summary, Vec
             let opened = PerCpu::open(request, Scope::Processes(vec![process]));
             sampler = Some(opened.map_err(|error| weaver.take(Event::Note(Advice::of(&error.context("running threads have no stacks"))).now())).ok());
         }
+        deadline = deadline.min(now() + PATIENCE);
         std::thread::sleep(Duration::from_millis(3));
     }
     for (glance, (before, since)) in &mut threads {

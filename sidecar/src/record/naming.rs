@@ -13,7 +13,7 @@ use crate::hotspot::names;
 use crate::profile::{FrameId, Profile};
 use crate::runtime::{Agreement, Preferences, jit_frame};
 use crate::sample::{AgentPart, Sample};
-use crate::symbol::{Frame, Kernel, Kind, Region, SpaceView};
+use crate::symbol::{Frame, Kernel, KernelNames, Kind, Module, Region, SpaceView};
 use crate::unwind::x86_64::SP;
 use crate::unwind::{Cursor, FrameAddress, RawFrame, RuntimeUnwinder, Stack, Stop, Surroundings, Walk};
 
@@ -22,6 +22,9 @@ const MAX_CACHED: usize = 1 << 18;
 /// Threads begin in these, which do not all say so in their unwind tables.
 const ROOTS: [&str; 10] =
     ["_start", "_dl_start_user", "clone", "__clone", "clone3", "__clone3", "runtime.goexit.abi0", "runtime.mstart.abi0", "runtime.rt0_go.abi0", "runtime.goexit"];
+
+/// Marks a stand-in for the frames of an address whose file is still being read. The rest is its index.
+const DEFERRED: FrameId = 1 << 31;
 
 /// The frames of one address, innermost first, or the mark that stands for them and the index of why.
 #[derive(Clone)]
@@ -79,21 +82,23 @@ pub struct Namer {
     pub reasons: IndexSet<Unnamed, FxBuildHasher>,
     pub cross_check: Agreement,
     preferences: Preferences,
-    /// With what to add to an address to get the running kernel's.
-    kernel: Box<dyn FnMut() -> (Rc<Kernel>, u64)>,
+    kernel: KernelNames,
     kernel_frames: FxHashMap<u64, Named>,
     raw: Vec<RawFrame>,
+    /// Linked addresses in files or, with none, the kernel's, and their frames once those are known.
+    deferred: Vec<(Option<Rc<Module>>, u64, Option<Named>)>,
 }
 
 impl Namer {
-    pub fn new(profile: Profile, preferences: Preferences, kernel: Box<dyn FnMut() -> (Rc<Kernel>, u64)>) -> Self {
-        let (reasons, cross_check, kernel_frames, raw) = Default::default();
-        Self { profile, reasons, cross_check, preferences, kernel, kernel_frames, raw }
+    pub fn new(profile: Profile, preferences: Preferences, kernel: KernelNames) -> Self {
+        let (reasons, cross_check, kernel_frames, raw, deferred) = Default::default();
+        Self { profile, reasons, cross_check, preferences, kernel, kernel_frames, raw, deferred }
     }
 
     /// Returns the old one. The processes' [`Names`] are void from then on.
     pub fn replace_profile(&mut self, new: Profile) -> Profile {
         self.kernel_frames.clear();
+        self.deferred.clear();
         std::mem::replace(&mut self.profile, new)
     }
 
@@ -125,22 +130,67 @@ impl Namer {
         for (index, address) in sample.kernel.iter().enumerate() {
             let inside = address.wrapping_sub((index > 0).into());
             if !self.kernel_frames.contains_key(&inside) {
-                let (kernel, slide) = (self.kernel)();
-                let named = self.named(kernel.frame(inside.wrapping_add(slide)), Kind::Kernel, Unnamed::Kernel);
+                let named = self.name_or_defer(None, inside);
                 self.kernel_frames.insert(inside, named);
             }
             woven.push(&self.kernel_frames[&inside]);
         }
         for name in &sample.kernel_names {
-            let frame = (self.kernel)().0.named(name);
+            let frame = Kernel::named(name);
             woven.frames.push(self.profile.frame(frame));
         }
     }
 
     fn in_file(&mut self, region: &Region, address: u64) -> Option<Named> {
         let (module, bias) = region.module.as_ref()?;
-        let frames: Vec<FrameId> = module.frames(address.wrapping_sub(*bias)).into_iter().map(|frame| self.intern(frame)).collect();
-        Some(match frames[..] {
+        Some(self.name_or_defer(Some(module), address.wrapping_sub(*bias)))
+    }
+
+    fn is_ready(&self, module: Option<&Rc<Module>>) -> bool {
+        module.map_or_else(|| self.kernel.is_ready(), |module| module.is_ready())
+    }
+
+    fn name_or_defer(&mut self, module: Option<&Rc<Module>>, address: u64) -> Named {
+        if self.is_ready(module) {
+            return self.in_module(module, address);
+        }
+        self.deferred.push((module.cloned(), address, None));
+        Named::One(DEFERRED | (self.deferred.len() - 1) as FrameId)
+    }
+
+    /// Whether [`Self::complete`] would be quick.
+    pub fn can_complete(&self, frames: &[FrameId]) -> bool {
+        frames.iter().filter(|frame| **frame >= DEFERRED).all(|frame| self.is_ready(self.deferred[(frame - DEFERRED) as usize].0.as_ref()))
+    }
+
+    /// Puts frames in the place of their stand-ins, and drops the mark of a gap below a thread's first function.
+    pub fn complete(&mut self, woven: &mut Woven) {
+        if woven.frames.iter().any(|frame| *frame >= DEFERRED) {
+            for frame in std::mem::take(&mut woven.frames).into_iter().rev() {
+                let Some(index) = frame.checked_sub(DEFERRED).map(|index| index as usize) else {
+                    woven.frames.push(frame);
+                    continue;
+                };
+                let (module, address, known) = self.deferred[index].clone();
+                let named = known.unwrap_or_else(|| self.in_module(module.as_ref(), address));
+                woven.push(self.deferred[index].2.insert(named));
+            }
+            woven.frames.reverse();
+        }
+        let name = |index: usize| woven.frames.get(index).map_or("", |frame| &self.profile.frames[*frame as usize].name);
+        if woven.stop.is_some() && name(0) == Frame::TRUNCATED && ROOTS.contains(&name(1)) {
+            let mark = woven.frames.remove(0);
+            woven.stop = woven.stop.filter(|_| woven.frames.contains(&mark));
+        }
+    }
+
+    fn in_module(&mut self, module: Option<&Rc<Module>>, address: u64) -> Named {
+        let Some(module) = module else {
+            let frame = self.kernel.frame(address);
+            return self.named(frame, Kind::Kernel, Unnamed::Kernel);
+        };
+        let frames: Vec<FrameId> = module.frames(address).into_iter().map(|frame| self.intern(frame)).collect();
+        match frames[..] {
             [] => {
                 let name = module.library.name().trim_matches(['[', ']']);
                 let mark = Frame { library: Some(module.library.clone()), ..Frame::new(format!("[{name}]"), Kind::Native) };
@@ -148,7 +198,7 @@ impl Namer {
             }
             [only] => Named::One(only),
             _ => Named::Several(frames.into()),
-        })
+        }
     }
 
     /// The name of generated code depends on the time, so it is not kept by its address.
@@ -170,17 +220,14 @@ impl Namer {
 
     fn name_raw(&mut self, tracked: &mut Tracked, time: u64, woven: &mut Woven) {
         let raw = std::mem::take(&mut self.raw);
-        for (index, frame) in raw.iter().enumerate() {
+        for frame in &raw {
             if let Some(named) = tracked.names.code.get(frame) {
                 woven.push(named);
                 continue;
             }
             let named = match *frame {
                 RawFrame::Gap(stop) => {
-                    let last = woven.frames.last().map(|frame| self.profile.frames[*frame as usize].name.as_str());
-                    if index + 1 < raw.len() || !last.is_some_and(|name| ROOTS.contains(&name)) {
-                        self.gap(stop, woven);
-                    }
+                    self.gap(stop, woven);
                     continue;
                 }
                 RawFrame::Runtime(frame) => self.named(tracked.runtime.as_mut().and_then(|runtime| runtime.frame(frame)), Kind::Native, Unnamed::Gone),
@@ -249,7 +296,7 @@ impl Namer {
     }
 
     fn java_names<'a>(&'a self, frames: &'a [FrameId]) -> impl Iterator<Item = &'a str> {
-        let frames = frames.iter().map(|frame| &self.profile.frames[*frame as usize]);
+        let frames = frames.iter().filter_map(|frame| self.profile.frames.get_index(*frame as usize));
         frames.filter(|frame| frame.kind == Kind::Java).map(|frame| frame.name.as_str())
     }
 
@@ -265,7 +312,6 @@ impl Namer {
                     let mut other = Woven::default();
                     self.name_agent_frames(tracked, part, &mut other);
                     let agree = self.java_names(&woven.frames[start..]).eq(self.java_names(&other.frames));
-                    if !agree && std::env::var_os("SW_DEBUG").is_some() { eprintln!("DIFF\n vm {:?}\n as {:?}", self.java_names(&woven.frames[start..]).take(6).collect::<Vec<_>>(), self.java_names(&other.frames).take(6).collect::<Vec<_>>()); }
                     self.cross_check.add(Agreement { compared: other.stop.is_none().into(), agreed: (agree && other.stop.is_none()).into() });
                 }
                 return;

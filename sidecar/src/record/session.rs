@@ -134,6 +134,8 @@ pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
         engines.notes.drain(..).for_each(|note| weaver.take(Event::Note(note).now()));
         engines.sources.drain(..).for_each(|source| pump.add(source));
         let Some(batch) = pump.receive() else { break };
+        // An exiting JVM waits for the sidecar that it has started, so that one cannot wait for the JVM's end.
+        controls.stop.fetch_or(options.is_for_agent && batch.events.iter().any(|timed| matches!(timed.event, Event::Keep(_))), SeqCst);
         batch.events.into_iter().for_each(|timed| weaver.take(timed));
         weaver.end_batch(batch.time);
         if let Some(mark) = batch.mark {

@@ -55,7 +55,7 @@ fn of_stop(stop: &Stop) -> Advice {
         Stop::Unwalkable => Advice::new("a Java frame was being replaced, or its code had changed", "none is needed while they are few"),
         Stop::Frozen => Advice::new("a virtual thread's older frames lay in the heap", "none: its newer frames and its carrier's are shown"),
         Stop::TooDeep => Advice::new("the stack has too many frames", "raise --max-depth (the agent's jstackdepth=)"),
-        Stop::NoStack => Advice::new("no stack came with the sample, as when a process starts or ends", "none is needed while they are few"),
+        Stop::NoStack => Advice::new("no stack was taken: a process was starting or ending, or walks took half a thread's time", "if they are many, lower -F"),
     }
 }
 

@@ -1,8 +1,6 @@
 //! Takes events in time order, and makes profiles of them.
 
-use std::cell::LazyCell;
 use std::path::PathBuf;
-use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use rustc_hash::FxHashMap;
@@ -10,10 +8,10 @@ use rustc_hash::FxHashMap;
 use super::Summary;
 use super::naming::{Namer, Woven};
 use super::tracked::{LATENESS, Tracked};
-use crate::profile::{FrameId, Metric, OwnerId, Profile, StackId, Timeline};
+use crate::profile::{Metric, OwnerId, Profile, StackId, Stacks, Timeline};
 use crate::runtime::Preferences;
 use crate::sample::{Event, Mark, Probe, Sample, Timed, Token};
-use crate::symbol::{Kernel, Modules, SearchPaths};
+use crate::symbol::{KernelNames, Modules, SearchPaths};
 use crate::target::{Pid, Process, SECOND, now};
 use crate::unwind::Stop;
 use crate::unwind::x86_64::IP;
@@ -41,12 +39,13 @@ pub enum Origin {
     /// A recording that was made earlier, whose pids mean nothing now.
     File {
         build_ids: FxHashMap<PathBuf, String>,
-        /// With what to add to its addresses to get the running kernel's.
-        kernel: (Rc<Kernel>, u64),
+        /// `None` for the running kernel's, as they are.
+        kernel: Option<KernelNames>,
     },
 }
 
 /// A woven sample. One with a token waits in this form for its weight.
+#[derive(Clone, Copy)]
 struct Entry {
     probe: Probe,
     owner: OwnerId,
@@ -65,6 +64,10 @@ pub struct Weaver {
     namer: Namer,
     woven: Woven,
     held: FxHashMap<Token, (Entry, StackId)>,
+    /// Samples whose files are still being read, with their times. A walk cannot wait for that, but a name can.
+    unnamed_yet: Vec<(Entry, StackId, u64)>,
+    /// Those of the held and the unnamed samples. They may have stand-ins for frames, which no profile may.
+    waiting_stacks: Stacks,
     summary: Summary,
     start: u64,
     batch: u64,
@@ -76,19 +79,12 @@ fn new_profile(metrics: Vec<Metric>, detail: &Detail) -> Profile {
 }
 
 impl Weaver {
-    pub fn new(metrics: Vec<Metric>, taps: Vec<Vec<Tap>>, detail: Detail, origin: Origin, start: u64) -> Self {
-        let kernel: Box<dyn FnMut() -> (Rc<Kernel>, u64)> = match &origin {
-            Origin::File { kernel, .. } => {
-                let kernel = kernel.clone();
-                Box::new(move || kernel.clone())
-            }
-            // The kernel takes a tenth of a second to list its symbols, and samples should not go stale meanwhile.
-            Origin::Live => {
-                let reading = std::thread::Builder::new().name("kallsyms".into()).spawn(Kernel::running);
-                let kernel = LazyCell::new(|| Rc::new(reading.ok().and_then(|reading| reading.join().ok()).unwrap_or_else(Kernel::running)));
-                Box::new(move || (kernel.clone(), 0))
-            }
+    pub fn new(metrics: Vec<Metric>, taps: Vec<Vec<Tap>>, detail: Detail, mut origin: Origin, start: u64) -> Self {
+        let kernel = match &mut origin {
+            Origin::File { kernel, .. } => kernel.take(),
+            Origin::Live => None,
         };
+        let kernel = kernel.unwrap_or_else(KernelNames::start_reading);
         Self {
             taps,
             modules: Modules::new(detail.search.clone()),
@@ -98,6 +94,8 @@ impl Weaver {
             processes: FxHashMap::default(),
             woven: Woven::default(),
             held: FxHashMap::default(),
+            unnamed_yet: Vec::new(),
+            waiting_stacks: Stacks::default(),
             summary: Summary::default(),
             start,
             batch: 1,
@@ -151,13 +149,10 @@ impl Weaver {
         match event {
             Event::Sample(sample) => self.sample(&sample, time),
             Event::Settle(token, weight) => {
-                let Some((mut entry, stack)) = self.held.remove(&token) else { return };
-                let mut frames = std::mem::take(&mut self.woven.frames);
-                self.namer.profile.stacks.read(stack, &mut frames);
-                entry.weight = weight.unwrap_or(entry.weight);
-                self.count(&mut entry, &frames, time);
-                self.woven.frames = frames;
-                self.held.insert(token, (entry, stack));
+                let Some((held, stack)) = self.held.get_mut(&token) else { return };
+                let entry = Entry { weight: weight.unwrap_or(held.weight), is_counted: std::mem::replace(&mut held.is_counted, true), ..*held };
+                self.waiting_stacks.read(*stack, &mut self.woven.frames);
+                self.count(entry, time, false);
             }
             Event::Release(token) => _ = self.held.remove(&token),
             Event::Map { pid, mapping } => {
@@ -216,15 +211,34 @@ impl Weaver {
         self.summary.engines.extend(woven.engine);
         sample.agent.iter().filter_map(|part| part.joined).for_each(|joined| self.summary.join.count(joined));
         let owner = tracked.owner(sample.tid, time, self.detail.threads, &mut self.namer.profile);
-        let mut entry = Entry { probe: sample.probe, owner, weight: sample.weight, stop: woven.stop, unnamed: woven.unnamed, is_counted: false };
-        match sample.token {
-            Some(token) => _ = self.held.insert(token, (entry, self.namer.profile.stacks.intern(&woven.frames))),
-            None => self.count(&mut entry, &woven.frames, time),
-        }
+        let entry = Entry { probe: sample.probe, owner, weight: sample.weight, stop: woven.stop, unnamed: woven.unnamed, is_counted: false };
         self.woven = woven;
+        match sample.token {
+            Some(token) => _ = self.held.insert(token, (entry, self.waiting_stacks.intern(&self.woven.frames))),
+            None => self.count(entry, time, false),
+        }
     }
 
-    fn count(&mut self, entry: &mut Entry, frames: &[FrameId], time: u64) {
+    /// Completes the frames in `self.woven`, which are the entry's.
+    fn complete(&mut self, entry: Entry) -> Entry {
+        (self.woven.stop, self.woven.unnamed) = (entry.stop, entry.unnamed);
+        self.namer.complete(&mut self.woven);
+        Entry { stop: self.woven.stop, unnamed: self.woven.unnamed, ..entry }
+    }
+
+    fn count_unnamed_yet(&mut self, waits: bool) {
+        for (entry, stack, time) in std::mem::take(&mut self.unnamed_yet) {
+            self.waiting_stacks.read(stack, &mut self.woven.frames);
+            self.count(entry, time, waits);
+        }
+    }
+
+    /// Adds the frames in `self.woven` to the profile. Unless it `waits` for their names, that may be later.
+    fn count(&mut self, entry: Entry, time: u64, waits: bool) {
+        if !waits && !self.namer.can_complete(&self.woven.frames) {
+            return self.unnamed_yet.push((entry, self.waiting_stacks.intern(&self.woven.frames), time));
+        }
+        let (entry, frames) = (self.complete(entry), &self.woven.frames);
         let (since_start, mut samples) = (Duration::from_nanos(time.saturating_sub(self.start)), 0);
         for tap in self.taps.get(usize::from(entry.probe)).into_iter().flatten() {
             let locked = tap.only_locks.then(|| self.namer.as_lock_wait(frames));
@@ -236,7 +250,7 @@ impl Weaver {
                 samples = samples.max(if self.namer.profile.metrics[usize::from(tap.metric)].period.is_some() { weight } else { 1 });
             }
         }
-        if samples > 0 && !std::mem::replace(&mut entry.is_counted, true) {
+        if samples > 0 && !entry.is_counted {
             self.summary.samples += samples;
             entry.stop.into_iter().for_each(|stop| *self.summary.truncated.entry(stop).or_default() += samples);
             if let Some(reason) = entry.unnamed.map(|reason| &self.namer.reasons[reason as usize]) {
@@ -251,6 +265,7 @@ impl Weaver {
         self.summary.duration = Duration::from_nanos(time.saturating_sub(self.start));
         if time >= self.next_sweep {
             self.next_sweep = time + SECOND / 4;
+            self.count_unnamed_yet(false);
             self.processes.retain(|pid, tracked| {
                 tracked.threads.retain(|_, thread| !thread.has_ended || time < thread.last_seen + LATENESS);
                 let has_ended = tracked.threads.get(pid).is_none_or(|first| first.has_ended);
@@ -273,6 +288,12 @@ impl Weaver {
 
     /// The profile up to `time`. After a window, the next one starts empty.
     pub fn cut(&mut self, time: u64, mark: Mark) -> (Profile, Summary) {
+        self.count_unnamed_yet(true);
+        for (token, (entry, stack)) in if mark == Mark::Window { std::mem::take(&mut self.held) } else { FxHashMap::default() } {
+            self.waiting_stacks.read(stack, &mut self.woven.frames);
+            let entry = self.complete(entry);
+            self.held.insert(token, (entry, self.waiting_stacks.intern(&self.woven.frames)));
+        }
         self.processes.values_mut().for_each(|tracked| tracked.report(&mut self.summary));
         self.summary.cross_check.add(std::mem::take(&mut self.namer.cross_check));
         self.summary.duration = Duration::from_nanos(time.saturating_sub(self.start));
@@ -292,11 +313,12 @@ impl Weaver {
 
     fn begin_window(&mut self, old: &Profile, time: u64) {
         self.start = time;
+        let old_stacks = std::mem::take(&mut self.waiting_stacks);
         let (new, mut frames) = (&mut self.namer.profile, Vec::new());
         for (entry, stack) in self.held.values_mut() {
-            old.stacks.read(*stack, &mut frames);
+            old_stacks.read(*stack, &mut frames);
             frames.iter_mut().for_each(|frame| *frame = new.frame(old.frames[*frame as usize].clone()));
-            (*stack, entry.owner, entry.is_counted) = (new.stacks.intern(&frames), new.owner(old.owners[entry.owner as usize].clone()), false);
+            (*stack, entry.owner, entry.is_counted) = (self.waiting_stacks.intern(&frames), new.owner(old.owners[entry.owner as usize].clone()), false);
         }
         for tracked in self.processes.values_mut() {
             tracked.names.forget_profile();

@@ -56,6 +56,7 @@ pub fn capture(process: Process, tid: Pid) -> Option<Sample> {
     let sample = Sample {
         pid: process.0,
         tid,
+        weight: 1,
         state: Some(if state_letter(process, tid)? == 'D' { State::Uninterruptible } else { State::Interruptible }),
         kernel_names: scheduler.chain(callers.iter().cloned()).collect(),
         registers: (pc != 0).then_some(registers),

@@ -62,7 +62,7 @@ impl Access {
 pub fn builder<'a>(event: &PerfEvent) -> Builder<'a> {
     let mut builder = Builder::new(Software::DUMMY);
     builder.exclude_user(event.exclude_user).exclude_kernel(event.exclude_kernel).exclude_hv(event.exclude_kernel);
-    builder.clockid(Clock::MONOTONIC);
+    builder.exclude_callchain_kernel(event.exclude_kernel).clockid(Clock::MONOTONIC);
     let attributes = builder.attrs_mut();
     (attributes.type_, attributes.config) = (event.kind, event.config[0]);
     (attributes.__bindgen_anon_3.config1, attributes.__bindgen_anon_4.config2) = (event.config[1], event.config[2]);

@@ -1,15 +1,15 @@
 //! Inlined functions and source lines, from DWARF.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
-use gimli::{EndianRcSlice, LittleEndian, SectionId};
+use gimli::{EndianArcSlice, LittleEndian, SectionId};
 
 use super::{Elf, Frame, Kind, demangle};
 use crate::unwind::Tier;
 
 const MAX_INLINED: usize = 256;
 
-pub struct Dwarf(addr2line::Context<EndianRcSlice<LittleEndian>>);
+pub struct Dwarf(addr2line::Context<EndianArcSlice<LittleEndian>>);
 
 impl Dwarf {
     pub fn read(file: &Elf) -> Option<Self> {
@@ -18,7 +18,7 @@ impl Dwarf {
             let unused = matches!(id, SectionId::DebugLoc | SectionId::DebugLocLists | SectionId::DebugTypes)
                 || id.name().starts_with(".debug_mac");
             let bytes = if unused { None } else { file.contents(id.name()) };
-            Ok::<_, ()>(EndianRcSlice::new(Rc::from(bytes.unwrap_or_default()), LittleEndian))
+            Ok::<_, ()>(EndianArcSlice::new(Arc::from(bytes.unwrap_or_default()), LittleEndian))
         };
         addr2line::Context::from_dwarf(gimli::Dwarf::load(section).ok()?).ok().map(Self)
     }

@@ -82,6 +82,10 @@ impl Elf {
         Some(this)
     }
 
+    pub fn try_clone(&self) -> Option<Self> {
+        Self::open(self.file()?.try_clone().ok()?)
+    }
+
     pub fn file(&self) -> Option<&File> {
         match &self.bytes {
             Bytes::File(file, _) => Some(file),

@@ -1,7 +1,8 @@
 //! The kernel's functions, from `/proc/kallsyms`.
 
 use std::io::{BufRead, BufReader};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::thread::JoinHandle;
 
 use super::{Frame, Kind, Library, demangle};
 
@@ -9,7 +10,6 @@ pub struct Kernel {
     /// Each symbol's address, and where its line starts in `names`. Symbols of data end the function before them.
     entries: Vec<(u64, Option<u32>)>,
     names: Vec<u8>,
-    library: Arc<Library>,
 }
 
 impl Kernel {
@@ -38,7 +38,7 @@ impl Kernel {
             line.clear();
         }
         entries.sort_unstable();
-        Self { entries, names, library: Arc::new(Library { path: "[kernel]".into(), build_id: String::new() }) }
+        Self { entries, names }
     }
 
     /// Without the right to see them, every address reads as 0.
@@ -58,16 +58,45 @@ impl Kernel {
         let (start, line) = *self.entries[..self.entries.partition_point(|(start, _)| *start <= address)].last()?;
         let line = self.line(line.filter(|_| address - start < Self::REACH)?)?;
         Some(match line.split_once('\t') {
-            None => self.named(line),
+            None => Self::named(line),
             Some((name, module)) => {
                 let library = Library { path: module.into(), build_id: String::new() };
-                Frame { library: Some(Arc::new(library)), ..self.named(name) }
+                Frame { library: Some(Arc::new(library)), ..Self::named(name) }
             }
         })
     }
 
-    pub fn named(&self, symbol: &str) -> Frame {
-        Frame { library: Some(self.library.clone()), ..Frame::new(demangle(symbol), Kind::Kernel) }
+    pub fn named(symbol: &str) -> Frame {
+        static LIBRARY: LazyLock<Arc<Library>> = LazyLock::new(|| Arc::new(Library { path: "[kernel]".into(), build_id: String::new() }));
+        Frame { library: Some(LIBRARY.clone()), ..Frame::new(demangle(symbol), Kind::Kernel) }
+    }
+}
+
+/// The symbols for a recording. The kernel takes a tenth of a second to list them, so another thread waits for that.
+pub struct KernelNames {
+    reader: Option<JoinHandle<Kernel>>,
+    kernel: Option<Kernel>,
+    /// What to add to an address to get the running kernel's.
+    slide: u64,
+}
+
+impl KernelNames {
+    pub fn start_reading() -> Self {
+        Self { reader: std::thread::Builder::new().name("kallsyms".into()).spawn(Kernel::running).ok(), kernel: None, slide: 0 }
+    }
+
+    pub fn known(kernel: Kernel, slide: u64) -> Self {
+        Self { reader: None, kernel: Some(kernel), slide }
+    }
+
+    /// Whether [`Self::frame`] would be quick.
+    pub fn is_ready(&self) -> bool {
+        self.reader.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
+    pub fn frame(&mut self, address: u64) -> Option<Frame> {
+        let read = || self.reader.take().and_then(|reader| reader.join().ok()).unwrap_or_else(Kernel::running);
+        self.kernel.get_or_insert_with(read).frame(address.wrapping_add(self.slide))
     }
 }
 

@@ -16,7 +16,7 @@ use std::sync::Arc;
 pub use debug_file::SearchPaths;
 pub use demangle::{demangle, without_parameters};
 pub use elf::Elf;
-pub use kernel::Kernel;
+pub use kernel::{Kernel, KernelNames};
 pub use module::{Module, Modules};
 pub use space::{AddressSpace, Region, SpaceView};
 

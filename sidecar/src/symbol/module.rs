@@ -1,6 +1,7 @@
 //! A program or library, shared by all the processes that map it. Each part is read when it is first needed.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::thread::JoinHandle;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::rc::Rc;
@@ -33,6 +34,7 @@ pub struct Module {
     /// Best first, each with whether it is the debug file's.
     tables: OnceCell<Vec<(Table, bool)>>,
     dwarf: OnceCell<Option<Dwarf>>,
+    dwarf_reader: RefCell<Option<JoinHandle<Option<Dwarf>>>>,
 }
 
 impl Module {
@@ -48,6 +50,7 @@ impl Module {
             debug_frame: OnceCell::new(),
             tables: OnceCell::new(),
             dwarf: OnceCell::new(),
+            dwarf_reader: RefCell::new(None),
         }
     }
 
@@ -90,9 +93,26 @@ impl Module {
         })
     }
 
+    fn with_dwarf(&self) -> Option<&Elf> {
+        [Some(&self.file), self.debug()].into_iter().flatten().find(|file| file.section(".debug_info").is_some())
+    }
+
+    /// Whether [`Self::frames`] would be quick. If not, DWARF is being read on another thread, which can take seconds.
+    pub fn is_ready(&self) -> bool {
+        let mut reader = self.dwarf_reader.borrow_mut();
+        if self.dwarf.get().is_none() && reader.is_none() {
+            let spawn = |file: Elf| std::thread::Builder::new().name("dwarf".into()).spawn(move || Dwarf::read(&file)).ok();
+            *reader = self.with_dwarf().and_then(Elf::try_clone).and_then(spawn);
+        }
+        reader.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
     /// The function at an address, after those that are inlined there. Empty if it has no name.
     pub fn frames(&self, address: u64) -> Vec<Frame> {
-        let dwarf = self.dwarf.get_or_init(|| Dwarf::read(&self.file).or_else(|| Dwarf::read(self.debug()?)));
+        let dwarf = self.dwarf.get_or_init(|| match self.dwarf_reader.take() {
+            Some(reader) => reader.join().ok()?,
+            None => Dwarf::read(self.with_dwarf()?),
+        });
         let mut frames = dwarf.as_ref().map(|dwarf| dwarf.frames(address)).unwrap_or_default();
         let outer = frames.pop().unwrap_or_else(|| Frame::new("", Kind::Native));
         let name = self.function(address).unwrap_or_else(|| outer.name.clone());

@@ -152,6 +152,20 @@ fn names_and_all_find_the_jvms_of_a_namespace() {
 }
 
 #[test]
+fn the_capabilities_of_the_systemd_unit_are_enough() {
+    let _machine = shared();
+    if has_root() {
+        let (scratch, group) = (Scratch::default(), Group::new("unit"));
+        let unit = fs::read_to_string(stackweave_tests::tools::checkout().join("examples/deploy/stackweave@.service")).unwrap();
+        let granted = unit.lines().find_map(|line| line.strip_prefix("AmbientCapabilities=")).unwrap().replace("CAP_", "+").replace(' ', ",").to_lowercase();
+        let _jvm = scratch.ready(&group.running(&format!("exec {}", java(21, "Known kernel 600").join(" "))));
+        let user = words(&format!("setpriv --reuid=65534 --regid=65534 --clear-groups --inh-caps={granted} --ambient-caps={granted}"));
+        let record = words(&format!("record {OUTPUTS} -F 1000 -d 1 --cgroup {}", group.0.display()));
+        Recording::of(&[user, public_stackweave(), record].concat()).stacks.only("read_zero").assert_share(JAVA_TO_KERNEL, 90.0..);
+    }
+}
+
+#[test]
 fn a_cgroup_is_sampled_with_its_briefest_processes_and_no_others() {
     let _machine = shared();
     if has_root() {

@@ -14,7 +14,7 @@ fn assert_near(value: f64, expected: f64, tolerance: f64) {
 #[test]
 fn waits_have_their_true_lengths_and_add_up_to_the_duration() {
     let _machine = alone();
-    let jvms = JDKS.map(|jdk| (java(jdk, "Known blocked 600"), ["sleep60", "park30", "monitor10"], Some("parkForever")));
+    let jvms = JDKS.map(|jdk| (java(jdk, "Known blocked 600"), ["sleep60", "park30", "monitor10.*ObjectMonitor"], Some("parkForever")));
     let in_c = (words(&format!("{} blocked 600", workload("waits"))), ["main;sleep60", "main;poll30", "main;sleep10"], Some("wait_forever"));
     let in_node = (node(22, &format!("{} 600", workload("waits.js"))), ["sleep60 /", "sleep30 /", "sleep10 /"], None);
     let check = |(line, split, forever): (Vec<String>, [&str; 3], Option<&str>)| {
@@ -23,7 +23,7 @@ fn waits_have_their_true_lengths_and_add_up_to_the_duration() {
         scratch.run(&stackweave(&format!("record -p {} -d 5 -e offcpu -e wall -o %e.folded", target.pid())));
         for stacks in ["offcpu.folded", "wall.folded"].map(|file| Stacks(scratch.read(file))) {
             stacks.assert_split(split);
-            assert_near(stacks.weight(&split.join("|")), 5e6, 0.05);
+            assert_near(stacks.weight(&format!("{}|monitor10", split.join("|"))), 5e6, 0.05);
             stacks.only(split[0]).assert_share(r"schedule_\[k\]", 95.0..);
             forever.into_iter().for_each(|frame| assert_near(stacks.weight(frame), 5e6, 0.05));
         }
@@ -39,9 +39,8 @@ fn frequent_switches_are_sampled_and_filters_choose_among_waits() {
     if has_root() {
         let scratch = Scratch::default();
         let busy = scratch.ready(&words(&format!("taskset -c 0 {} switches 600", workload("waits"))));
-        // On one CPU, one of its two threads is always off.
-        let recording = Recording::attach(busy.pid(), "-e offcpu -d 2");
-        assert_near(recording.stacks.weight(";pass;"), 2e6, 0.1);
+        let recording = Recording::attach(busy.pid(), "-e wall -F 1000 -d 2");
+        assert_near(recording.stacks.weight(";pass(;|$)"), 2.0 * 2e6, 0.1);
         recording.assert_says("was frequent");
         drop(busy);
         let calm = scratch.ready(&words(&format!("{} blocked 600", workload("waits"))));

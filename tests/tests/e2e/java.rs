@@ -139,6 +139,13 @@ fn a_stalled_sidecar_loses_and_counts_samples_while_the_jvm_runs_on() {
 }
 
 #[test]
+fn a_walk_that_takes_longer_than_the_period_does_not_hold_the_thread() {
+    let _machine = shared();
+    let recording = Recording::launch("-F 20000", java(8, "-Xint Known deep 0.3"));
+    assert!(recording.run.number_after("rounds") >= 1.0 && recording.stacks.weight("descend") > 0.0);
+}
+
+#[test]
 fn what_a_jvm_starts_is_recorded_too() {
     let _machine = shared();
     let stacks = Recording::launch("-F 1000", java(21, &format!("Events child 0.7 {}", workload("known")))).stacks;

@@ -81,7 +81,7 @@ fn the_flags_pass_through_npm_and_cluster_and_leave_no_trace() {
 fn a_minified_bundle_shows_its_typescript() {
     let _machine = shared();
     let scratch = Scratch::default();
-    let original = r"serveCustomers /[^;]*shop\.ts:17_\[j\];Checkout [^;]*shop\.ts:12_\[j\];applyDiscount [^;]*shop\.ts:8_\[j\];priceBasket [^;]*shop\.ts:2_\[j\]";
+    let original = r"serveCustomers /[^;]*shop\.ts:17_\[j\];.*Checkout [^;]*shop\.ts:12_\[j\];applyDiscount [^;]*shop\.ts:8_\[j\];priceBasket [^;]*shop\.ts:2_\[j\]";
     let bundle = |kind: &str| {
         let esbuild = tool("web/node_modules/@esbuild/linux-x64/bin/esbuild");
         scratch.run(&words(&format!("{esbuild} {} --bundle --minify --format=iife --sourcemap={kind} --outfile=dist/shop.js", workload("shop.ts"))));

@@ -43,7 +43,7 @@ fn stubs_and_native_frames_between_java_frames_are_walked() {
 #[test]
 fn a_service_and_a_dynamic_language_are_whole_under_each_collector() {
     let _machine = alone();
-    for (jdk, collector) in [(8, "Parallel"), (17, "G1"), (25, "Z")] {
+    for (jdk, collector) in [(8, "Parallel"), (17, "G1"), (21, "Z")] {
         let flags = format!("-XX:+Use{collector}GC -Xmx200m -XX:ReservedCodeCacheSize=20m");
         let service = Scratch::default().ready(&java(jdk, &format!("{flags} Service")));
         for engine in ENGINES {

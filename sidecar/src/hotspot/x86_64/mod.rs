@@ -208,8 +208,13 @@ impl Walker {
     }
 
     fn settled(&mut self, walk: &mut Walk<'_>, mut cursor: Cursor) -> Result<Step, Stop> {
+        let r = self.settled2(walk, &mut cursor); // DEBUG
+        if r.as_ref().is_err_and(|s| *s == Stop::Unwalkable) && self.settled >= 3 && std::env::var_os("SW_DEBUG").is_some() { let pc = cursor.pc(); let site = self.code.site(cursor.address(), walk.around); let m = cursor.fp().and_then(|fp| walk.stack.slot(fp, -3).ok()); eprintln!("MID in={} int={} site={:?} age={}ms m={:?} bcp={:x?} fp-sp={:?}", self.code.contains(pc), self.code.places.interpreter.contains(&pc), site.map(|s| (s.blob.name.clone(), s.is_call_site, pc - s.blob.code.start, s.blob.code.end - pc, s.frames.iter().map(|f| self.code.methods.frame(*f).unwrap().name).collect::<Vec<_>>())), (crate::target::now() - walk.around.time) / 1000000, m.and_then(|m| self.code.methods.get(m, walk.around)).map(|m| (format!("{:x?}", m.bytecodes), self.code.methods.frame(RuntimeFrame{function: m.function, position: 0, tier: Tier::Inlined}).unwrap().name)), cursor.fp().map(|fp| walk.stack.slot(fp, self.layout.bytecode_slot)), cursor.fp().map(|f| f.wrapping_sub(cursor.sp()) as i64)); } // DEBUG
+        r } // DEBUG
+    fn settled2(&mut self, walk: &mut Walk<'_>, out: &mut Cursor) -> Result<Step, Stop> { let mut cursor = *out; // DEBUG
         let stack = walk.stack;
         while walk.frames.len() < MAX_FRAMES {
+            *out = cursor; // DEBUG
             let (pc, sp) = (cursor.pc(), cursor.sp());
             let fp = cursor.fp().filter(|fp| fp.wrapping_sub(sp) < MAX_FRAME).ok_or(Stop::Unwalkable);
             let caller = if pc == self.code.places.call_stub_return {

@@ -3,8 +3,10 @@
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use super::growth::Growth;
 use super::{Jitdump, Parser, PerfMap, Store};
 use crate::advice::Advice;
 use crate::target::{MILLISECOND, Mapping, Process, Root, SECOND, now};
@@ -37,7 +39,8 @@ impl Tail {
     }
 
     /// Returns false if the file was rewritten, and must be read anew.
-    fn read(&mut self, time: u64, store: &mut Store) -> bool {
+    /// New bytes count from their step's time, and past the last step from `time`.
+    fn read(&mut self, time: u64, steps: &[(u64, u64)], store: &mut Store) -> bool {
         let Ok(facts) = self.file.metadata() else { return true };
         let stamp = (facts.len(), facts.mtime(), facts.mtime_nsec());
         if stamp == self.stamp && self.position >= stamp.0 {
@@ -56,8 +59,10 @@ impl Tail {
         while self.position < stamp.0 && now() < deadline {
             let data = nix::unistd::lseek(&self.file, self.position as i64, nix::unistd::Whence::SeekData);
             self.position = data.map_or(self.position, |data| data as u64);
-            let Ok(length @ 1..) = self.file.read_at(&mut buffer, self.position) else { break };
-            self.parser.push(&buffer[..length], time, store);
+            let (end, since) = steps.iter().copied().find(|(end, _)| *end > self.position).unwrap_or((stamp.0, time));
+            let wanted = end.saturating_sub(self.position).min(buffer.len() as u64) as usize;
+            let Ok(length @ 1..) = self.file.read_at(&mut buffer[..wanted], self.position) else { break };
+            self.parser.push(&buffer[..length], since, store);
             self.position += length as u64;
         }
         self.last_bytes = self.bytes_before(self.position);
@@ -69,6 +74,7 @@ impl Tail {
 pub struct Feed {
     pub store: Store,
     map: Option<Tail>,
+    growth: Option<Arc<Growth>>,
     dumps: Vec<Tail>,
     next_look: u64,
     last_read: u64,
@@ -128,25 +134,25 @@ impl Feed {
         } else if facts.uid() != 0 && process.status().is_ok_and(|status| status.uid != facts.uid()) {
             Some(Advice::new(format!("{shown} belongs to another user than its process, and was not used"), "remove it"))
         } else {
+            self.growth = Growth::watch(&file);
             self.set_map(file);
             None
         };
     }
 
-    /// New lines count from the read before this one: they were written some time after it.
     pub fn read(&mut self) {
-        let time = std::mem::replace(&mut self.last_read, now());
+        let (time, steps) = (std::mem::replace(&mut self.last_read, now()), self.growth.as_ref().map(|growth| growth.steps()).unwrap_or_default());
         if let Some(mut map) = self.map.take() {
-            if !map.read(time, &mut self.store) {
+            if !map.read(steps.last().map_or(time, |_| self.last_read), &steps, &mut self.store) {
                 map = Tail::new(map.file, PerfMap::default());
-                map.read(time, &mut self.store);
+                map.read(time, &[], &mut self.store);
             }
             self.map = Some(map);
         }
         for dump in &mut self.dumps {
             // A jitdump's writer may map and extend it before it writes. It is never rewritten.
             dump.stamp = (0, 0, 0);
-            dump.read(time, &mut self.store);
+            dump.read(time, &[], &mut self.store);
         }
     }
 

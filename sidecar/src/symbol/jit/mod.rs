@@ -1,6 +1,7 @@
 //! The names that JIT compilers publish for their code, in perf maps and jitdump files.
 
 mod feed;
+mod growth;
 mod jitdump;
 mod perf_map;
 mod store;

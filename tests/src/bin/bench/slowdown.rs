@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use stackweave_tests::process::{Scratch, megabytes};
+use stackweave_tests::process::{Scratch, cpu_seconds, megabytes};
 use stackweave_tests::recording::{OUTPUTS, Stacks};
 use stackweave_tests::tools::{Line, java, stackweave, tool, words, workload};
 
@@ -108,9 +108,15 @@ pub fn off_cpu(rounds: usize) {
     let medians = compare("Switches", ["switches a second", "sidecar's % of a core", "total, % of the truth"], &variants, rounds, |line| {
         scratch.write("out.folded", "");
         let mut run = scratch.ready(line);
-        let own = crate::costs::watch(&mut run).0;
+        let (pid, mut worked) = (run.innermost(), 0.0f64);
+        while run.is_alive() && !run.stdout().contains("rounds") {
+            worked = worked.max(cpu_seconds(pid));
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
+        let own = cpu_seconds(run.pid());
+        run.wait();
         let own = if line[0] == "taskset" { 0.0 } else { own };
-        [2.0 * run.number_after("rounds") / seconds, 100.0 * own / seconds, Stacks(scratch.read("out.folded")).weight(";pass;") / seconds / 1e4]
+        [2.0 * run.number_after("rounds") / seconds, 100.0 * own / seconds, Stacks(scratch.read("out.folded")).weight(";pass;") / (2.0 * seconds - worked) / 1e4]
     });
     let (added, own) = (1e6 / medians[1][0] - 1e6 / medians[0][0], medians[1][1] * 1e5 / medians[1][0]);
     println!("\n{added:.2} µs are added to a switch: at 100,000 a second, {:.1}% of a core in the target and {own:.1}% in the sidecar", added * 10.0);

@@ -1,0 +1,44 @@
+//! What the signal handler remembers of each thread. Threads that share a slot only make it more careful.
+#![deny(clippy::indexing_slicing, clippy::panic)]
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+const SLOTS: usize = 1024;
+
+#[derive(Default)]
+pub struct Past {
+    root: AtomicUsize,
+    last_cost: AtomicU64,
+    rests_until: AtomicU64,
+}
+
+pub struct History(Box<[Past]>);
+
+impl History {
+    pub fn new() -> Self {
+        Self(std::iter::repeat_with(Past::default).take(SLOTS).collect())
+    }
+
+    pub fn of(&self, tid: u32) -> Option<&Past> {
+        self.0.get(tid as usize % SLOTS)
+    }
+}
+
+impl Past {
+    /// A walk that has gone astray ends early and gives no sign, but it does not end where the last one did.
+    pub fn has_usual_root(&self, root: usize) -> bool {
+        self.root.swap(root, Relaxed) == root
+    }
+
+    /// A walk of a deep stack can take longer than the period, and the thread would never get out of the handler.
+    /// So it runs for as long as it was held. One slow walk does not count, as the thread may have been preempted.
+    pub fn count_walk(&self, start: u64, end: u64) {
+        let cost = end.saturating_sub(start);
+        self.rests_until.store(end.saturating_add(self.last_cost.swap(cost, Relaxed).min(cost)), Relaxed);
+    }
+
+    pub fn is_resting(&self, now: u64) -> bool {
+        now < self.rests_until.load(Relaxed)
+    }
+}
