@@ -9,13 +9,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
-use stackweave_wire::memfd;
 use nix::sys::socket::{self, AddressFamily, Backlog, ControlMessageOwned, MsgFlags, SockFlag, SockType, sockopt};
 use nix::sys::time::TimeVal;
 use stackweave_jvmti::Jni;
 use stackweave_wire::beacon::Beacon;
 use stackweave_wire::control::{Hello, MAX_MESSAGE, Notice, Purpose, Request, decode, encode};
 use stackweave_wire::map_style::MapStyle;
+use stackweave_wire::memfd;
 
 use crate::agent::{Agent, Arrival};
 use crate::lock;

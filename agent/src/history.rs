@@ -5,10 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 const SLOTS: usize = 1024;
+/// A thread that has a new root for good is believed after about so many samples.
+const MAX_VOTES: u64 = 64;
 
 #[derive(Default)]
 pub struct Past {
     root: AtomicUsize,
+    votes: AtomicU64,
     last_cost: AtomicU64,
     rests_until: AtomicU64,
 }
@@ -26,9 +29,15 @@ impl History {
 }
 
 impl Past {
-    /// A walk that has gone astray ends early and gives no sign, but it does not end where the last one did.
+    /// A walk that has gone astray ends early and gives no sign, but it does not end where most do.
     pub fn has_usual_root(&self, root: usize) -> bool {
-        self.root.swap(root, Relaxed) == root
+        let votes = self.votes.load(Relaxed);
+        if votes == 0 {
+            self.root.store(root, Relaxed);
+        }
+        let is_usual = self.root.load(Relaxed) == root;
+        self.votes.store(if is_usual { (votes + 1).min(MAX_VOTES) } else { votes.saturating_sub(1) }, Relaxed);
+        is_usual && votes >= 2
     }
 
     /// A walk of a deep stack can take longer than the period, and the thread would never get out of the handler.

@@ -69,7 +69,8 @@ struct Sighting {
 /// Whether this is a function's bytecode. It has it directly, or among the first fields of its baseline code.
 fn runs(heap: Heap<'_>, shared: u64, bytecode: u64) -> bool {
     let has = |data: u64| data == bytecode || [8, 16].iter().any(|field| heap.field(data, *field) == Some(bytecode));
-    heap.kind(bytecode) == Some(heap.layout.bytecode_type) && heap.field(shared, heap.layout.unexported.function_data).is_some_and(has)
+    heap.kind(bytecode) == Some(heap.layout.bytecode_type)
+        && heap.field(shared, heap.layout.unexported.function_data).is_some_and(has)
 }
 
 fn text(heap: Heap<'_>, string: u64) -> Option<String> {
@@ -111,13 +112,16 @@ impl Reader {
         if self.recent.len() >= MAX_CACHED {
             self.recent.clear();
         }
-        if let Some((shared, function)) = Self::shared(heap, slots).and_then(|shared| Some((shared, self.function(heap, shared)?))) {
+        if let Some((shared, function)) =
+            Self::shared(heap, slots).and_then(|shared| Some((shared, self.function(heap, shared)?)))
+        {
             for key in slots.pc.into_iter().chain(has_bytecode.then_some(slots.bytecode)) {
                 self.recent.insert(key, Sighting { shared, function: function.clone(), time });
             }
             return Found::Function(function, has_bytecode);
         }
-        let by_bytecode = self.recent.get(&slots.bytecode).filter(|seen| has_bytecode && runs(heap, seen.shared, slots.bytecode));
+        let by_bytecode =
+            self.recent.get(&slots.bytecode).filter(|seen| has_bytecode && runs(heap, seen.shared, slots.bytecode));
         let seen = by_bytecode.or_else(|| self.seen_around(slots.pc?, time)).cloned();
         // The code of a function that has died since may be another's by now.
         match seen.and_then(|seen| self.function(heap, seen.shared).filter(|function| *function == seen.function)) {
@@ -130,7 +134,8 @@ impl Reader {
     /// A pc between two others of one function, close by, is that function's too.
     fn seen_around(&self, pc: u64, time: u64) -> Option<&Sighting> {
         let ((start, below), (end, above)) = (self.recent.range(..=pc).next_back()?, self.recent.range(pc..).next()?);
-        (below.shared == above.shared && end - start <= MAX_GAP && time < below.time.min(above.time) + MEMORY).then_some(below)
+        (below.shared == above.shared && end - start <= MAX_GAP && time < below.time.min(above.time) + MEMORY)
+            .then_some(below)
     }
 
     fn shared(heap: Heap<'_>, slots: Slots) -> Option<u64> {
@@ -140,9 +145,13 @@ impl Reader {
         if runs(heap, shared, slots.bytecode) {
             return Some(shared);
         }
-        let own = heap.field(slots.function, layout.context)?;
+        // An interpreted frame has its function's bytecode. Compiled code may have let it be flushed.
+        let own = slots.pc.and(heap.field(slots.function, layout.context))?;
         let contexts = std::iter::successors(Some(slots.context), |context| heap.field(*context, fixed::OUTER_CONTEXT));
-        contexts.take(MAX_NESTED_BLOCKS).any(|context| context == own || heap.moved(context) == Some(own)).then_some(shared)
+        contexts
+            .take(MAX_NESTED_BLOCKS)
+            .any(|context| context == own || heap.moved(context) == Some(own))
+            .then_some(shared)
     }
 
     fn function(&mut self, heap: Heap<'_>, shared: u64) -> Option<Rc<Function>> {
@@ -156,7 +165,11 @@ impl Reader {
         (heap.kind(scope)? == layout.scope_type && heap.kind(script)? == layout.script_type).then_some(())?;
         let ((name, position), script) = (name_and_position(heap, scope)?, self.script(heap, key)?);
         let line = script.line_starts.partition_point(|start| *start <= position) - 1;
-        let column = (position - script.line_starts[line] + 1).saturating_add_signed(if line == 0 { script.column_offset } else { 0 });
+        let column = (position - script.line_starts[line] + 1).saturating_add_signed(if line == 0 {
+            script.column_offset
+        } else {
+            0
+        });
         let line = (line as u32 + 1).saturating_add_signed(script.line_offset);
         let function = Rc::new(Function { name, file: script.name.clone(), line, column });
         if self.functions.len() >= MAX_CACHED {
@@ -173,7 +186,9 @@ impl Reader {
         let name = heap.field(script, heap.layout.script_name)?;
         let script = Rc::new(Script {
             name: if heap.is_string(name) { text(heap, name)? } else { String::new() },
-            line_starts: line_starts(&heap.string(source, heap.length(source).filter(|length| *length <= MAX_SOURCE)?)?),
+            line_starts: line_starts(
+                &heap.string(source, heap.length(source).filter(|length| *length <= MAX_SOURCE)?)?,
+            ),
             line_offset: integer(heap.field(script, fixed::SCRIPT_LINE_OFFSET)?)?,
             column_offset: integer(heap.field(script, fixed::SCRIPT_COLUMN_OFFSET)?)?,
         });

@@ -75,7 +75,8 @@ impl Heap<'_> {
                     continue;
                 }
                 representation @ (fixed::SLICED | fixed::THIN) => {
-                    let skip = if representation == fixed::THIN { 0 } else { usize::try_from(integer(second?)?).ok()? };
+                    let skip =
+                        if representation == fixed::THIN { 0 } else { usize::try_from(integer(second?)?).ok()? };
                     pieces.push((first?, start + skip, end + skip));
                     continue;
                 }
@@ -84,7 +85,11 @@ impl Heap<'_> {
             let width = if kind & fixed::ONE_BYTE != 0 { 1 } else { 2 };
             let mut bytes = vec![0; (end - start) * width];
             (self.read)(data.wrapping_add((start * width) as u64), &mut bytes)?;
-            text.extend(bytes.chunks_exact(width).map(|unit| u16::from(unit[0]) | unit.get(1).map_or(0, |high| u16::from(*high) << 8)));
+            text.extend(
+                bytes
+                    .chunks_exact(width)
+                    .map(|unit| u16::from(unit[0]) | unit.get(1).map_or(0, |high| u16::from(*high) << 8)),
+            );
         }
         None
     }

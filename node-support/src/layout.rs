@@ -81,7 +81,9 @@ impl Layout {
                 rest.is_some_and(|rest| rest.is_empty() || rest.starts_with("__"))
             };
             let found = names.split('|').find_map(|name| symbols.iter().find(|(symbol, _)| is(symbol, name)));
-            found.map(|(_, value)| i64::from(*value)).ok_or_else(|| format!("it lacks the symbol {SYMBOL_PREFIX}{names}"))
+            found
+                .map(|(_, value)| i64::from(*value))
+                .ok_or_else(|| format!("it lacks the symbol {SYMBOL_PREFIX}{names}"))
         };
         let get = |names| signed(names).map(|value| u64::from(value as u16));
         let kind = |names| signed(names).map(|value| value as u16);

@@ -26,7 +26,8 @@ impl Function {
     /// As the folded format spells it.
     pub fn label(&self) -> String {
         let name = if self.name.is_empty() { "<anonymous>" } else { &self.name };
-        let file = if self.file.is_empty() { "<eval>" } else { self.file.strip_prefix("file://").unwrap_or(&self.file) };
+        let file =
+            if self.file.is_empty() { "<eval>" } else { self.file.strip_prefix("file://").unwrap_or(&self.file) };
         format!("{name} {file}:{}", self.line)
     }
 }

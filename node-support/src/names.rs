@@ -47,7 +47,10 @@ fn function(text: &str) -> Option<Function> {
 /// `None` if V8 did not write it.
 pub fn parse(name: &str) -> Option<Name> {
     if let Some(source) = name.strip_prefix("RegExp.").and_then(|rest| rest.split_once(" src: '")) {
-        return Some(Name::Other(format!("RegExp:{}", source.1.rsplit_once("' flags: ").map_or(source.1, |(source, _)| source))));
+        return Some(Name::Other(format!(
+            "RegExp:{}",
+            source.1.rsplit_once("' flags: ").map_or(source.1, |(source, _)| source)
+        )));
     }
     match name.split_once(':')? {
         (_, rest) if rest.starts_with(':') => None,

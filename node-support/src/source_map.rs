@@ -51,7 +51,9 @@ fn load(path: &Path, open: Open<'_>) -> Result<Option<Generated>, String> {
     let Ok(bytes) = open(path) else { return Ok(None) };
     let text = String::from_utf8_lossy(&bytes);
     let last_lines = text.lines().rev().map(str::trim).filter(|line| !line.is_empty()).take(4);
-    let url = last_lines.filter_map(|line| line.rsplit_once(MARK)).find(|(front, _)| front.ends_with("# ") || front.ends_with("@ "));
+    let url = last_lines
+        .filter_map(|line| line.rsplit_once(MARK))
+        .find(|(front, _)| front.ends_with("# ") || front.ends_with("@ "));
     let url = url.and_then(|(_, url)| url.split([' ', '*']).next());
     let dir = path.parent().unwrap_or(path);
     let (decoded, dir) = match url.and_then(|url| url.strip_prefix("data:")) {
@@ -61,12 +63,16 @@ fn load(path: &Path, open: Open<'_>) -> Result<Option<Generated>, String> {
         }
         None => {
             let beside = || format!("{}.map", path.display()).into();
-            let place: PathBuf = url.map_or_else(beside, |url| dir.join(path_of(&format!("file://{}", url.trim_start_matches("file://")))));
+            let place: PathBuf = url
+                .map_or_else(beside, |url| dir.join(path_of(&format!("file://{}", url.trim_start_matches("file://")))));
             let map = match open(&place) {
                 Err(_) if url.is_none() => return Ok(None),
                 map => map.map_err(|error| format!("{}: {error}", place.display()))?,
             };
-            (sourcemap::decode_slice(map.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&map)), place.parent().unwrap_or(dir).to_owned())
+            (
+                sourcemap::decode_slice(map.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&map)),
+                place.parent().unwrap_or(dir).to_owned(),
+            )
         }
     };
     let mut map = match decoded.map_err(|error| error.to_string())? {
@@ -93,8 +99,14 @@ impl Generated {
         let start = *self.line_starts.get(function.line.checked_sub(1)? as usize)? + function.column.checked_sub(1)?;
         let before = self.text.get(..start as usize)?;
         let name = units(function.name.rsplit(['.', ' ']).next().filter(|name| !name.is_empty())?);
-        let is_letter = |at: usize| self.text.get(at).is_some_and(|unit| *unit > 127 || matches!(*unit as u8, b'$' | b'_' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z'));
-        let is_word = |at: &usize| before[*at..].starts_with(&name) && !is_letter(at.wrapping_sub(1)) && !is_letter(at + name.len());
+        let is_letter = |at: usize| {
+            self.text.get(at).is_some_and(|unit| {
+                *unit > 127 || matches!(*unit as u8, b'$' | b'_' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z')
+            })
+        };
+        let is_word = |at: &usize| {
+            before[*at..].starts_with(&name) && !is_letter(at.wrapping_sub(1)) && !is_letter(at + name.len())
+        };
         let back = |reach: usize| (before.len().saturating_sub(reach + name.len())..before.len()).rev().filter(is_word);
         // A constructor goes by the name of its class.
         let declares = |at: &usize| {
@@ -107,12 +119,24 @@ impl Generated {
 
     fn original(&self, function: &Function) -> Option<Function> {
         let line = function.line.checked_sub(1)?;
-        let token = self.map.lookup_token(line, function.column.checked_sub(1)?).filter(|token| token.get_dst_line() == line)?;
+        let token = self
+            .map
+            .lookup_token(line, function.column.checked_sub(1)?)
+            .filter(|token| token.get_dst_line() == line)?;
         let source = token.get_source()?;
         let is_url = source.contains("://") && !source.starts_with("file://");
-        let file = if is_url { source.into() } else { normalised(&self.dir.join(path_of(source))).to_string_lossy().into_owned() };
+        let file = if is_url {
+            source.into()
+        } else {
+            normalised(&self.dir.join(path_of(source))).to_string_lossy().into_owned()
+        };
         let name = self.name(function).unwrap_or(&function.name).to_owned();
-        Some(Function { name, file, line: token.get_src_line().saturating_add(1), column: token.get_src_col().saturating_add(1) })
+        Some(Function {
+            name,
+            file,
+            line: token.get_src_line().saturating_add(1),
+            column: token.get_src_col().saturating_add(1),
+        })
     }
 }
 
@@ -146,7 +170,8 @@ mod tests {
 
     #[test]
     fn a_minified_name_is_found_before_the_parameters() {
-        let map = "\u{feff}{\"version\":3,\"sources\":[\"../src/a.ts\"],\"names\":[\"price\"],\"mappings\":\"AAIA,SAASA\"}";
+        let map =
+            "\u{feff}{\"version\":3,\"sources\":[\"../src/a.ts\"],\"names\":[\"price\"],\"mappings\":\"AAIA,SAASA\"}";
         assert_eq!(original(map, &mut SourceMaps::default()).unwrap(), "price /app/src/a.ts:5");
     }
 

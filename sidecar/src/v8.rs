@@ -35,9 +35,16 @@ fn prepare(command: &mut Launch) -> Result<()> {
     let is_node = command.is_binary_named(&launch::PROGRAMS);
     // Where the flags cannot be delivered, or Node would refuse to read the preload, its memory gives the names.
     let restricts = |word: &str| word.contains("-permission");
-    let is_restricted = command.arguments.iter().chain(&std::env::var_os("NODE_OPTIONS")).any(|word| restricts(&word.to_string_lossy()));
-    let wanted = !is_restricted && !crate::hotspot::launch::is_java(command) && (is_node || which("node".as_ref()).is_some());
-    let Some(bundle) = wanted.then(|| Bundle::standard()?.subdirectory("node")).and_then(Result::ok) else { return Ok(()) };
+    let is_restricted = command
+        .arguments
+        .iter()
+        .chain(&std::env::var_os("NODE_OPTIONS"))
+        .any(|word| restricts(&word.to_string_lossy()));
+    let wanted =
+        !is_restricted && !crate::hotspot::launch::is_java(command) && (is_node || which("node".as_ref()).is_some());
+    let Some(bundle) = wanted.then(|| Bundle::standard()?.subdirectory("node")).and_then(Result::ok) else {
+        return Ok(());
+    };
     let preload = bundle.put(launch::PRELOAD_NAME, launch::PRELOAD.as_bytes())?.to_string_lossy().into_owned();
     if is_node {
         command.insert_flags(launch::flags(&preload));
@@ -56,16 +63,24 @@ fn detect(host: &Host<'_>) -> Option<Box<dyn Runtime>> {
         return None;
     }
     // A variable that is 0 takes no room in the file.
-    let value = |address| file.offsets_from(address).and_then(|offsets| file.array(offsets.start, 1)?.pop()).map_or(0, i32::from_le_bytes);
+    let value = |address| {
+        file.offsets_from(address).and_then(|offsets| file.array(offsets.start, 1)?.pop()).map_or(0, i32::from_le_bytes)
+    };
     let major = file.exported(MAJOR_VERSION_SYMBOL).pop().map(|(_, address)| value(address));
-    let layout = Layout::new(major, &symbols.into_iter().map(|(name, address)| (name, value(address))).collect::<Vec<_>>());
+    let layout =
+        Layout::new(major, &symbols.into_iter().map(|(name, address)| (name, value(address))).collect::<Vec<_>>());
     let mut findings = Findings::default();
     if let Err(reason) = &layout {
         let has = |flag: &str| {
             let environment = host.process.read("environ").unwrap_or_default();
-            host.process.arguments().into_iter().chain([environment]).any(|words| words.replace('_', "-").contains(flag))
+            host.process
+                .arguments()
+                .into_iter()
+                .chain([environment])
+                .any(|words| words.replace('_', "-").contains(flag))
         };
-        let missing: Vec<&str> = ["--perf-basic-prof", "--interpreted-frames-native-stack"].into_iter().filter(|flag| !has(flag)).collect();
+        let missing: Vec<&str> =
+            ["--perf-basic-prof", "--interpreted-frames-native-stack"].into_iter().filter(|flag| !has(flag)).collect();
         findings.notes.extend((!missing.is_empty()).then(|| {
             let cause = format!("JavaScript names cannot be read from the memory of {name}: {reason}");
             Advice::new(cause, format!("restart it with {}", missing.join(" ")))
@@ -126,7 +141,8 @@ impl V8 {
     fn read_frame(&mut self, walk: &Walk<'_>, fp: u64) -> Option<RuntimeFrame> {
         let (around, address) = (walk.around, walk.cursor.address().inside());
         let is_generated = around.code.is_generated(address);
-        let mapped = is_generated.then(|| around.code.jit_name(address)).flatten().filter(|name| !name.starts_with("Builtin:"));
+        let mapped =
+            is_generated.then(|| around.code.jit_name(address)).flatten().filter(|name| !name.starts_with("Builtin:"));
         if mapped.is_some() && !self.preferences.cross_check {
             return None;
         }
@@ -146,7 +162,9 @@ impl V8 {
             return None;
         }
         let (function, tier) = match found {
-            Found::Function(function, true) => (function, if is_generated { Tier::Baseline } else { Tier::Interpreted }),
+            Found::Function(function, true) => {
+                (function, if is_generated { Tier::Baseline } else { Tier::Interpreted })
+            }
             Found::Function(function, false) if is_generated => (function, Tier::Optimised),
             Found::Lost => return Some(RuntimeFrame { function: LOST, position: 0, tier: Tier::Optimised }),
             // A builtin that builds or tears down a function's frame.
@@ -195,7 +213,8 @@ impl Runtime for V8 {
 
     fn findings(&mut self) -> Findings {
         if let [(file, reason), others @ ..] = &std::mem::take(&mut self.source_maps.failures)[..] {
-            let more = if others.is_empty() { String::new() } else { format!(", nor those of {} other files", others.len()) };
+            let more =
+                if others.is_empty() { String::new() } else { format!(", nor those of {} other files", others.len()) };
             let cause = format!("cannot use the source map of {file} ({reason}){more}, so generated names are shown");
             self.findings.notes.push(Advice::new(cause, "deploy the map beside the file, or pass --no-source-maps"));
         }

@@ -34,8 +34,12 @@ fn names(mut parser: impl Parser, bytes: &[u8]) {
 fn agent_ring(bytes: &[u8]) {
     let mut file = tempfile::tempfile().expect("a temporary file");
     let (header, data) = bytes.split_at(bytes.len().min(136));
-    file.write_all(&[header, &vec![0; ring::HEADER - header.len()], data].concat()).and_then(|()| file.set_len(3 * 4096)).expect("room");
-    let mut reader = ring::Reader::new(ring::Ring::new(memmap2::MmapRaw::map_raw(&file).expect("a mapping")).expect("a power of two"));
+    file.write_all(&[header, &vec![0; ring::HEADER - header.len()], data].concat())
+        .and_then(|()| file.set_len(3 * 4096))
+        .expect("room");
+    let mut reader = ring::Reader::new(
+        ring::Ring::new(memmap2::MmapRaw::map_raw(&file).expect("a mapping")).expect("a power of two"),
+    );
     let mut payload = bytes.to_vec();
     for _ in 0..1000 {
         record::Record::parse(&payload).map(|record| record.frames().count());
@@ -60,13 +64,25 @@ impl Memory for Everywhere<'_> {
 /// The bytes serve as the code and as the stack.
 fn walk(module: Option<Rc<Module>>, bytes: &[u8]) {
     let mut space = AddressSpace::default();
-    space.insert(Region::new(Mapping { range: 0..u64::MAX, offset: 0, executable: true, device: (0, 0), inode: 0, path: "".into() }, module));
+    space.insert(Region::new(
+        Mapping { range: 0..u64::MAX, offset: 0, executable: true, device: (0, 0), inode: 0, path: "".into() },
+        module,
+    ));
     let (memory, jit) = (Everywhere(bytes), Store::default());
     let code = SpaceView { space: &space, memory: &memory, jit: &jit, time: 0 };
-    let (around, mut untabled) = (Surroundings { code: &code, memory: &memory, time: 0, thread: 0 }, Untabled::default());
+    let (around, mut untabled) =
+        (Surroundings { code: &code, memory: &memory, time: 0, thread: 0 }, Untabled::default());
     for pc in (0..bytes.len().min(1024) as u64).step_by(67) {
-        let cursor = Cursor::interrupted(Registers::all(std::array::from_fn(|register| if register == 16 { pc } else { 8 })));
-        Walk { cursor, stack: Stack { base: 8, bytes: &bytes[..bytes.len().min(256)] }, around: &around, untabled: &mut untabled, frames: &mut Vec::new() }.run(None, &[pc, 1, 2]);
+        let cursor =
+            Cursor::interrupted(Registers::all(std::array::from_fn(|register| if register == 16 { pc } else { 8 })));
+        Walk {
+            cursor,
+            stack: Stack { base: 8, bytes: &bytes[..bytes.len().min(256)] },
+            around: &around,
+            untabled: &mut untabled,
+            frames: &mut Vec::new(),
+        }
+        .run(None, &[pc, 1, 2]);
     }
 }
 
@@ -94,7 +110,8 @@ mod tests {
     #[test]
     fn every_target_takes_every_fixture_whole_and_damaged() {
         let mut random = fastrand::Rng::with_seed(1);
-        let fixtures: Vec<_> = std::fs::read_dir(crate::tools::checkout().join("tests/fixtures")).unwrap().flatten().collect();
+        let fixtures: Vec<_> =
+            std::fs::read_dir(crate::tools::checkout().join("tests/fixtures")).unwrap().flatten().collect();
         assert!(fixtures.len() >= 6);
         for mut bytes in fixtures.iter().map(|entry| std::fs::read(entry.path()).unwrap()) {
             for _ in 0..20 {

@@ -16,8 +16,12 @@ impl Drop for Stop<'_> {
 
 /// Sends requests to a service that has printed its port, for as long as `work` takes.
 pub fn under_load<T>(service: &Running, work: impl FnOnce() -> T) -> T {
-    let mut stream = TcpStream::connect(("127.0.0.1", service.number_after("ready") as u16)).expect("the service listens");
-    let requests = ["/", "/", "/?q=1", "/fail"].map(|path| format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n")).concat().repeat(4);
+    let mut stream =
+        TcpStream::connect(("127.0.0.1", service.number_after("ready") as u16)).expect("the service listens");
+    let requests = ["/", "/", "/?q=1", "/fail"]
+        .map(|path| format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n"))
+        .concat()
+        .repeat(4);
     let done = AtomicBool::new(false);
     let send = || {
         let mut buffer = vec![0; 1 << 16];

@@ -56,7 +56,11 @@ impl Scratch {
     }
 
     pub fn names(&self) -> Vec<String> {
-        let mut names: Vec<_> = fs::read_dir(self.dir()).expect("a directory").flatten().map(|entry| entry.file_name().display().to_string()).collect();
+        let mut names: Vec<_> = fs::read_dir(self.dir())
+            .expect("a directory")
+            .flatten()
+            .map(|entry| entry.file_name().display().to_string())
+            .collect();
         names.sort();
         names
     }
@@ -65,13 +69,27 @@ impl Scratch {
         let logs = Self::default();
         let log = |name| File::create(logs.path(name)).expect("a writable directory");
         let mut command = Command::new(&line[0]);
-        command.args(&line[1..]).current_dir(self.dir()).stdin(Stdio::null()).stdout(log("out")).stderr(log("err")).process_group(0);
+        command
+            .args(&line[1..])
+            .current_dir(self.dir())
+            .stdin(Stdio::null())
+            .stdout(log("out"))
+            .stderr(log("err"))
+            .process_group(0);
         // A shell ignores these in what it runs in the background, and they would stay ignored below us.
         // SAFETY: the closure only calls `signal`, which is safe after a fork.
         unsafe {
-            command.pre_exec(|| [Signal::SIGINT, Signal::SIGQUIT].into_iter().try_for_each(|own| Ok(signal(own, SigHandler::SigDfl).map(drop)?)));
+            command.pre_exec(|| {
+                [Signal::SIGINT, Signal::SIGQUIT]
+                    .into_iter()
+                    .try_for_each(|own| Ok(signal(own, SigHandler::SigDfl).map(drop)?))
+            });
         }
-        Running { child: command.spawn().unwrap_or_else(|error| panic!("{line:?}: {error}")), logs, line: line.join(" ") }
+        Running {
+            child: command.spawn().unwrap_or_else(|error| panic!("{line:?}: {error}")),
+            logs,
+            line: line.join(" "),
+        }
     }
 
     /// Starts a workload, and waits until it says that it is ready.
@@ -94,7 +112,10 @@ impl Scratch {
     #[track_caller]
     pub fn refuses(&self, line: &[String], cause: &str) {
         let mut running = self.start(line);
-        assert!(matches!(running.wait().code(), Some(1 | 2)) && running.stderr().contains(cause), "expected `{cause}`: {running}");
+        assert!(
+            matches!(running.wait().code(), Some(1 | 2)) && running.stderr().contains(cause),
+            "expected `{cause}`: {running}"
+        );
     }
 }
 
@@ -178,7 +199,9 @@ impl Drop for Running {
             let _ = self.child.wait();
         }
         for Process(pid) in family {
-            [format!("/tmp/perf-{pid}.map"), format!("/tmp/.java_pid{pid}")].iter().for_each(|file| _ = fs::remove_file(file));
+            [format!("/tmp/perf-{pid}.map"), format!("/tmp/.java_pid{pid}")]
+                .iter()
+                .for_each(|file| _ = fs::remove_file(file));
         }
     }
 }
@@ -191,7 +214,10 @@ pub fn cpu_seconds(pid: i32) -> f64 {
 /// A line of `/proc/PID/status` in MB, such as `VmHWM`.
 pub fn megabytes(pid: i32, field: &str) -> Option<f64> {
     let status = Process(pid).read("status").ok()?;
-    Some(status.lines().find_map(|line| line.strip_prefix(field))?.split_whitespace().nth(1)?.parse::<f64>().ok()? / 1024.0)
+    Some(
+        status.lines().find_map(|line| line.strip_prefix(field))?.split_whitespace().nth(1)?.parse::<f64>().ok()?
+            / 1024.0,
+    )
 }
 
 /// Seconds since a process started, or 0 once it is gone.

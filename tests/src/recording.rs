@@ -23,6 +23,14 @@ impl Stacks {
         Self(self.0.lines().filter(matches).flat_map(|line| [line, "\n"]).collect())
     }
 
+    /// The frames with this text in them, each as often as its stack's weight.
+    pub fn frames(&self, text: &str) -> f64 {
+        self.0
+            .lines()
+            .filter_map(|line| Some(line.matches(text).count() as f64 * line.rsplit_once(' ')?.1.parse::<f64>().ok()?))
+            .sum()
+    }
+
     /// In percent.
     pub fn share(&self, pattern: &str) -> f64 {
         100.0 * self.weight(pattern) / self.weight("")
@@ -30,14 +38,24 @@ impl Stacks {
 
     fn heaviest(&self) -> String {
         let mut lines: Vec<&str> = self.0.lines().collect();
-        lines.sort_by_key(|line| std::cmp::Reverse(line.rsplit(' ').next().and_then(|weight| weight.parse::<u64>().ok())));
-        lines.iter().take(6).map(|line| format!("\n…{}", line.get(line.len().saturating_sub(500)..).unwrap_or(line))).collect()
+        lines.sort_by_key(|line| {
+            std::cmp::Reverse(line.rsplit(' ').next().and_then(|weight| weight.parse::<u64>().ok()))
+        });
+        lines
+            .iter()
+            .take(6)
+            .map(|line| format!("\n…{}", line.get(line.len().saturating_sub(500)..).unwrap_or(line)))
+            .collect()
     }
 
     #[track_caller]
     pub fn assert_share(&self, pattern: &str, expected: impl std::ops::RangeBounds<f64> + std::fmt::Debug) {
         let (share, all) = (self.share(pattern), self.weight(""));
-        assert!(expected.contains(&share), "`{pattern}` has {share:.2}% of {all}, not {expected:?}:{}", self.heaviest());
+        assert!(
+            expected.contains(&share),
+            "`{pattern}` has {share:.2}% of {all}, not {expected:?}:{}",
+            self.heaviest()
+        );
     }
 
     /// 60, 30 and 10 percent, each within 3 points.
@@ -45,7 +63,10 @@ impl Stacks {
     pub fn assert_split(&self, patterns: [&str; 3]) {
         let three = self.only(&patterns.join("|"));
         assert!(three.weight("") > 0.0, "none of {patterns:?}:{}", self.heaviest());
-        patterns.into_iter().zip([60.0, 30.0, 10.0]).for_each(|(pattern, share)| three.assert_share(pattern, share - 3.0..=share + 3.0));
+        patterns
+            .into_iter()
+            .zip([60.0, 30.0, 10.0])
+            .for_each(|(pattern, share)| three.assert_share(pattern, share - 3.0..=share + 3.0));
     }
 }
 
@@ -65,7 +86,11 @@ impl Recording {
 
     #[track_caller]
     pub fn from(scratch: &Scratch, run: Running) -> Self {
-        Self { stacks: Stacks(scratch.read("out.folded")), summary: serde_json::from_str(&scratch.read("summary.json")).expect("JSON"), run }
+        Self {
+            stacks: Stacks(scratch.read("out.folded")),
+            summary: serde_json::from_str(&scratch.read("summary.json")).expect("JSON"),
+            run,
+        }
     }
 
     #[track_caller]
@@ -87,7 +112,9 @@ impl Recording {
     #[track_caller]
     pub fn of_work_by(program: Line, target: &Running, flags: &str, seconds: f64) -> Self {
         let scratch = Scratch::default();
-        let mut run = scratch.start(&[program, crate::tools::words(&format!("record {OUTPUTS} -p {} {flags}", target.innermost()))].concat());
+        let mut run = scratch.start(
+            &[program, crate::tools::words(&format!("record {OUTPUTS} -p {} {flags}", target.innermost()))].concat(),
+        );
         run.wait_to_say("recording");
         target.wait_for_work(seconds);
         run.signal(nix::sys::signal::Signal::SIGINT);

@@ -9,7 +9,9 @@ use crate::tools::{java, stackweave};
 pub const COLLECTORS: [&str; 4] = ["G1", "Parallel", "Z", "Shenandoah"];
 
 fn flags(collector: &str) -> String {
-    format!("-XX:+UnlockExperimentalVMOptions -XX:+Use{collector}GC -Xmx256m -Xss400k -XX:ReservedCodeCacheSize=6m -XX:-PrintWarnings")
+    format!(
+        "-XX:+UnlockExperimentalVMOptions -XX:+Use{collector}GC -Xmx256m -Xss400k -XX:ReservedCodeCacheSize=6m -XX:-PrintWarnings"
+    )
 }
 
 pub fn has_collector(jdk: u32, collector: &str) -> bool {
@@ -22,7 +24,8 @@ pub fn round(jdk: u32, collector: &str, seconds: f64) -> u64 {
     let mut jvm = scratch.ready(&java(jdk, &format!("{} Hostile {}", flags(collector), seconds + 6.0)));
     let pid = jvm.pid();
     let record = |scratch: &Scratch, flags: &str| {
-        let mut sidecar = scratch.start(&stackweave(&format!("record {OUTPUTS} -p {pid} -F 5000 --lines --threads {flags}")));
+        let mut sidecar =
+            scratch.start(&stackweave(&format!("record {OUTPUTS} -p {pid} -F 5000 --lines --threads {flags}")));
         sidecar.wait_to_say("recording");
         sidecar
     };

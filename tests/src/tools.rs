@@ -41,7 +41,11 @@ pub fn stackweave(arguments: &str) -> Line {
 /// `arguments` are flags, a class and its arguments.
 pub fn java(version: u32, arguments: &str) -> Line {
     let (java, classes, jars) = (tool(&format!("jdk{version}/bin/java")), workload(""), tool("jars"));
-    let jars = if arguments.contains("Service") || arguments.contains("groovy") { format!(":{jars}/*") } else { String::new() };
+    let jars = if arguments.contains("Service") || arguments.contains("groovy") {
+        format!(":{jars}/*")
+    } else {
+        String::new()
+    };
     words(&format!("{java} -XX:-UsePerfData -cp {classes}{jars} -Dknown.lib={classes}libknown.so {arguments}"))
 }
 
@@ -59,7 +63,11 @@ pub fn can_run(condition: bool, need: &str) -> bool {
     assert!(condition || std::env::var_os("STACKWEAVE_NO_SKIPS").is_none(), "this test needs {need}");
     if !condition {
         // The test harness would swallow `eprintln!`.
-        let _ = writeln!(std::io::stderr(), "skipped {}: it needs {need}", std::thread::current().name().unwrap_or_default());
+        let _ = writeln!(
+            std::io::stderr(),
+            "skipped {}: it needs {need}",
+            std::thread::current().name().unwrap_or_default()
+        );
     }
     condition
 }

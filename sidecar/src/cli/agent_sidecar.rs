@@ -65,7 +65,9 @@ impl Wishes {
             "jstackdepth" => options.max_depth = Some(period(text()?)?.min(u16::MAX.into()) as u16),
             "live" => options.live = true,
             "alluser" => options.user_only = true,
-            "java" => options.engine = clap::ValueEnum::from_str(text()?, true).map_err(|_| "expected auto, asgct or vm")?,
+            "java" => {
+                options.engine = clap::ValueEnum::from_str(text()?, true).map_err(|_| "expected auto, asgct or vm")?
+            }
             "file" => self.files.push(text()?.into()),
             "collapsed" | "folded" => self.format = Some(Format::Folded),
             "flamegraph" => self.format = self.format.or(Some(Format::Html)),
@@ -105,18 +107,30 @@ fn prepare(arguments: &Arguments) -> Result<(Options, Plan, Delivery)> {
     let mut wishes = Wishes::default();
     for option in arguments.options.split(',').map(str::trim).filter(|option| !option.is_empty()) {
         let (key, value) = option.split_once('=').map_or((option, None), |(key, value)| (key, Some(value)));
-        if !wishes.apply(key, value).map_err(|reason| anyhow!(reason)).with_context(|| format!("bad agent option `{key}`"))? {
+        if !wishes
+            .apply(key, value)
+            .map_err(|reason| anyhow!(reason))
+            .with_context(|| format!("bad agent option `{key}`"))?
+        {
             Advice::fact(format!("the agent option `{key}` is unknown, and is ignored")).print("stackweave: warning");
         }
     }
-    if wishes.files.is_empty() && wishes.pushing.push.is_none() && wishes.format.is_some_and(|format| format != Format::Html) {
+    if wishes.files.is_empty()
+        && wishes.pushing.push.is_none()
+        && wishes.format.is_some_and(|format| format != Format::Html)
+    {
         wishes.files.push("-".into());
     }
     let outputs = wishes.files.iter().map(|file| wishes.output(file)).collect::<Result<_>>()?;
-    let mut options = Options { target: Target::Processes(vec![arguments.pid.to_string()]), is_for_agent: true, ..wishes.options };
+    let mut options =
+        Options { target: Target::Processes(vec![arguments.pid.to_string()]), is_for_agent: true, ..wishes.options };
     let plan = Plan::new(&options)?;
     let (keep, push) = (wishes.keep.filter(|_| options.window.is_some()), fleet::Push::new(&wishes.pushing)?);
-    let delivery = Delivery::new(Destinations { outputs, style: wishes.style, summary: wishes.summary, keep, push }, &mut options, &plan)?;
+    let delivery = Delivery::new(
+        Destinations { outputs, style: wishes.style, summary: wishes.summary, keep, push },
+        &mut options,
+        &plan,
+    )?;
     Ok((options, plan, delivery))
 }
 
@@ -131,10 +145,16 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     delivery.be_quiet();
     delivery.warns_early = true;
     for note in &mut plan.notes {
-        note.cure = "load the agent with no options, and run `stackweave record -p PID` as root; or pass the option alluser".into();
+        note.cure =
+            "load the agent with no options, and run `stackweave record -p PID` as root; or pass the option alluser"
+                .into();
     }
     if let Some(room) = cgroup::memory_room(Process::current()).filter(|room| *room < 2 * MEMORY_NEEDED) {
-        let cause = format!("the sidecar shares the JVM's memory limit, of which {} MB are left, and may need {} MB", room >> 20, MEMORY_NEEDED >> 20);
+        let cause = format!(
+            "the sidecar shares the JVM's memory limit, of which {} MB are left, and may need {} MB",
+            room >> 20,
+            MEMORY_NEEDED >> 20
+        );
         plan.notes.push(Advice::new(cause, "raise the limit, or run `stackweave record -p PID` from the host"));
     }
     // If memory runs out, the kernel is to end us and not the JVM.

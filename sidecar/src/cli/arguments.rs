@@ -15,20 +15,34 @@ use crate::runtime::Preferences;
 use crate::symbol::SearchPaths;
 
 fn number_and_unit(text: &str) -> Option<(f64, String)> {
-    let (number, unit) = text.trim().split_at(text.trim().find(|c: char| c.is_ascii_alphabetic() || c == 'µ').unwrap_or(text.trim().len()));
+    let (number, unit) = text
+        .trim()
+        .split_at(text.trim().find(|c: char| c.is_ascii_alphabetic() || c == 'µ').unwrap_or(text.trim().len()));
     Some((number.trim().parse().ok().filter(|number: &f64| *number > 0.0)?, unit.to_ascii_lowercase()))
 }
 
 fn seconds_in(unit: &str) -> Option<f64> {
-    [("ns", 1e-9), ("us", 1e-6), ("µs", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0), ("d", 86400.0)]
-        .into_iter()
-        .find_map(|(name, seconds)| (name == unit).then_some(seconds))
+    [
+        ("ns", 1e-9),
+        ("us", 1e-6),
+        ("µs", 1e-6),
+        ("ms", 1e-3),
+        ("s", 1.0),
+        ("m", 60.0),
+        ("min", 60.0),
+        ("h", 3600.0),
+        ("d", 86400.0),
+    ]
+    .into_iter()
+    .find_map(|(name, seconds)| (name == unit).then_some(seconds))
 }
 
 /// A bare number is seconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
-    let seconds = number_and_unit(text).and_then(|(number, unit)| Some(number * if unit.is_empty() { 1.0 } else { seconds_in(&unit)? }));
-    let duration = seconds.filter(|seconds| *seconds < 1e9).map(Duration::from_secs_f64).filter(|duration| !duration.is_zero());
+    let seconds = number_and_unit(text)
+        .and_then(|(number, unit)| Some(number * if unit.is_empty() { 1.0 } else { seconds_in(&unit)? }));
+    let duration =
+        seconds.filter(|seconds| *seconds < 1e9).map(Duration::from_secs_f64).filter(|duration| !duration.is_zero());
     duration.ok_or("expected a time above 0, such as 30, 1.5s, 250ms, 10m or 2h".into())
 }
 
@@ -46,7 +60,11 @@ pub fn period(text: &str) -> Result<u64, String> {
 }
 
 pub fn percent(text: &str) -> Result<f64, String> {
-    text.trim_end_matches('%').parse().ok().filter(|percent| (0.0..=100.0).contains(percent)).ok_or("expected a percentage from 0 to 100".into())
+    text.trim_end_matches('%')
+        .parse()
+        .ok()
+        .filter(|percent| (0.0..=100.0).contains(percent))
+        .ok_or("expected a percentage from 0 to 100".into())
 }
 
 #[derive(clap::Args)]
@@ -110,7 +128,8 @@ pub struct Showing {
 impl Showing {
     pub fn style(&self) -> Style {
         let Self { threads, tiers, lines, reverse, .. } = *self;
-        let view = View { threads, tiers, lines, reverse, include: self.include.clone(), exclude: self.exclude.clone() };
+        let view =
+            View { threads, tiers, lines, reverse, include: self.include.clone(), exclude: self.exclude.clone() };
         Style { view, title: self.title.clone(), min_width: self.min_width }
     }
 }
@@ -145,7 +164,10 @@ impl Naming {
 
 fn thread_state(text: &str) -> Result<String, String> {
     let state = text.trim().to_ascii_lowercase().replace('-', "_");
-    jstack::STATES.contains(&state.as_str()).then_some(state).ok_or_else(|| format!("expected one of {}", jstack::STATES.join(", ")))
+    jstack::STATES
+        .contains(&state.as_str())
+        .then_some(state)
+        .ok_or_else(|| format!("expected one of {}", jstack::STATES.join(", ")))
 }
 
 #[derive(clap::Args)]
@@ -167,12 +189,17 @@ pub struct Reading {
 impl Reading {
     /// Merges the files. Folded text is spelt already, so its tiers are kept through `style`.
     pub fn read(&self, paths: &[impl AsRef<Path>], style: &mut Style) -> Result<Profile> {
-        let settings = input::Settings { total: self.total, states: self.state.clone(), detail: Detail { timeline: true, ..self.naming.detail(true)? } };
+        let settings = input::Settings {
+            total: self.total,
+            states: self.state.clone(),
+            detail: Detail { timeline: true, ..self.naming.detail(true)? },
+        };
         let mut all: Option<Profile> = None;
         for path in paths {
             let Input { profile, is_folded, warnings } = input::read(path.as_ref(), &settings)?;
             warnings.iter().for_each(|warning| warning.print("warning"));
-            style.view.tiers |= is_folded && profile.frames.iter().any(|frame| frame.tier != crate::profile::Tier::Optimised);
+            style.view.tiers |=
+                is_folded && profile.frames.iter().any(|frame| frame.tier != crate::profile::Tier::Optimised);
             match &mut all {
                 Some(all) => all.merge(&profile).map_err(anyhow::Error::msg)?,
                 None => all = Some(profile),

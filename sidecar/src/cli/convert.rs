@@ -28,14 +28,24 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let mut style = arguments.showing.style();
     let profile = arguments.reading.read(&arguments.inputs, &mut style)?;
     let chosen = arguments.reading.metric(&profile)?;
-    let occasion = Occasion { start: profile.start.unwrap_or_else(SystemTime::now), pid: profile.owners.first().map_or(0, |owner| owner.pid), number: 0 };
+    let occasion = Occasion {
+        start: profile.start.unwrap_or_else(SystemTime::now),
+        pid: profile.owners.first().map_or(0, |owner| owner.pid),
+        number: 0,
+    };
     for output in outputs {
-        for (path, metric) in output.files(occasion, &profile.metrics).into_iter().filter(|(_, metric)| metric.zip(chosen).is_none_or(|(own, chosen)| own == chosen)) {
-            if let (None, [first, others @ ..], false) = (metric.or(chosen), &profile.metrics[..], output.format.holds_several_events())
+        for (path, metric) in output
+            .files(occasion, &profile.metrics)
+            .into_iter()
+            .filter(|(_, metric)| metric.zip(chosen).is_none_or(|(own, chosen)| own == chosen))
+        {
+            if let (None, [first, others @ ..], false) =
+                (metric.or(chosen), &profile.metrics[..], output.format.holds_several_events())
                 && !others.is_empty()
             {
                 let others: Vec<&str> = others.iter().map(|metric| metric.name.as_str()).collect();
-                let cause = format!("{} gets only the event {}, and not {}", path.display(), first.name, others.join(", "));
+                let cause =
+                    format!("{} gets only the event {}, and not {}", path.display(), first.name, others.join(", "));
                 Advice::new(cause, "choose one with -e, or put %e in the name for one file each").print("note");
             }
             output::write(&path, |out| output.format.write(&profile, metric.or(chosen), &style, out))?;

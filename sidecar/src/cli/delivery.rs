@@ -53,15 +53,25 @@ impl Writer {
         };
         // A recording cannot be made again, so it is saved wherever it can be.
         let name = format!("stackweave-{}-{}", std::process::id(), path.file_name().unwrap_or_default().display());
-        let spare = [std::env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()].into_iter().map(|dir| dir.join(&name)).find(|spare| write(spare).is_ok());
-        Err(Advice::new(format!("{error:#}"), spare.map_or("make room, and record again".into(), |spare| format!("the profile is in {} instead", spare.display()))).into())
+        let spare = [std::env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()]
+            .into_iter()
+            .map(|dir| dir.join(&name))
+            .find(|spare| write(spare).is_ok());
+        Err(Advice::new(
+            format!("{error:#}"),
+            spare.map_or("make room, and record again".into(), |spare| {
+                format!("the profile is in {} instead", spare.display())
+            }),
+        )
+        .into())
     }
 
     fn write(&mut self, profile: &Profile, summary: Summary, mark: Mark) -> Result<()> {
         // `%t` has whole seconds, and no window may overwrite the one before.
         let start = profile.start.unwrap_or_else(SystemTime::now);
         let seconds = |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
-        let start = if seconds(start) > seconds(self.last_start) { start } else { self.last_start + Duration::from_secs(1) };
+        let start =
+            if seconds(start) > seconds(self.last_start) { start } else { self.last_start + Duration::from_secs(1) };
         let (occasion, mut whole) = (Occasion { start, pid: self.pid, number: self.number }, self.total.clone());
         if mark == Mark::Window {
             say(summary.headline());
@@ -82,7 +92,8 @@ impl Writer {
                 outcomes.push(self.write_file(&path, output.format, profile, metric));
             }
         }
-        outcomes.extend(self.to.summary.iter().map(|path| output::write(path, |out| writeln!(out, "{:#}", whole.json()))));
+        outcomes
+            .extend(self.to.summary.iter().map(|path| output::write(path, |out| writeln!(out, "{:#}", whole.json()))));
         if mark != Mark::Snapshot {
             outcomes.extend(self.to.push.iter().map(|push| push.add(profile, &self.to.style)));
             (self.number, self.last_start, self.total) = (self.number + 1, start, whole);
@@ -116,14 +127,18 @@ impl Delivery {
         for output in &to.outputs {
             let name = output.template();
             if plan.metrics.len() > 1 && !output.format.holds_several_events() && !output.has("%e") {
-                refuse!("`{name}` can hold only one event", "put %e in its name for one file each, or write .pb.gz or .html");
+                refuse!(
+                    "`{name}` can hold only one event",
+                    "put %e in its name for one file each, or write .pb.gz or .html"
+                );
             }
             if options.window.is_some() && !output.has("%t") && !output.has("%n") && !output.is_stream() {
                 refuse!("each window would overwrite `{name}`", "put %t or %n in its name");
             }
         }
         to.summary.iter().try_for_each(|path| output::check(path))?;
-        let (view, any) = (&to.style.view, |wants: fn(Format) -> bool| to.outputs.iter().any(|output| wants(output.format)));
+        let (view, any) =
+            (&to.style.view, |wants: fn(Format) -> bool| to.outputs.iter().any(|output| wants(output.format)));
         options.tiers = view.tiers;
         options.detail.preferences.lines = view.lines || to.push.is_some() || any(|format| format == Format::Pprof);
         options.detail.threads = view.threads || to.push.is_some() || any(Format::shows_threads);
@@ -131,7 +146,14 @@ impl Delivery {
         let events = plan.metrics.iter().map(|metric| metric.name.as_str()).collect::<Vec<_>>().join(", ");
         let length = options.duration.map_or("until Ctrl-C".into(), |duration| format!("for {duration:?}"));
         Ok(Self {
-            writer: Some(Writer { to, pid: 0, is_continuous: options.window.is_some(), number: 0, last_start: SystemTime::UNIX_EPOCH, total: Summary::default() }),
+            writer: Some(Writer {
+                to,
+                pid: 0,
+                is_continuous: options.window.is_some(),
+                number: 0,
+                last_start: SystemTime::UNIX_EPOCH,
+                total: Summary::default(),
+            }),
             thread: None,
             greeting: (!matches!(options.target, Target::Command(_))).then(|| format!("recording {events} {length}")),
             progress: None,
@@ -155,7 +177,8 @@ impl Sink for Delivery {
         let (Some(mut writer), (sender, parcels)) = (self.writer.take(), sync_channel::<Parcel>(2)) else { return };
         writer.pid = pid;
         writer.to.push.iter_mut().for_each(Push::start);
-        let write_all = move || parcels.into_iter().try_for_each(|(profile, summary, mark)| writer.write(&profile, summary, mark));
+        let write_all =
+            move || parcels.into_iter().try_for_each(|(profile, summary, mark)| writer.write(&profile, summary, mark));
         self.thread = Some((sender, std::thread::spawn(write_all)));
     }
 

@@ -32,24 +32,33 @@ pub struct Arguments {
 }
 
 fn compare(arguments: &Arguments, style: &mut Style) -> Result<Comparison> {
-    let (before, after) = (arguments.reading.read(&[&arguments.before], style)?, arguments.reading.read(&[&arguments.after], style)?);
+    let (before, after) =
+        (arguments.reading.read(&[&arguments.before], style)?, arguments.reading.read(&[&arguments.after], style)?);
     let second = arguments.reading.metric(&after)?.unwrap_or(0);
     let wanted = &after.metrics[usize::from(second)];
     let first = before.metrics.iter().position(|metric| metric.name == wanted.name).unwrap_or(0);
     let (old, new) = (before.metrics[first].noun(), wanted.noun());
     if old != new && before.metrics[first] != Metric::unnamed() && *wanted != Metric::unnamed() {
-        refuse!("the first profile counts {old}, and the second {new}", "compare two recordings of one event, or choose it with -e");
+        refuse!(
+            "the first profile counts {old}, and the second {new}",
+            "compare two recordings of one event, or choose it with -e"
+        );
     }
     // Addresses, the counters of lambdas, and the ids of threads.
-    let passing = Regex::new(r"(\$\$Lambda)(?:\$\d+)?(?:[/.+](?:0x[0-9a-fA-F]+|\d+))?|[/.+]?0x[0-9a-fA-F]{4,}| tid=\d+")?;
-    let steady = |name: &str| Some(passing.replace_all(name, "$1").into_owned()).filter(|name| !name.is_empty()).unwrap_or("[unknown]".into());
+    let passing =
+        Regex::new(r"(\$\$Lambda)(?:\$\d+)?(?:[/.+](?:0x[0-9a-fA-F]+|\d+))?|[/.+]?0x[0-9a-fA-F]{4,}| tid=\d+")?;
+    let steady = |name: &str| {
+        Some(passing.replace_all(name, "$1").into_owned()).filter(|name| !name.is_empty()).unwrap_or("[unknown]".into())
+    };
     let forward = View { reverse: false, ..style.view.clone() };
     Ok(Comparison::new([(&before, first as u16), (&after, second)], &forward, !arguments.no_normalize, steady))
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
     let outputs = arguments.output.iter().map(|template| Output::new(template, None)).collect::<Result<Vec<_>>>()?;
-    if let Some(name) = outputs.iter().find(|output| matches!(output.format, Format::Pprof | Format::Firefox)).map(Output::template) {
+    if let Some(name) =
+        outputs.iter().find(|output| matches!(output.format, Format::Pprof | Format::Firefox)).map(Output::template)
+    {
         refuse!("a difference cannot be written to `{name}`", "write .html, .svg, .txt or .folded");
     }
     let mut style = arguments.showing.style();
@@ -57,7 +66,9 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     style.view = View { tiers: style.view.tiers, reverse: style.view.reverse, ..View::default() };
     style.title.get_or_insert_with(|| format!("{} against {}", arguments.after.display(), arguments.before.display()));
     for output in &outputs {
-        let (path, _) = output.files(Occasion { start: SystemTime::now(), pid: 0, number: 0 }, &comparison.profile.metrics).remove(0);
+        let (path, _) = output
+            .files(Occasion { start: SystemTime::now(), pid: 0, number: 0 }, &comparison.profile.metrics)
+            .remove(0);
         output::write(&path, |out| match output.format {
             Format::Html => html::write(&comparison.profile, None, Some(comparison.scale), &style, out),
             Format::Svg => svg::write_comparison(&comparison, &style, out),
@@ -65,5 +76,9 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
             _ => crate::format::folded::write_comparison(&comparison, &style.view, out),
         })?;
     }
-    if outputs.iter().any(Output::is_stream) { Ok(0) } else { super::print(|out| report::write_changes(&comparison, &style, arguments.limit, out)) }
+    if outputs.iter().any(Output::is_stream) {
+        Ok(0)
+    } else {
+        super::print(|out| report::write_changes(&comparison, &style, arguments.limit, out))
+    }
 }

@@ -8,8 +8,8 @@ use crate::bundle::Bundle;
 use crate::hotspot::{Jvm, attach};
 use crate::record;
 use crate::sample::event::PerfEvent;
-use crate::sample::perf::{self, Access};
 use crate::sample::link;
+use crate::sample::perf::{self, Access};
 use crate::symbol::Kernel;
 use crate::target::{self, Process, ProcessMemory, find, kernel_setting};
 use crate::text::printable;
@@ -26,24 +26,68 @@ pub struct Arguments {
 /// What was looked at, and how it stands.
 type Check = (&'static str, Result<String, Advice>);
 
-fn holds(condition: bool, good: impl Into<String>, cause: impl Into<String>, cure: impl Into<String>) -> Result<String, Advice> {
+fn holds(
+    condition: bool,
+    good: impl Into<String>,
+    cause: impl Into<String>,
+    cure: impl Into<String>,
+) -> Result<String, Advice> {
     if condition { Ok(good.into()) } else { Err(Advice::new(cause, cure)) }
 }
 
 fn of_host(access: Access) -> Vec<Check> {
     let is_root = nix::unistd::geteuid().is_root();
     let level = kernel_setting("perf_event_paranoid").unwrap_or(2);
-    let cycles = PerfEvent::parse("cycles:u", &[]).map_err(|error| Advice::of(&error)).and_then(|event| perf::check(&event, true));
+    let cycles = PerfEvent::parse("cycles:u", &[])
+        .map_err(|error| Advice::of(&error))
+        .and_then(|event| perf::check(&event, true));
     let locked = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(soft, _)| soft);
     let is_privileged = access == Access::Kernel && (is_root || level <= 0);
     vec![
         ("perf events", access.advice().map_or(Ok("the user's and the kernel's frames".into()), Err)),
-        ("kernel names", holds(!Kernel::running().is_hidden(), "/proc/kallsyms", "/proc/kallsyms hides its addresses", "run as root, or `sysctl kernel.kptr_restrict=0 kernel.perf_event_paranoid=1`")),
-        ("-a and --cgroup", holds(is_privileged, "allowed", format!("they need a privilege: kernel.perf_event_paranoid is {level}"), "run as root, or `sysctl kernel.perf_event_paranoid=0`")),
+        (
+            "kernel names",
+            holds(
+                !Kernel::running().is_hidden(),
+                "/proc/kallsyms",
+                "/proc/kallsyms hides its addresses",
+                "run as root, or `sysctl kernel.kptr_restrict=0 kernel.perf_event_paranoid=1`",
+            ),
+        ),
+        (
+            "-a and --cgroup",
+            holds(
+                is_privileged,
+                "allowed",
+                format!("they need a privilege: kernel.perf_event_paranoid is {level}"),
+                "run as root, or `sysctl kernel.perf_event_paranoid=0`",
+            ),
+        ),
         ("hardware events", cycles.map(|()| "there is a PMU".into())),
-        ("tracepoints", holds(PerfEvent::tracepoints().is_some(), "tracefs can be read", "tracefs cannot be read", "run as root (with CAP_SYS_ADMIN, or `mount -t tracefs none /sys/kernel/tracing`)")),
-        ("locked memory", holds(is_root || locked >= LOCKED_MEMORY, "enough for the rings", format!("the limit is {} KB, so rings are small", locked >> 10), "`ulimit -l 65536`, or run as root")),
-        ("agent", Bundle::standard().map(|bundle| format!("it can be unpacked into {}", bundle.path().display())).map_err(|error| Advice::of(&error))),
+        (
+            "tracepoints",
+            holds(
+                PerfEvent::tracepoints().is_some(),
+                "tracefs can be read",
+                "tracefs cannot be read",
+                "run as root (with CAP_SYS_ADMIN, or `mount -t tracefs none /sys/kernel/tracing`)",
+            ),
+        ),
+        (
+            "locked memory",
+            holds(
+                is_root || locked >= LOCKED_MEMORY,
+                "enough for the rings",
+                format!("the limit is {} KB, so rings are small", locked >> 10),
+                "`ulimit -l 65536`, or run as root",
+            ),
+        ),
+        (
+            "agent",
+            Bundle::standard()
+                .map(|bundle| format!("it can be unpacked into {}", bundle.path().display()))
+                .map_err(|error| Advice::of(&error)),
+        ),
     ]
 }
 
@@ -51,39 +95,92 @@ fn of_jvm(process: Process) -> Vec<Check> {
     let jvm = Jvm::open(process);
     let walker = match jvm.as_ref().map(|jvm| (jvm.version(), jvm.is_walkable())) {
         Some((Some(version), Ok(()))) => Ok(format!("JDK {version}, whose layout is known")),
-        Some((_, Err(missing))) => Err(Advice::new(format!("the JVM's layout is unknown: it has no {missing}"), "use `--java asgct`")),
+        Some((_, Err(missing))) => {
+            Err(Advice::new(format!("the JVM's layout is unknown: it has no {missing}"), "use `--java asgct`"))
+        }
         _ => Err(Advice::new("the JVM's tables cannot be read", "run as root, or use `--java asgct`")),
     };
     let agent = match link::beacon(process).map(|beacon| beacon.version) {
         Some(stackweave_wire::VERSION) => Ok("the agent is loaded".into()),
-        Some(version) => Err(Advice::new(format!("it has an agent of wire version {version}"), "use the stackweave that came with that agent, or `--java vm`")),
-        None => attach::check(process, true).map(|_| "the JVM can be attached to".into()).map_err(|error| Advice::of(&error)),
+        Some(version) => Err(Advice::new(
+            format!("it has an agent of wire version {version}"),
+            "use the stackweave that came with that agent, or `--java vm`",
+        )),
+        None => attach::check(process, true)
+            .map(|_| "the JVM can be attached to".into())
+            .map_err(|error| Advice::of(&error)),
     };
-    let is_precise = jvm.as_ref().is_none_or(|jvm| jvm.flags(["DebugNonSafepoints"]) != [Some(false)]) || link::beacon(process).is_some();
+    let is_precise = jvm.as_ref().is_none_or(|jvm| jvm.flags(["DebugNonSafepoints"]) != [Some(false)])
+        || link::beacon(process).is_some();
     let cure = "start the JVM with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints";
-    let precision = holds(is_precise, "described at every pc", "described only at safepoints, so time can show in a neighbouring method", cure);
+    let precision = holds(
+        is_precise,
+        "described at every pc",
+        "described only at safepoints, so time can show in a neighbouring method",
+        cure,
+    );
     let version = jvm.and_then(|jvm| jvm.version());
-    let allocations = holds(version.is_none_or(|version| version >= 11), "the JVM can sample its heap", "it needs JDK 11 or later", "use -e page-faults");
+    let allocations = holds(
+        version.is_none_or(|version| version >= 11),
+        "the JVM can sample its heap",
+        "it needs JDK 11 or later",
+        "use -e page-faults",
+    );
     vec![("--java vm", walker), ("--java asgct", agent), ("inlined methods", precision), ("-e alloc", allocations)]
 }
 
 fn of_target(process: Process, access: Access) -> Vec<Check> {
     let status = process.status().unwrap_or_default();
-    let place = if process.foreign_namespace("mnt").is_some() { format!(", in a container as pid {}", status.inner_tid) } else { String::new() };
+    let place = if process.foreign_namespace("mnt").is_some() {
+        format!(", in a container as pid {}", status.inner_tid)
+    } else {
+        String::new()
+    };
     let (threads, limit) = (process.threads().len() as u64, target::raise_descriptor_limit());
     let needed = threads * perf::online_cpus().len() as u64 + 400;
     let event = PerfEvent { exclude_kernel: access != Access::Kernel, ..PerfEvent::clock() };
-    let opened = perf::builder(&event).observe_pid(process.0).build().map(|_| "it can be sampled".into()).map_err(|error| perf::explain(&event, &error));
+    let opened = perf::builder(&event)
+        .observe_pid(process.0)
+        .build()
+        .map(|_| "it can be sampled".into())
+        .map_err(|error| perf::explain(&event, &error));
     let mut checks = vec![
-        ("target", Ok(format!("{} ({}), uid {}, {threads} threads{place}", process.0, process.name().unwrap_or_default(), status.uid))),
+        (
+            "target",
+            Ok(format!(
+                "{} ({}), uid {}, {threads} threads{place}",
+                process.0,
+                process.name().unwrap_or_default(),
+                status.uid
+            )),
+        ),
         ("its events", opened),
-        ("its memory", holds(ProcessMemory::open(process).is_ok(), "it can be read", "it cannot be read, so generated code lacks names", "run as root with CAP_SYS_PTRACE, or `sysctl kernel.yama.ptrace_scope=0`")),
-        ("descriptors", holds(limit >= needed, format!("{limit} are allowed"), format!("{limit} are allowed, and up to {needed} are needed"), format!("as root, `ulimit -n {needed}`"))),
+        (
+            "its memory",
+            holds(
+                ProcessMemory::open(process).is_ok(),
+                "it can be read",
+                "it cannot be read, so generated code lacks names",
+                "run as root with CAP_SYS_PTRACE, or `sysctl kernel.yama.ptrace_scope=0`",
+            ),
+        ),
+        (
+            "descriptors",
+            holds(
+                limit >= needed,
+                format!("{limit} are allowed"),
+                format!("{limit} are allowed, and up to {needed} are needed"),
+                format!("as root, `ulimit -n {needed}`"),
+            ),
+        ),
     ];
     if Jvm::is_in(process) {
         checks.extend(of_jvm(process));
     } else if let Some((engine, notes)) = record::runtime_of(process) {
-        checks.push(("its runtime", notes.into_iter().next().map_or(Ok(format!("{engine}, whose frames can be named")), Err)));
+        checks.push((
+            "its runtime",
+            notes.into_iter().next().map_or(Ok(format!("{engine}, whose frames can be named")), Err),
+        ));
     }
     checks
 }
@@ -95,7 +192,9 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     super::print(|out| {
         checks.iter().try_for_each(|(subject, verdict)| match verdict {
             Ok(detail) => writeln!(out, "ok       {subject}: {}", printable(detail)),
-            Err(advice) => writeln!(out, "{}", advice.render(&format!("missing  {subject}")).replace("\n  ", "\n         ")),
+            Err(advice) => {
+                writeln!(out, "{}", advice.render(&format!("missing  {subject}")).replace("\n  ", "\n         "))
+            }
         })
     })?;
     target.transpose().map(|_| 0)

@@ -44,15 +44,21 @@ fn state(letter: char) -> &'static str {
 
 fn write(profile: &Profile, glances: &[Glance], view: &View, listed: usize, out: &mut dyn Write) -> io::Result<()> {
     let labeller = Labeller::new(profile, view);
-    let of_thread: IndexMap<i32, &Key> = profile.weights.keys().map(|key| (profile.owners[key.owner as usize].tid, key)).collect();
+    let of_thread: IndexMap<i32, &Key> =
+        profile.weights.keys().map(|key| (profile.owners[key.owner as usize].tid, key)).collect();
     let mut groups = IndexMap::<Vec<u32>, Vec<(&Glance, &str)>>::new();
     for glance in glances {
         let (key, mut frames) = (of_thread.get(&glance.tid), Vec::new());
         key.into_iter().for_each(|key| _ = labeller.frames(key, &mut frames));
         let name = key.map_or(&glance.name, |key| &profile.owners[key.owner as usize].thread);
-        groups.entry(frames.iter().rev().map(|frame| labeller.of_frame[*frame as usize]).collect()).or_default().push((glance, name));
+        groups
+            .entry(frames.iter().rev().map(|frame| labeller.of_frame[*frame as usize]).collect())
+            .or_default()
+            .push((glance, name));
     }
-    let busyness = |threads: &[(&Glance, &str)]| (threads.iter().map(|(glance, _)| (glance.cpu * 1000.0) as u64).sum::<u64>(), threads.len());
+    let busyness = |threads: &[(&Glance, &str)]| {
+        (threads.iter().map(|(glance, _)| (glance.cpu * 1000.0) as u64).sum::<u64>(), threads.len())
+    };
     groups.sort_by_cached_key(|_, threads| std::cmp::Reverse(busyness(threads)));
     writeln!(out, "{} threads, {} stacks", glances.len(), groups.len())?;
     for (stack, threads) in &mut groups {
@@ -62,7 +68,14 @@ fn write(profile: &Profile, glances: &[Glance], view: &View, listed: usize, out:
             writeln!(out, "{} threads:", threads.len())?;
         }
         for (glance, name) in threads.iter().take(listed) {
-            writeln!(out, "\"{}\" tid={} {} cpu={:.0}%", printable(name), glance.tid, state(glance.state), glance.cpu * 100.0)?;
+            writeln!(
+                out,
+                "\"{}\" tid={} {} cpu={:.0}%",
+                printable(name),
+                glance.tid,
+                state(glance.state),
+                glance.cpu * 100.0
+            )?;
         }
         if threads.len() > listed {
             writeln!(out, "and {} more", threads.len() - listed)?;
@@ -76,7 +89,8 @@ fn write(profile: &Profile, glances: &[Glance], view: &View, listed: usize, out:
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
-    let (profile, summary, glances) = record::glance(find::process(&arguments.pid)?, arguments.naming.detail(arguments.lines)?)?;
+    let (profile, summary, glances) =
+        record::glance(find::process(&arguments.pid)?, arguments.naming.detail(arguments.lines)?)?;
     summary.notes.iter().for_each(|note| note.print("note"));
     let view = View { lines: arguments.lines, tiers: arguments.tiers, ..View::default() };
     super::print(|out| write(&profile, &glances, &view, if arguments.threads { usize::MAX } else { MAX_LISTED }, out))

@@ -36,7 +36,9 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
         return Err(Advice::new(cause, format!("`stackweave jcmd {} help` lists its commands", arguments.pid)).into());
     }
     super::print(|out| match std::io::stdout().is_terminal() {
-        true => BufReader::new(reply).split(b'\n').try_for_each(|line| writeln!(out, "{}", printable(&String::from_utf8_lossy(&line?).replace('\t', "        ")))),
+        true => BufReader::new(reply).split(b'\n').try_for_each(|line| {
+            writeln!(out, "{}", printable(&String::from_utf8_lossy(&line?).replace('\t', "        ")))
+        }),
         false => std::io::copy(&mut &reply, out).map(drop),
     })
 }

@@ -18,7 +18,8 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
         let event = PerfEvent { exclude_kernel: access != Access::Kernel, ..event.clone() };
         !(event.exclude_kernel && event.happens_in_kernel()) && perf::check(&event, false).is_ok()
     };
-    let (hardware, software): (Vec<_>, Vec<_>) = PerfEvent::all().into_iter().filter(works).partition(PerfEvent::needs_pmu);
+    let (hardware, software): (Vec<_>, Vec<_>) =
+        PerfEvent::all().into_iter().filter(works).partition(PerfEvent::needs_pmu);
     let names = |events: Vec<PerfEvent>| events.into_iter().map(|event| event.name).collect::<Vec<_>>();
     let groups = [
         ("Events of stackweave", OWN_EVENTS.iter().map(|(name, what)| format!("{name:<8} {what}")).collect(), ""),

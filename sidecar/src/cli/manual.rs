@@ -18,9 +18,14 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
     let (mut command, mut script) = (super::Cli::command(), Vec::new());
-    arguments.completions.into_iter().for_each(|shell| clap_complete::generate(shell, &mut command, "stackweave", &mut script));
+    arguments
+        .completions
+        .into_iter()
+        .for_each(|shell| clap_complete::generate(shell, &mut command, "stackweave", &mut script));
     if let Some(dir) = &arguments.man {
-        std::fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(command, dir)).with_context(|| format!("cannot write to {}", dir.display()))?;
+        std::fs::create_dir_all(dir)
+            .and_then(|()| clap_mangen::generate_to(command, dir))
+            .with_context(|| format!("cannot write to {}", dir.display()))?;
     }
     super::print(|out| out.write_all(&script))
 }

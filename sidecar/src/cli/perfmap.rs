@@ -7,9 +7,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use stackweave_wire::memfd;
 use stackweave_wire::control::Purpose;
 use stackweave_wire::map_style::MapStyle;
+use stackweave_wire::memfd;
 
 use crate::advice::{Advice, refuse};
 use crate::hotspot::Jvm;
@@ -52,8 +52,12 @@ fn write_map(process: Process, style: MapStyle) -> Result<()> {
     let identity = |facts: std::fs::Metadata| (facts.dev(), facts.ino());
     let is_shared = their_tmp.metadata().map(identity).ok() == std::fs::metadata("/tmp").map(identity).ok();
     // A map that the agent keeps current is better than a snapshot. In a shared /tmp, an inner pid is another's.
-    if !is_shared && !link.keeps_map && let Err(error) = as_user(&status, || place(&map, &Root::path_of(&their_tmp), &inner)) {
-        Advice::fact(format!("cannot write {} inside the container: {}", inner.display(), error.kind())).print("warning");
+    if !is_shared
+        && !link.keeps_map
+        && let Err(error) = as_user(&status, || place(&map, &Root::path_of(&their_tmp), &inner))
+    {
+        Advice::fact(format!("cannot write {} inside the container: {}", inner.display(), error.kind()))
+            .print("warning");
     }
     if !(is_shared && outer == inner && link.keeps_map) {
         place(&map, Path::new("/tmp"), &outer).with_context(|| format!("cannot write {}", outer.display()))?;
@@ -71,6 +75,9 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     if jvms.is_empty() {
         refuse!("no JVM is running that can be seen", "run as root to see those of other users");
     }
-    let failures = jvms.into_iter().filter_map(|jvm| write_map(jvm, style).err()).inspect(|error| Advice::of(error).print("error"));
+    let failures = jvms
+        .into_iter()
+        .filter_map(|jvm| write_map(jvm, style).err())
+        .inspect(|error| Advice::of(error).print("error"));
     Ok((failures.count() > 0).into())
 }

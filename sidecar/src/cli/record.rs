@@ -22,11 +22,17 @@ fn wait_state(text: &str) -> Result<State, String> {
 }
 
 fn stack_size(text: &str) -> Result<u32, String> {
-    period(text).ok().filter(|size| (64..=1 << 16).contains(size)).map(|size| size as u32).ok_or("expected 64 to 64k bytes: a perf record holds no more".into())
+    period(text)
+        .ok()
+        .filter(|size| (64..=1 << 16).contains(size))
+        .map(|size| size as u32)
+        .ok_or("expected 64 to 64k bytes: a perf record holds no more".into())
 }
 
 fn window(text: &str) -> Result<Duration, String> {
-    Some(duration(text)?).filter(|window| *window >= Duration::from_millis(100)).ok_or("a window lasts at least 100ms".into())
+    Some(duration(text)?)
+        .filter(|window| *window >= Duration::from_millis(100))
+        .ok_or("a window lasts at least 100ms".into())
 }
 
 /// The flags that `top` has too.
@@ -98,7 +104,10 @@ impl Sampling {
             stack_size: self.stack_size,
             max_depth: self.max_depth,
             tracepoint_filter: self.filter,
-            waits: Filter { states: self.state, shortest: self.min_block.map_or(0, |shortest| shortest.as_nanos() as u64) },
+            waits: Filter {
+                states: self.state,
+                shortest: self.min_block.map_or(0, |shortest| shortest.as_nanos() as u64),
+            },
             live: self.live,
             duration: self.duration,
             ..Options::default()
@@ -145,11 +154,22 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<u8> {
     let style = arguments.showing.style();
-    let mut options = Options { target: arguments.targets.target(), window: arguments.every, detail: arguments.naming.detail(false)?, ..arguments.sampling.options() };
+    let mut options = Options {
+        target: arguments.targets.target(),
+        window: arguments.every,
+        detail: arguments.naming.detail(false)?,
+        ..arguments.sampling.options()
+    };
     options.detail.preferences.cross_check = arguments.cross_check;
     let plan = Plan::new(&options)?;
     let outputs = arguments.output.iter().map(|template| Output::new(template, None)).collect::<Result<_>>()?;
-    let destinations = Destinations { outputs, style, summary: arguments.summary, keep: arguments.keep, push: fleet::Push::new(&arguments.pushing)? };
+    let destinations = Destinations {
+        outputs,
+        style,
+        summary: arguments.summary,
+        keep: arguments.keep,
+        push: fleet::Push::new(&arguments.pushing)?,
+    };
     let mut delivery = Delivery::new(destinations, &mut options, &plan)?;
     record::run(&options, &plan, &mut delivery)
 }

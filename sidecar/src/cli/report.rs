@@ -46,12 +46,19 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let mut style = arguments.showing.style();
     let profile = arguments.reading.read(&arguments.inputs, &mut style)?;
     let metric = arguments.reading.metric(&profile)?;
-    let mut layout = Layout { by_total: arguments.sort == Order::Total, limit: arguments.limit.checked_sub(1).map_or(usize::MAX, |limit| limit + 1), ..Layout::default() };
+    let mut layout = Layout {
+        by_total: arguments.sort == Order::Total,
+        limit: arguments.limit.checked_sub(1).map_or(usize::MAX, |limit| limit + 1),
+        ..Layout::default()
+    };
     if arguments.tree || !arguments.by.is_empty() {
         (layout.tables, layout.tree) = (arguments.by, arguments.tree);
     }
     for path in &arguments.output {
-        let format = output::Output::new(&path.to_string_lossy(), None).ok().filter(|output| !output.is_stream()).map(|output| output.format);
+        let format = output::Output::new(&path.to_string_lossy(), None)
+            .ok()
+            .filter(|output| !output.is_stream())
+            .map(|output| output.format);
         output::write(path, |out| match format.filter(|format| *format != crate::format::Format::Report) {
             Some(format) => format.write(&profile, metric, &style, out),
             None => report::write(&profile, metric, &style, &layout, out),

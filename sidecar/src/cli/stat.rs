@@ -11,14 +11,23 @@ use anyhow::Result;
 use super::arguments::duration;
 use crate::format::output;
 use crate::record::Relay;
+use crate::sample::Controls;
 use crate::sample::counters::{Counters, Reading};
 use crate::sample::event::PerfEvent;
 use crate::sample::perf::{self, Access};
-use crate::sample::Controls;
 use crate::target::launch::Launch;
 use crate::target::{self, find};
 
-const USUAL: [&str; 8] = ["task-clock", "context-switches", "cpu-migrations", "page-faults", "cycles", "instructions", "branches", "branch-misses"];
+const USUAL: [&str; 8] = [
+    "task-clock",
+    "context-switches",
+    "cpu-migrations",
+    "page-faults",
+    "cycles",
+    "instructions",
+    "branches",
+    "branch-misses",
+];
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("target").required(true))]
@@ -40,9 +49,21 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-fn remark(event: &PerfEvent, count: f64, readings: &[(PerfEvent, Option<Reading>)], elapsed: Duration) -> Option<String> {
+fn remark(
+    event: &PerfEvent,
+    count: f64,
+    readings: &[(PerfEvent, Option<Reading>)],
+    elapsed: Duration,
+) -> Option<String> {
     let plain = |event: &PerfEvent| event.name.trim_end_matches(":u").to_owned();
-    let of = |name: &str| readings.iter().find(|(event, _)| plain(event) == name)?.1.map(|reading| reading.count as f64).filter(|count| *count > 0.0);
+    let of = |name: &str| {
+        readings
+            .iter()
+            .find(|(event, _)| plain(event) == name)?
+            .1
+            .map(|reading| reading.count as f64)
+            .filter(|count| *count > 0.0)
+    };
     let name = plain(event);
     let whole = match name.as_str() {
         "branch-misses" => Some("branches".into()),
@@ -55,7 +76,10 @@ fn remark(event: &PerfEvent, count: f64, readings: &[(PerfEvent, Option<Reading>
         "instructions" if of("cycles").is_some() => format!("{:.2} instructions per cycle", count / of("cycles")?),
         _ => match whole.and_then(|whole| Some((of(&whole)?, whole))) {
             Some((all, whole)) => format!("{:.2}% of all {whole}", 100.0 * count / all),
-            None => format!("{:.1} /sec", count / of("task-clock").map_or(elapsed.as_secs_f64(), |nanoseconds| nanoseconds / 1e9)),
+            None => format!(
+                "{:.1} /sec",
+                count / of("task-clock").map_or(elapsed.as_secs_f64(), |nanoseconds| nanoseconds / 1e9)
+            ),
         },
     })
 }
@@ -66,9 +90,12 @@ fn write(readings: &[(PerfEvent, Option<Reading>)], elapsed: Duration, out: &mut
             writeln!(out, "{:>18}      {}", "<not supported>", event.name)?;
             continue;
         };
-        let value = if event.is_clock() { format!("{:>18.2} msec", count as f64 / 1e6) } else { format!("{count:>18}     ") };
-        let remark = remark(event, count as f64, readings, elapsed).map(|remark| format!("# {remark}")).unwrap_or_default();
-        let scaled = if share < 0.999 { format!(" (scaled from {:.0}% of the time)", share * 100.0) } else { String::new() };
+        let value =
+            if event.is_clock() { format!("{:>18.2} msec", count as f64 / 1e6) } else { format!("{count:>18}     ") };
+        let remark =
+            remark(event, count as f64, readings, elapsed).map(|remark| format!("# {remark}")).unwrap_or_default();
+        let scaled =
+            if share < 0.999 { format!(" (scaled from {:.0}% of the time)", share * 100.0) } else { String::new() };
         writeln!(out, "{value} {:<26} {remark}{scaled}", event.name)?;
     }
     writeln!(out, "\n{:>18.6} seconds time elapsed", elapsed.as_secs_f64())
@@ -101,17 +128,25 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     target::raise_descriptor_limit();
     let (controls, is_held) = (Controls::default(), child.is_some());
     let relay = Relay::install(&controls, is_held)?;
-    let open = |event: &PerfEvent| perf::check(event, false).ok().map(|()| Counters::open(event, &processes, is_held)).transpose();
+    let open = |event: &PerfEvent| {
+        perf::check(event, false).ok().map(|()| Counters::open(event, &processes, is_held)).transpose()
+    };
     let counters = events.iter().map(open).collect::<Result<Vec<_>, _>>()?;
     let start = Instant::now();
     child.iter_mut().try_for_each(|child| child.release())?;
     while !controls.stop.load(SeqCst) && arguments.duration.is_none_or(|duration| start.elapsed() < duration) {
-        if child.as_mut().map_or_else(|| !processes.iter().any(|process| process.is_alive()), |child| child.status().is_some()) {
+        if child
+            .as_mut()
+            .map_or_else(|| !processes.iter().any(|process| process.is_alive()), |child| child.status().is_some())
+        {
             break;
         }
         std::thread::sleep((start.elapsed() / 200).clamp(Duration::from_micros(200), Duration::from_millis(10)));
     }
-    let (elapsed, readings): (_, Vec<_>) = (start.elapsed(), events.into_iter().zip(counters).map(|(event, counters)| (event, counters.map(Counters::read))).collect());
+    let (elapsed, readings): (_, Vec<_>) = (
+        start.elapsed(),
+        events.into_iter().zip(counters).map(|(event, counters)| (event, counters.map(Counters::read))).collect(),
+    );
     if arguments.output.is_empty() {
         let _ = write(&readings, elapsed, &mut io::stderr());
     }

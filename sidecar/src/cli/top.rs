@@ -53,8 +53,13 @@ impl Sink for Screen {
     }
 
     fn deliver(&mut self, mut profile: Profile, summary: Summary, mark: Mark) -> Result<()> {
-        let size = terminal_size::terminal_size().filter(|_| std::io::stdout().is_terminal()).map(|(width, height)| (usize::from(width.0), usize::from(height.0)));
-        self.layout.limit = self.limit.or(size.map(|(_, height)| (height / profile.metrics.len()).saturating_sub(8).max(1))).unwrap_or(20);
+        let size = terminal_size::terminal_size()
+            .filter(|_| std::io::stdout().is_terminal())
+            .map(|(width, height)| (usize::from(width.0), usize::from(height.0)));
+        self.layout.limit = self
+            .limit
+            .or(size.map(|(_, height)| (height / profile.metrics.len()).saturating_sub(8).max(1)))
+            .unwrap_or(20);
         profile.comments.truncate(1);
         let (mut text, is_first) = (Vec::new(), self.whole.duration.is_zero());
         report::write(&profile, None, &self.style, &self.layout, &mut text)?;
@@ -62,7 +67,10 @@ impl Sink for Screen {
         let shown = match size {
             // The last moment is too short to tell anything.
             _ if mark == Mark::End && !is_first && summary.samples < 10 => String::new(),
-            Some((width, _)) => format!("\x1b[H{}\x1b[J", text.lines().map(|line| format!("{line:.0$}\x1b[K\n", width.saturating_sub(1))).collect::<String>()),
+            Some((width, _)) => format!(
+                "\x1b[H{}\x1b[J",
+                text.lines().map(|line| format!("{line:.0$}\x1b[K\n", width.saturating_sub(1))).collect::<String>()
+            ),
             None => format!("{text}\n"),
         };
         self.controls.stop.fetch_or(std::io::stdout().write_all(shown.as_bytes()).is_err(), SeqCst);
@@ -78,8 +86,15 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let style = arguments.showing.style();
     let window = Some(arguments.interval.max(Duration::from_millis(100)));
     let detail = arguments.naming.detail(style.view.lines)?;
-    let options = Options { target: arguments.targets.target(), window, tiers: style.view.tiers, detail, ..arguments.sampling.options() };
+    let options = Options {
+        target: arguments.targets.target(),
+        window,
+        tiers: style.view.tiers,
+        detail,
+        ..arguments.sampling.options()
+    };
     let layout = Layout { tables: vec![arguments.by], tree: false, by_total: arguments.total, limit: 0 };
-    let mut screen = Screen { style, layout, limit: arguments.limit, controls: Controls::default(), whole: Summary::default() };
+    let mut screen =
+        Screen { style, layout, limit: arguments.limit, controls: Controls::default(), whole: Summary::default() };
     record::run(&options, &Plan::new(&options)?, &mut screen)
 }

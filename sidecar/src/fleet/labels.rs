@@ -10,10 +10,18 @@ use crate::target::{Pid, Process};
 
 /// Reads `KEY=VALUE`.
 pub fn parse(label: &str) -> Result<(String, String)> {
-    let is_key = |key: &str| key.starts_with(|c: char| c.is_ascii_alphabetic()) && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    match label.split_once('=').filter(|(key, value)| is_key(key) && !value.is_empty() && !value.contains(['{', '}', ',', '='])) {
+    let is_key = |key: &str| {
+        key.starts_with(|c: char| c.is_ascii_alphabetic()) && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    };
+    match label
+        .split_once('=')
+        .filter(|(key, value)| is_key(key) && !value.is_empty() && !value.contains(['{', '}', ',', '=']))
+    {
         Some((key, value)) => Ok((key.into(), value.into())),
-        None => refuse!("`{label}` is no label", "write KEY=VALUE, with letters, digits and _ in the key, and none of {{ }} , = in the value"),
+        None => refuse!(
+            "`{label}` is no label",
+            "write KEY=VALUE, with letters, digits and _ in the key, and none of {{ }} , = in the value"
+        ),
     }
 }
 
@@ -53,17 +61,38 @@ pub fn split(window: &Profile, service: Option<&str>, given: &[(String, String)]
         let service = plain(service.unwrap_or(process), |c| c.is_ascii_alphanumeric() || "_.-".contains(c));
         // A pid for each brief process would make series without end.
         let pid = Some(pid).filter(|pid| is_single || Process(*pid).is_alive());
-        let found = [("host", Some(host.clone())), ("pid", pid.map(|pid| pid.to_string())), ("container", pid.and_then(|pid| container(Process(pid)))), ("process", Some(process.into()))];
-        let found = found.into_iter().filter_map(|(key, value)| Some((key.to_owned(), plain(&value.filter(|value| !value.is_empty())?, |c| !c.is_control() && !"{},=".contains(c)))));
-        let labels: BTreeMap<String, String> = found.chain([("service_name".into(), service.clone())]).chain(given.iter().cloned()).collect();
-        format!("{service}{{{}}}", labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","))
+        let found = [
+            ("host", Some(host.clone())),
+            ("pid", pid.map(|pid| pid.to_string())),
+            ("container", pid.and_then(|pid| container(Process(pid)))),
+            ("process", Some(process.into())),
+        ];
+        let found = found.into_iter().filter_map(|(key, value)| {
+            Some((
+                key.to_owned(),
+                plain(&value.filter(|value| !value.is_empty())?, |c| !c.is_control() && !"{},=".contains(c)),
+            ))
+        });
+        let labels: BTreeMap<String, String> =
+            found.chain([("service_name".into(), service.clone())]).chain(given.iter().cloned()).collect();
+        format!(
+            "{service}{{{}}}",
+            labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
+        )
     };
     let mut names = BTreeMap::new();
-    let of_owner: Vec<String> = window.owners.iter().map(|owner| names.entry((owner.pid, &owner.process)).or_insert_with(|| name(owner.pid, &owner.process)).clone()).collect();
+    let of_owner: Vec<String> = window
+        .owners
+        .iter()
+        .map(|owner| {
+            names.entry((owner.pid, &owner.process)).or_insert_with(|| name(owner.pid, &owner.process)).clone()
+        })
+        .collect();
     let (mut all, mut stack) = (BTreeMap::<(&str, u16), Profile>::new(), Vec::new());
     for (key, weight) in &window.weights {
         let (metric, factor) = in_usual_units(&window.metrics[usize::from(key.metric)]);
-        let empty = || Profile { metrics: vec![metric], start: window.start, duration: window.duration, ..Profile::default() };
+        let empty =
+            || Profile { metrics: vec![metric], start: window.start, duration: window.duration, ..Profile::default() };
         let profile = all.entry((&of_owner[key.owner as usize], key.metric)).or_insert_with(empty);
         window.stacks.read(key.stack, &mut stack);
         for frame in &mut stack {

@@ -75,7 +75,10 @@ fn run(server: &Server, spool: &Mutex<Spool>, bell: &Receiver<()>) -> bool {
         match outcome {
             Outcome::Taken => {
                 delay = FIRST_DELAY;
-                last_failure.take().into_iter().for_each(|_| Advice::fact(format!("{} takes profiles again", server.url)).print("note"));
+                last_failure
+                    .take()
+                    .into_iter()
+                    .for_each(|_| Advice::fact(format!("{} takes profiles again", server.url)).print("note"));
             }
             Outcome::Refused(reason) => {
                 has_refused = true;
@@ -83,9 +86,14 @@ fn run(server: &Server, spool: &Mutex<Spool>, bell: &Receiver<()>) -> bool {
             }
             Outcome::Failed(reason, asked) => {
                 if last_failure.replace(reason.clone()).as_ref() != Some(&reason) {
-                    Advice::new(format!("cannot push to {}: {reason}", server.url), "profiles wait in the spool, and are tried again").print("warning");
+                    Advice::new(
+                        format!("cannot push to {}: {reason}", server.url),
+                        "profiles wait in the spool, and are tried again",
+                    )
+                    .print("warning");
                 }
-                let until = Instant::now() + delay.mul_f64(0.75 + fastrand::f64() / 2.0).max(asked.unwrap_or_default().min(LONGEST_DELAY));
+                let until = Instant::now()
+                    + delay.mul_f64(0.75 + fastrand::f64() / 2.0).max(asked.unwrap_or_default().min(LONGEST_DELAY));
                 delay = (delay * 2).min(LONGEST_DELAY);
                 while let Some(left) = until.checked_duration_since(Instant::now()) {
                     if is_last {
@@ -112,9 +120,19 @@ impl Push {
             let place = crc32fast::hash(format!("{} {:?}", server.url, server.tenant).as_bytes());
             Some(state.join(format!("stackweave/spool-{place:08x}")))
         };
-        let dir = settings.spool.clone().or_else(usual).context(Advice::new("there is no home for the spool", "pass --spool DIR"))?;
+        let dir = settings
+            .spool
+            .clone()
+            .or_else(usual)
+            .context(Advice::new("there is no home for the spool", "pass --spool DIR"))?;
         let spool = Spool::open(&dir, (settings.spool_size.unwrap_or(256.0) * f64::from(1 << 20)) as u64)?;
-        Ok(Some(Self { service: settings.service.clone(), labels, spool: Arc::new(Mutex::new(spool)), server: Some(server), thread: None }))
+        Ok(Some(Self {
+            service: settings.service.clone(),
+            labels,
+            spool: Arc::new(Mutex::new(spool)),
+            server: Some(server),
+            thread: None,
+        }))
     }
 
     /// Begins with what an earlier run has left.
@@ -133,7 +151,9 @@ impl Push {
             let mut body = Vec::new();
             Format::Pprof.write(&series.profile, None, style, &mut body)?;
             let trouble = lock(&self.spool).add(Window { name: series.name, from, until, body });
-            trouble.into_iter().for_each(|trouble| Advice::new(trouble, "make room, raise --spool-size, or mend the server").print("warning"));
+            trouble.into_iter().for_each(|trouble| {
+                Advice::new(trouble, "make room, raise --spool-size, or mend the server").print("warning")
+            });
         }
         self.thread.iter().for_each(|(bell, _)| _ = bell.send(()));
         Ok(())

@@ -37,12 +37,20 @@ pub struct Server {
 
 /// The value of the header, and each form of the secret in it.
 fn credentials(file: Option<&Path>, in_url: Option<&str>) -> Result<(Option<String>, Vec<String>)> {
-    let variable = |name| std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
-    let from_file = file.map(|file| std::fs::read_to_string(file).with_context(|| format!("cannot read the credentials in {}", file.display()))).transpose()?;
+    let variable =
+        |name| std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
+    let from_file = file
+        .map(|file| {
+            std::fs::read_to_string(file).with_context(|| format!("cannot read the credentials in {}", file.display()))
+        })
+        .transpose()?;
     let from_file = from_file.map(|text| text.trim_start_matches('\u{feff}').trim().to_owned());
     let pair = variable(USER).map(|user| format!("{user}:{}", variable(PASSWORD).unwrap_or_default()));
     let (secret, is_pair) = match (from_file, variable(TOKEN), pair.or(in_url.map(str::to_owned))) {
-        (Some(text), ..) => (text.strip_prefix("Bearer ").unwrap_or(&text).to_owned(), text.contains(':') && !text.starts_with("Bearer ")),
+        (Some(text), ..) => (
+            text.strip_prefix("Bearer ").unwrap_or(&text).to_owned(),
+            text.contains(':') && !text.starts_with("Bearer "),
+        ),
         (_, Some(token), _) => (token, false),
         (.., Some(pair)) => (pair, true),
         _ => return Ok((None, Vec::new())),
@@ -52,21 +60,33 @@ fn credentials(file: Option<&Path>, in_url: Option<&str>) -> Result<(Option<Stri
     if secret.is_empty() || secret.contains('\n') || HeaderValue::from_str(&header).is_err() {
         refuse!("the credentials for --push are empty, or not on one line", "give USER:PASSWORD or a token");
     }
-    let password = secret.split_once(':').map(|(_, password)| password.to_owned()).filter(|password| !password.is_empty());
+    let password =
+        secret.split_once(':').map(|(_, password)| password.to_owned()).filter(|password| !password.is_empty());
     Ok((Some(header), [encoded, secret].into_iter().chain(password).collect()))
 }
 
 fn roots() -> Result<RootCerts> {
-    let named = std::env::var_os("SSL_CERT_FILE").map(|file| std::fs::read(file).context("cannot read SSL_CERT_FILE")).transpose()?;
-    let system = || ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"].iter().find_map(|file| std::fs::read(file).ok());
+    let named = std::env::var_os("SSL_CERT_FILE")
+        .map(|file| std::fs::read(file).context("cannot read SSL_CERT_FILE"))
+        .transpose()?;
+    let system = || {
+        ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"]
+            .iter()
+            .find_map(|file| std::fs::read(file).ok())
+    };
     let pem = named.or_else(system).unwrap_or_default();
-    let found: Vec<_> = parse_pem(&pem).filter_map(|item| if let Ok(PemItem::Certificate(certificate)) = item { Some(certificate) } else { None }).collect();
+    let found: Vec<_> = parse_pem(&pem)
+        .filter_map(|item| if let Ok(PemItem::Certificate(certificate)) = item { Some(certificate) } else { None })
+        .collect();
     Ok(if found.is_empty() { RootCerts::WebPki } else { found.into() })
 }
 
 impl Server {
     pub fn new(address: &str, tenant: Option<String>, credentials_file: Option<&Path>) -> Result<Self> {
-        let uri = address.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")) && uri.query().is_none());
+        let uri = address
+            .parse::<Uri>()
+            .ok()
+            .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")) && uri.query().is_none());
         let Some((uri, authority)) = uri.as_ref().and_then(|uri| Some((uri, uri.authority()?.as_str()))) else {
             refuse!("--push takes an http or https URL with no query", "write it as in http://localhost:4040")
         };
@@ -76,10 +96,17 @@ impl Server {
             refuse!("--tenant has a character that no header can hold", "use letters, digits, - and _");
         }
         #[allow(deprecated, reason = "the other provider adds post-quantum key exchange, and minutes to each build")]
-        let tls = TlsConfig::builder().root_certs(roots()?).unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+        let tls = TlsConfig::builder()
+            .root_certs(roots()?)
+            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
         // A redirect could lead the credentials elsewhere.
-        let config = ureq::Agent::config_builder().tls_config(tls.build()).timeout_global(Some(TIMEOUT)).http_status_as_error(false).max_redirects(0);
-        let is_local = uri.host().is_some_and(|host| host == "localhost" || host.starts_with("127.") || host == "[::1]");
+        let config = ureq::Agent::config_builder()
+            .tls_config(tls.build())
+            .timeout_global(Some(TIMEOUT))
+            .http_status_as_error(false)
+            .max_redirects(0);
+        let is_local =
+            uri.host().is_some_and(|host| host == "localhost" || host.starts_with("127.") || host == "[::1]");
         let config = if is_local { config.proxy(None) } else { config };
         let base = uri.path().trim_end_matches('/').trim_end_matches("/ingest");
         let url = format!("{}://{host}{base}/ingest", uri.scheme_str().unwrap_or_default());
@@ -94,7 +121,13 @@ impl Server {
 
     pub fn send(&self, window: &Window) -> Outcome {
         let (from, until) = (window.from.to_string(), window.until.to_string());
-        let parameters = [("name", window.name.as_str()), ("from", &from), ("until", &until), ("format", "pprof"), ("spyName", "stackweave")];
+        let parameters = [
+            ("name", window.name.as_str()),
+            ("from", &from),
+            ("until", &until),
+            ("format", "pprof"),
+            ("spyName", "stackweave"),
+        ];
         let mut request = self.agent.post(&self.url).query_pairs(parameters).content_type("application/octet-stream");
         for (header, value) in [("Authorization", &self.authorization), ("X-Scope-OrgID", &self.tenant)] {
             if let Some(value) = value {
@@ -106,9 +139,14 @@ impl Server {
             Ok(response) => response,
             Err(error) => return Outcome::Failed(self.without_secrets(&error.to_string()), None),
         };
-        let wait = response.headers().get("Retry-After").and_then(|seconds| seconds.to_str().ok()?.parse().ok()).map(Duration::from_secs);
+        let wait = response
+            .headers()
+            .get("Retry-After")
+            .and_then(|seconds| seconds.to_str().ok()?.parse().ok())
+            .map(Duration::from_secs);
         let mut body = Vec::new();
-        let _ = std::io::Read::read_to_end(&mut std::io::Read::take(response.body_mut().as_reader(), 1 << 16), &mut body);
+        let _ =
+            std::io::Read::read_to_end(&mut std::io::Read::take(response.body_mut().as_reader(), 1 << 16), &mut body);
         let reason = self.without_secrets(&format!("{}: {}", response.status(), String::from_utf8_lossy(&body)));
         match response.status().as_u16() {
             // Credentials and addresses can be mended, and the window is as good then.

@@ -41,11 +41,18 @@ pub struct Spool {
 impl Spool {
     pub fn open(dir: &Path, limit: u64) -> Result<Self> {
         let shown = dir.display();
-        DirBuilder::new().recursive(true).mode(0o700).create(dir).with_context(|| format!("cannot create the spool {shown}"))?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(dir)
+            .with_context(|| format!("cannot create the spool {shown}"))?;
         let facts = fs::metadata(dir)?;
         // What lies there is sent with our credentials.
         if facts.mode() & 0o002 != 0 || facts.uid() != nix::unistd::geteuid().as_raw() {
-            refuse!("the spool {shown} is another user's, or all can write to it", "pass --spool DIR with a directory of your own");
+            refuse!(
+                "the spool {shown} is another user's, or all can write to it",
+                "pass --spool DIR with a directory of your own"
+            );
         }
         crate::format::output::check(&dir.join(EXTENSION))?;
         Ok(Self { dir: dir.into(), limit, unwritten: VecDeque::new() })
@@ -57,8 +64,14 @@ impl Spool {
 
     /// Oldest first, with their sizes.
     fn files(&self) -> Vec<(PathBuf, u64)> {
-        let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten().filter(|entry| entry.path().extension().is_some_and(|end| end == EXTENSION));
-        let mut files: Vec<_> = entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok().filter(fs::Metadata::is_file)?.len()))).collect();
+        let entries = fs::read_dir(&self.dir)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(|entry| entry.path().extension().is_some_and(|end| end == EXTENSION));
+        let mut files: Vec<_> = entries
+            .filter_map(|entry| Some((entry.path(), entry.metadata().ok().filter(fs::Metadata::is_file)?.len())))
+            .collect();
         files.sort();
         files
     }
@@ -81,7 +94,13 @@ impl Spool {
         while let Some(window) = self.unwritten.back().filter(|_| failure.is_none()) {
             match self.write(window) {
                 Ok(()) => _ = self.unwritten.pop_back(),
-                Err(error) => failure = Some(format!("cannot write to the spool {}: {}; windows wait in memory", self.dir.display(), error.kind())),
+                Err(error) => {
+                    failure = Some(format!(
+                        "cannot write to the spool {}: {}; windows wait in memory",
+                        self.dir.display(),
+                        error.kind()
+                    ))
+                }
             }
         }
         while self.unwritten.iter().map(|window| window.body.len()).sum::<usize>() > MAX_UNWRITTEN {
@@ -94,15 +113,22 @@ impl Spool {
                 (size, dropped) = (size - length, dropped + 1);
             }
         }
-        if dropped > 0 { Some(format!("the spool is full, and its {dropped} oldest windows were dropped")) } else { failure }
+        if dropped > 0 {
+            Some(format!("the spool is full, and its {dropped} oldest windows were dropped"))
+        } else {
+            failure
+        }
     }
 
     /// The oldest window. A file that is none is removed.
     pub fn claim(&mut self) -> Option<(Window, Claim)> {
         let on_disk = self.files().into_iter().find_map(|(path, _)| {
-            let lock = nix::fcntl::Flock::lock(File::open(&path).ok()?, nix::fcntl::FlockArg::LockExclusiveNonblock).ok()?;
+            let lock =
+                nix::fcntl::Flock::lock(File::open(&path).ok()?, nix::fcntl::FlockArg::LockExclusiveNonblock).ok()?;
             let bytes = fs::read(&path).ok()?;
-            let parse = |at: usize| Some(Window { body: bytes[at + 1..].to_vec(), ..serde_json::from_slice(&bytes[..at]).ok()? });
+            let parse = |at: usize| {
+                Some(Window { body: bytes[at + 1..].to_vec(), ..serde_json::from_slice(&bytes[..at]).ok()? })
+            };
             let window = memchr::memchr(b'\n', &bytes).and_then(parse);
             if window.is_none() {
                 let _ = fs::remove_file(&path);

@@ -27,14 +27,16 @@ pub fn write(graph: &Graph, out: &mut dyn Write) -> io::Result<()> {
 /// The stack and its weight.
 pub(super) fn split(line: &[u8]) -> Option<(&[u8], u64)> {
     let at = line.iter().rposition(|byte| matches!(byte, b' ' | b'\t'))?;
-    let number = std::str::from_utf8(&line[at + 1..]).ok().filter(|number| number.starts_with(|c: char| c.is_ascii_digit()))?;
+    let number =
+        std::str::from_utf8(&line[at + 1..]).ok().filter(|number| number.starts_with(|c: char| c.is_ascii_digit()))?;
     let fraction = || number.parse::<f64>().ok().filter(|number| *number < 1e19).map(|number| number.round() as u64);
     Some((line[..at].trim_ascii(), number.parse().ok().or_else(fraction)?)).filter(|(stack, _)| !stack.is_empty())
 }
 
 /// The kind of code that a name with `_[j]` after it is likely to be.
 fn generated_kind(name: &str) -> Kind {
-    let has_place = name.rsplit_once(':').is_some_and(|(front, line)| front.contains(' ') && line.parse::<u32>().is_ok());
+    let has_place =
+        name.rsplit_once(':').is_some_and(|(front, line)| front.contains(' ') && line.parse::<u32>().is_ok());
     match has_place {
         true if !name.contains(".java:") && !name.contains(".kt:") && !name.contains(".scala:") => Kind::JavaScript,
         _ if name.contains('.') && !name.starts_with("py::") => Kind::Java,
@@ -50,22 +52,30 @@ fn frame(spelt: &str) -> Frame {
         Some((name, "i]")) => (name, Tier::Inlined),
         Some((name, "0]")) => (name, Tier::Interpreted),
         Some((name, "1]")) => (name, Tier::Baseline),
-        _ => return Frame::new(spelt, if spelt == Frame::TRUNCATED || spelt.contains(" tid=") { Kind::Marker } else { Kind::Native }),
+        _ => {
+            return Frame::new(
+                spelt,
+                if spelt == Frame::TRUNCATED || spelt.contains(" tid=") { Kind::Marker } else { Kind::Native },
+            );
+        }
     };
     Frame { tier, ..Frame::new(name, generated_kind(name)) }
 }
 
 /// The roots of the stacks in `head`. A line of words above them, such as `Sampling for 30`, is none of these.
 fn roots(head: &[u8]) -> FxHashSet<&[u8]> {
-    let lines = head.split(|byte| matches!(byte, b'\n' | b'\r')).map(<[u8]>::trim_ascii).filter(|line| !is_prompt(line));
+    let lines =
+        head.split(|byte| matches!(byte, b'\n' | b'\r')).map(<[u8]>::trim_ascii).filter(|line| !is_prompt(line));
     lines.filter_map(|line| Some(line[..memchr::memchr(b';', line)?].trim_ascii())).collect()
 }
 
 fn is_prompt(line: &[u8]) -> bool {
     let front = &line[..memchr::memchr(b';', line).unwrap_or(line.len())];
-    line.starts_with(b"#") || line.starts_with(b"PS ") || ["$ ", "# ", "% "].iter().any(|mark| {
-        memchr::memmem::find(front, mark.as_bytes()).is_some_and(|at| at == 0 || front[..at].contains(&b'@'))
-    })
+    line.starts_with(b"#")
+        || line.starts_with(b"PS ")
+        || ["$ ", "# ", "% "].iter().any(|mark| {
+            memchr::memmem::find(front, mark.as_bytes()).is_some_and(|at| at == 0 || front[..at].contains(&b'@'))
+        })
 }
 
 /// `head` is the start of the text.
@@ -80,12 +90,19 @@ pub(super) fn read(head: &[u8], whole: impl BufRead, lines: &mut Lines<'_>) -> R
         if line.is_empty() || is_preamble && is_prompt(line.trim_ascii()) {
             return Ok(());
         }
-        let is_sentence = |stack: &[u8]| stack.contains(&b' ') && !stack.contains(&b';') && !stack.ends_with(b"]") && !roots.is_empty() && !roots.contains(stack);
+        let is_sentence = |stack: &[u8]| {
+            stack.contains(&b' ')
+                && !stack.contains(&b';')
+                && !stack.ends_with(b"]")
+                && !roots.is_empty()
+                && !roots.contains(stack)
+        };
         let Some((spelt, weight)) = split(line).filter(|(stack, _)| !is_preamble || !is_sentence(stack)) else {
             lines.skip(line, "frames with `;` between them, a space and a count");
             return Ok(());
         };
-        let words = spelt.as_chunks::<16>().0.iter().zip(last.as_chunks::<16>().0).take_while(|(new, old)| new == old).count();
+        let words =
+            spelt.as_chunks::<16>().0.iter().zip(last.as_chunks::<16>().0).take_while(|(new, old)| new == old).count();
         let shared = ends.partition_point(|end| *end < words * 16);
         stack.truncate(shared);
         ends.truncate(shared);
@@ -94,7 +111,12 @@ pub(super) fn read(head: &[u8], whole: impl BufRead, lines: &mut Lines<'_>) -> R
             let name = spelt[std::mem::replace(&mut start, end + 1)..end].trim_ascii();
             // bcc puts a dash between the user's frames and the kernel's.
             if !name.is_empty() && name != b"-" {
-                stack.push(known.get(name).copied().unwrap_or_else(|| *known.entry(name.into()).or_insert(profile.frame(frame(&text(name))))));
+                stack.push(
+                    known
+                        .get(name)
+                        .copied()
+                        .unwrap_or_else(|| *known.entry(name.into()).or_insert(profile.frame(frame(&text(name))))),
+                );
                 ends.push(end);
                 lines.check_depth(stack.len())?;
             }

@@ -43,17 +43,38 @@ fn script() -> String {
 }
 
 /// `scale` makes it a comparison of the metrics 0 and 1, and multiplies the former.
-pub fn write(profile: &Profile, metric: Option<u16>, scale: Option<f64>, style: &Style, out: &mut dyn Write) -> io::Result<()> {
+pub fn write(
+    profile: &Profile,
+    metric: Option<u16>,
+    scale: Option<f64>,
+    style: &Style,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let labeller = Labeller::new(profile, &style.view);
-    let mut rows: Vec<_> = profile.weights.keys().enumerate().filter(|(_, key)| metric.is_none_or(|metric| metric == key.metric)).map(|(row, key)| (key.stack, row)).collect();
+    let mut rows: Vec<_> = profile
+        .weights
+        .keys()
+        .enumerate()
+        .filter(|(_, key)| metric.is_none_or(|metric| metric == key.metric))
+        .map(|(row, key)| (key.stack, row))
+        .collect();
     profile.stacks.sort(&mut rows, &(0..profile.frames.len() as u32).collect::<Vec<_>>());
     let (mut stacks, mut numbers, mut depth) = (Numbers::default(), FxHashMap::default(), 0);
     let (mut stack, mut last, mut used) = (Vec::new(), Vec::new(), IndexSet::<u32, FxBuildHasher>::default());
     let mut renumbered = vec![u64::MAX; profile.frames.len()];
     for (_, row) in rows {
-        let Some((key, weight)) = profile.weights.get_index(row).filter(|(key, _)| labeller.frames(key, &mut stack)) else { continue };
+        let Some((key, weight)) = profile.weights.get_index(row).filter(|(key, _)| labeller.frames(key, &mut stack))
+        else {
+            continue;
+        };
         let shared = stack.iter().zip(&last).take_while(|(new, old)| new == old).count();
-        stacks.push([if metric.is_some() { 0 } else { key.metric.into() }, key.owner.into(), *weight, shared as u64, (stack.len() - shared) as u64]);
+        stacks.push([
+            if metric.is_some() { 0 } else { key.metric.into() },
+            key.owner.into(),
+            *weight,
+            shared as u64,
+            (stack.len() - shared) as u64,
+        ]);
         for frame in &stack[shared..] {
             let number = &mut renumbered[*frame as usize];
             if *number == u64::MAX {
@@ -68,14 +89,25 @@ pub fn write(profile: &Profile, metric: Option<u16>, scale: Option<f64>, style: 
     let (length, mut moments) = (profile.duration.as_micros() as u64, Numbers::default());
     // A slice with one sample or none would make the strip all noise.
     let finest = profile.metrics.iter().filter_map(|metric| metric.period).max().unwrap_or(0) / 1000 * 4;
-    let slices = (length / finest.max(profile.timeline.as_ref().map_or(0, |timeline| timeline.grain)).max(1)).clamp(10, SLICES);
+    let slices =
+        (length / finest.max(profile.timeline.as_ref().map_or(0, |timeline| timeline.grain)).max(1)).clamp(10, SLICES);
     for moment in profile.timeline.iter().flat_map(|timeline| &timeline.moments) {
-        let slice = (u128::from(moment.time) * u128::from(slices) / u128::from(length.max(1))).min(u128::from(slices) - 1) as u64;
+        let slice = (u128::from(moment.time) * u128::from(slices) / u128::from(length.max(1)))
+            .min(u128::from(slices) - 1) as u64;
         numbers.get(&moment.row).into_iter().for_each(|row| moments.push([slice, *row, moment.weight]));
     }
     let plain = View { lines: style.view.lines, tiers: style.view.tiers, ..View::default() };
     let frames = used.iter().map(|frame| &profile.frames[*frame as usize]);
-    let frames: Vec<_> = frames.map(|frame| (plain.label(frame).name, frame.kind as u8, frame.tier as u8, frame.library.as_ref().map_or("", |library| library.name()))).collect();
+    let frames: Vec<_> = frames
+        .map(|frame| {
+            (
+                plain.label(frame).name,
+                frame.kind as u8,
+                frame.tier as u8,
+                frame.library.as_ref().map_or("", |library| library.name()),
+            )
+        })
+        .collect();
     let metrics = profile.metrics.iter().zip(0..).filter(|(_, index)| metric.is_none_or(|metric| metric == *index));
     let data = json!({
         "title": style.title(profile, metric),

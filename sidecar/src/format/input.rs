@@ -44,7 +44,9 @@ struct Limited<R>(io::Take<R>, &'static str, u64);
 impl<R: Read> Read for Limited<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self.0.read(buffer)? {
-            0 if self.0.limit() == 0 => Err(io::Error::other(format!("it is larger than the limit of {} MB {}", self.2 >> 20, self.1))),
+            0 if self.0.limit() == 0 => {
+                Err(io::Error::other(format!("it is larger than the limit of {} MB {}", self.2 >> 20, self.1)))
+            }
             length => Ok(length),
         }
     }
@@ -66,7 +68,9 @@ fn peek(mut source: Source<'_>) -> io::Result<(Vec<u8>, Source<'_>)> {
 /// The byte order mark of UTF-16 that has none.
 fn missing_mark(head: &[u8]) -> &'static [u8] {
     let units = || head.as_chunks::<2>().0.iter().take(64);
-    match [0, 1].map(|half| units().filter(|unit| unit[half] == 0 && unit[1 - half] != 0).count() * 4 > units().count() * 3) {
+    match [0, 1]
+        .map(|half| units().filter(|unit| unit[half] == 0 && unit[1 - half] != 0).count() * 4 > units().count() * 3)
+    {
         _ if head.starts_with(&[0xff, 0xfe]) || head.starts_with(&[0xfe, 0xff]) => &[],
         [false, true] => &[0xff, 0xfe],
         [true, false] => &[0xfe, 0xff],
@@ -75,12 +79,17 @@ fn missing_mark(head: &[u8]) -> &'static [u8] {
 }
 
 fn read_text(source: Source<'_>, name: &str, settings: &Settings) -> Result<Input> {
-    let (head, source) = peek(Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source)))?;
-    let (text, whole, mut lines) = (String::from_utf8_lossy(&head), BufReader::with_capacity(1 << 18, source), Lines::new(name));
+    let (head, source) =
+        peek(Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source)))?;
+    let (text, whole, mut lines) =
+        (String::from_utf8_lossy(&head), BufReader::with_capacity(1 << 18, source), Lines::new(name));
     if text.trim().is_empty() && (head.len() as u64) < HEAD {
         refuse!("it is empty", "{EXPECTED}");
     }
-    if text.trim_start().starts_with(['<', '{']) && !text.lines().next().is_some_and(|line| line.len() < 4096 && folded::split(line.trim().as_bytes()).is_some()) || memchr::memchr_iter(0, &head).count() > 8 {
+    if text.trim_start().starts_with(['<', '{'])
+        && !text.lines().next().is_some_and(|line| line.len() < 4096 && folded::split(line.trim().as_bytes()).is_some())
+        || memchr::memchr_iter(0, &head).count() > 8
+    {
         refuse!("it is in no format that can be read", "{EXPECTED}; HTML, SVG and JSON are only written");
     }
     let is_folded = !jstack::recognises(&text) && !perf_script::recognises(&text);
@@ -90,7 +99,9 @@ fn read_text(source: Source<'_>, name: &str, settings: &Settings) -> Result<Inpu
         false => perf_script::read(whole, &mut lines, settings.total)?,
     };
     // Prose has a line here and there that ends in a number.
-    if is_folded && (profile.weights.is_empty() || lines.skipped > 10 * (lines.number - lines.skipped - lines.blank) + 10) {
+    if is_folded
+        && (profile.weights.is_empty() || lines.skipped > 10 * (lines.number - lines.skipped - lines.blank) + 10)
+    {
         let first = lines.warnings.first().map(|warning| format!(" ({})", warning.cause)).unwrap_or_default();
         refuse!("it is in no format that can be read{first}", "{EXPECTED}");
     }
@@ -103,7 +114,11 @@ pub fn read_from(source: Source<'_>, name: &str, settings: &Settings) -> Result<
     // pprof is compressed already, and people compress it again.
     for _ in 0..2 {
         if head.starts_with(&GZIP) {
-            (head, source) = peek(Box::new(limited(MultiGzDecoder::new(source), MAX_INFLATED, "when inflated; text of any size can be piped in with zcat")))?;
+            (head, source) = peek(Box::new(limited(
+                MultiGzDecoder::new(source),
+                MAX_INFLATED,
+                "when inflated; text of any size can be piped in with zcat",
+            )))?;
         }
     }
     let (is_perf_data, mark) = (head.starts_with(perf_data::MAGIC), missing_mark(&head));
@@ -139,7 +154,11 @@ pub fn read(path: &Path, settings: &Settings) -> Result<Input> {
     };
     let input = open().with_context(|| format!("cannot read {name}"))?;
     if input.profile.metrics.is_empty() || input.profile.weights.is_empty() && input.profile.start.is_none() {
-        let hint = if settings.states.is_empty() { "record for longer, or while the program is busy" } else { "no thread is in the states of --state" };
+        let hint = if settings.states.is_empty() {
+            "record for longer, or while the program is busy"
+        } else {
+            "no thread is in the states of --state"
+        };
         refuse!("{name} has no samples", "{hint}");
     }
     Ok(input)

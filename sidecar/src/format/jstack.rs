@@ -17,7 +17,8 @@ fn header(line: &str) -> Option<(&str, &str)> {
 }
 
 pub(super) fn recognises(head: &str) -> bool {
-    head.split(['\n', '\r']).any(|line| line.trim_start().starts_with("Full thread dump") || header(line.trim()).is_some())
+    head.split(['\n', '\r'])
+        .any(|line| line.trim_start().starts_with("Full thread dump") || header(line.trim()).is_some())
 }
 
 /// From `app//a.B.c(B.java:7)` or `java.lang.Object.wait(java.base@17/Native Method)`.
@@ -39,9 +40,11 @@ struct Thread {
 
 /// Threads with no Java frames are left out. `states` is empty for all.
 pub(super) fn read(whole: impl BufRead, lines: &mut Lines<'_>, states: &[String]) -> Result<Profile> {
-    let (mut profile, mut open) = (Profile { metrics: vec![Metric::new("samples", "count")], ..Profile::default() }, None);
+    let (mut profile, mut open) =
+        (Profile { metrics: vec![Metric::new("samples", "count")], ..Profile::default() }, None);
     let close = |open: &mut Option<Thread>, profile: &mut Profile| {
-        let wanted = |thread: &Thread| !thread.stack.is_empty() && (states.is_empty() || states.contains(&thread.state));
+        let wanted =
+            |thread: &Thread| !thread.stack.is_empty() && (states.is_empty() || states.contains(&thread.state));
         if let Some(mut thread) = open.take().filter(wanted) {
             thread.stack.reverse();
             let owner = profile.owner(thread.owner);
@@ -53,9 +56,19 @@ pub(super) fn read(whole: impl BufRead, lines: &mut Lines<'_>, states: &[String]
         if let Some((name, rest)) = header(&line) {
             close(&mut open, &mut profile);
             let nid = rest.split(' ').find_map(|word| word.strip_prefix("nid="));
-            let tid = nid.and_then(|nid| nid.strip_prefix("0x").map_or(nid.parse().ok(), |hex| i32::from_str_radix(hex, 16).ok()));
-            let state = rest.split(' ').map(str::to_ascii_lowercase).rfind(|word| STATES.contains(&word.as_str())).unwrap_or_default();
-            open = Some(Thread { owner: Owner { process: "java".into(), thread: name.into(), tid: tid.unwrap_or(0), ..Owner::default() }, state, stack: Vec::new() });
+            let tid = nid.and_then(|nid| {
+                nid.strip_prefix("0x").map_or(nid.parse().ok(), |hex| i32::from_str_radix(hex, 16).ok())
+            });
+            let state = rest
+                .split(' ')
+                .map(str::to_ascii_lowercase)
+                .rfind(|word| STATES.contains(&word.as_str()))
+                .unwrap_or_default();
+            open = Some(Thread {
+                owner: Owner { process: "java".into(), thread: name.into(), tid: tid.unwrap_or(0), ..Owner::default() },
+                state,
+                stack: Vec::new(),
+            });
         } else if line.starts_with('"') || line.starts_with("Full thread dump") || line.starts_with("JNI global") {
             // A report of a deadlock repeats stacks, under names alone.
             close(&mut open, &mut profile);

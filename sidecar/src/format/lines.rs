@@ -23,12 +23,17 @@ impl<'a> Lines<'a> {
     }
 
     /// Passes each line on without what trails it. Blank ones are passed too.
-    pub fn each(&mut self, mut text: impl BufRead, mut visit: impl FnMut(&[u8], &mut Self) -> Result<()>) -> Result<()> {
+    pub fn each(
+        &mut self,
+        mut text: impl BufRead,
+        mut visit: impl FnMut(&[u8], &mut Self) -> Result<()>,
+    ) -> Result<()> {
         let (mut held, mut after_return) = (Vec::new(), false);
         loop {
             let (bytes, mut start) = (text.fill_buf()?, 0);
             // The end of the text ends a line too.
-            let ends = memchr::memchr2_iter(b'\n', b'\r', bytes).chain((bytes.is_empty() && !held.is_empty()).then_some(0));
+            let ends =
+                memchr::memchr2_iter(b'\n', b'\r', bytes).chain((bytes.is_empty() && !held.is_empty()).then_some(0));
             for end in ends {
                 let is_second_half = after_return && end == start && held.is_empty() && bytes.get(end) == Some(&b'\n');
                 after_return = bytes.get(end) == Some(&b'\r');
@@ -49,7 +54,10 @@ impl<'a> Lines<'a> {
             held.extend(bytes.get(start..).unwrap_or_default());
             if held.len() > MAX_LINE {
                 let (number, limit) = (self.number + 1, MAX_LINE >> 20);
-                refuse!("line {number} is longer than {limit} MB", "check that this is a profile, with one stack on a line");
+                refuse!(
+                    "line {number} is longer than {limit} MB",
+                    "check that this is a profile, with one stack on a line"
+                );
             }
             if length == 0 {
                 break;
@@ -66,7 +74,8 @@ impl<'a> Lines<'a> {
         self.skipped += 1;
         if self.skipped <= MAX_COMPLAINTS {
             let start = String::from_utf8_lossy(&line[..line.len().min(240)]);
-            let cause = format!("{}: line {} was skipped, as it is not {expected}: {start:.60}", self.name, self.number);
+            let cause =
+                format!("{}: line {} was skipped, as it is not {expected}: {start:.60}", self.name, self.number);
             self.warnings.push(Advice::fact(cause));
         }
     }
@@ -82,5 +91,13 @@ impl<'a> Lines<'a> {
 
 /// UTF-8, or else the Latin-1 that an older editor saves.
 pub fn text(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
-    std::str::from_utf8(bytes).map_or_else(|_| bytes.utf8_chunks().flat_map(|chunk| chunk.valid().chars().chain(chunk.invalid().iter().map(|byte| char::from(*byte)))).collect(), Into::into)
+    std::str::from_utf8(bytes).map_or_else(
+        |_| {
+            bytes
+                .utf8_chunks()
+                .flat_map(|chunk| chunk.valid().chars().chain(chunk.invalid().iter().map(|byte| char::from(*byte))))
+                .collect()
+        },
+        Into::into,
+    )
 }

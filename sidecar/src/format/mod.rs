@@ -42,8 +42,11 @@ pub struct Style {
 impl Style {
     fn title(&self, profile: &Profile, metric: Option<u16>) -> String {
         let metrics = profile.metrics.iter().zip(0..).filter(|(_, index)| metric.is_none_or(|metric| metric == *index));
-        let names: Vec<&str> = metrics.map(|(metric, _)| metric.name.as_str()).filter(|name| *name != "samples").collect();
-        self.title.clone().unwrap_or_else(|| if names.is_empty() { "Profile".into() } else { format!("Profile of {}", names.join(", ")) })
+        let names: Vec<&str> =
+            metrics.map(|(metric, _)| metric.name.as_str()).filter(|name| *name != "samples").collect();
+        self.title.clone().unwrap_or_else(|| {
+            if names.is_empty() { "Profile".into() } else { format!("Profile of {}", names.join(", ")) }
+        })
     }
 }
 
@@ -73,9 +76,11 @@ impl Format {
 
     /// With no `metric` it writes all, or the first if it holds only one.
     pub fn write(self, profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dyn Write) -> io::Result<()> {
-        let min_share = style.min_width.filter(|_| !matches!(self, Self::Svg | Self::Html | Self::Report)).unwrap_or(0.0) / 100.0;
+        let min_share =
+            style.min_width.filter(|_| !matches!(self, Self::Svg | Self::Html | Self::Report)).unwrap_or(0.0) / 100.0;
         let narrowed = (min_share > 0.0).then(|| profile.narrowed(&style.view, min_share));
-        let filtered = Style { view: View { include: Vec::new(), exclude: Vec::new(), ..style.view.clone() }, ..style.clone() };
+        let filtered =
+            Style { view: View { include: Vec::new(), exclude: Vec::new(), ..style.view.clone() }, ..style.clone() };
         let (profile, style) = narrowed.as_ref().map_or((profile, style), |narrowed| (narrowed, &filtered));
         let one = metric.unwrap_or(0);
         match self {

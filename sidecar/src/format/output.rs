@@ -14,7 +14,8 @@ use super::Format;
 use crate::advice::{Advice, refuse};
 use crate::profile::Metric;
 
-static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"%(?:n\{(\d+)\}|\{(\w+)\}|[tpne%])").expect("it is constant"));
+static PLACEHOLDER: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"%(?:n\{(\d+)\}|\{(\w+)\}|[tpne%])").expect("it is constant"));
 
 /// What the placeholders stand for.
 #[derive(Clone, Copy)]
@@ -40,13 +41,21 @@ fn directory(path: &Path) -> &Path {
 
 /// A device, a pipe or one of our own descriptors is written to as it is. Anything else is replaced, links too.
 fn is_stream(path: &Path) -> bool {
-    let is_own_pipe = |facts: fs::Metadata| std::os::unix::fs::FileTypeExt::is_fifo(&facts.file_type()) && facts.uid() == nix::unistd::geteuid().as_raw();
-    path.starts_with("/dev") && !path.starts_with("/dev/shm") || path.starts_with("/proc/self/fd") || fs::symlink_metadata(path).is_ok_and(is_own_pipe)
+    let is_own_pipe = |facts: fs::Metadata| {
+        std::os::unix::fs::FileTypeExt::is_fifo(&facts.file_type()) && facts.uid() == nix::unistd::geteuid().as_raw()
+    };
+    path.starts_with("/dev") && !path.starts_with("/dev/shm")
+        || path.starts_with("/proc/self/fd")
+        || fs::symlink_metadata(path).is_ok_and(is_own_pipe)
 }
 
 fn temporary(path: &Path) -> io::Result<tempfile::NamedTempFile> {
-    let mode = fs::symlink_metadata(path).ok().filter(fs::Metadata::is_file).map_or(0o666, |facts| facts.mode() & 0o777);
-    let made = tempfile::Builder::new().prefix(".stackweave-").permissions(Permissions::from_mode(mode)).tempfile_in(directory(path));
+    let mode =
+        fs::symlink_metadata(path).ok().filter(fs::Metadata::is_file).map_or(0o666, |facts| facts.mode() & 0o777);
+    let made = tempfile::Builder::new()
+        .prefix(".stackweave-")
+        .permissions(Permissions::from_mode(mode))
+        .tempfile_in(directory(path));
     // The crate's error names the temporary file, which would only confuse.
     made.map_err(|error| io::Error::new(error.kind(), error.to_string().split(" at path").next().unwrap_or_default()))
 }
@@ -58,7 +67,8 @@ pub fn check(path: &Path) -> Result<()> {
         refuse!("cannot write {shown}: it is a directory", "give a file's name");
     }
     if !is_stdout(path) && !is_stream(path) {
-        let cure = format!("check that the directory {} exists, and that you may write to it", directory(path).display());
+        let cure =
+            format!("check that the directory {} exists, and that you may write to it", directory(path).display());
         temporary(path).map_err(|error| Advice::new(format!("cannot write {shown}: {error}"), cure))?;
     }
     Ok(())
@@ -72,11 +82,14 @@ pub fn write(path: &Path, content: impl FnOnce(&mut dyn Write) -> io::Result<()>
     };
     let outcome = if is_stdout(path) {
         // A reader that has seen enough, such as `head`, is no failure.
-        fill(&mut io::stdout().lock()).or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
+        fill(&mut io::stdout().lock())
+            .or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
     } else if is_stream(path) {
         File::options().append(true).open(path).and_then(|mut file| fill(&mut file))
     } else {
-        temporary(path).and_then(|mut file| fill(file.as_file_mut()).and_then(|()| file.persist(path).map(drop).map_err(|error| error.error)))
+        temporary(path).and_then(|mut file| {
+            fill(file.as_file_mut()).and_then(|()| file.persist(path).map(drop).map_err(|error| error.error))
+        })
     };
     outcome.with_context(|| format!("cannot write {}", path.display()))
 }
@@ -84,14 +97,24 @@ pub fn write(path: &Path, content: impl FnOnce(&mut dyn Write) -> io::Result<()>
 impl Output {
     /// The format goes by the extension, unless it is given.
     pub fn new(template: &str, format: Option<Format>) -> Result<Self> {
-        let by_name = Format::EXTENSIONS.iter().find(|(end, _)| template.to_ascii_lowercase().ends_with(end)).map(|(_, format)| *format);
+        let by_name = Format::EXTENSIONS
+            .iter()
+            .find(|(end, _)| template.to_ascii_lowercase().ends_with(end))
+            .map(|(_, format)| *format);
         let is_plain = template == "-" || is_stream(Path::new(template));
         let Some(format) = format.or(by_name).or(is_plain.then_some(Format::Folded)) else {
             let known = Format::EXTENSIONS.map(|(end, _)| end).join(" ");
-            refuse!("cannot tell a format from the name `{template}`", "end it in one of {known}; `-` is folded text on stdout")
+            refuse!(
+                "cannot tell a format from the name `{template}`",
+                "end it in one of {known}; `-` is folded text on stdout"
+            )
         };
         let output = Self { template: template.into(), format };
-        if Path::new(template).parent().is_some_and(|dir| PLACEHOLDER.find_iter(&dir.to_string_lossy()).any(|found| !found.as_str().starts_with("%{") && found.as_str() != "%%")) {
+        if Path::new(template).parent().is_some_and(|dir| {
+            PLACEHOLDER
+                .find_iter(&dir.to_string_lossy())
+                .any(|found| !found.as_str().starts_with("%{") && found.as_str() != "%%")
+        }) {
             refuse!("`{template}` has a placeholder in its directory", "put %t, %p, %n and %e in the file's own name");
         }
         check(&output.path(Occasion { start: SystemTime::now(), pid: 0, number: 0 }, "cpu"))?;
@@ -112,9 +135,13 @@ impl Output {
 
     fn path(&self, occasion: Occasion, event: &str) -> PathBuf {
         let expand = |found: &Captures<'_>| match (&found[0], found.get(1), found.get(2)) {
-            (_, Some(limit), _) => (occasion.number % limit.as_str().parse::<u64>().unwrap_or(u64::MAX).max(1)).to_string(),
+            (_, Some(limit), _) => {
+                (occasion.number % limit.as_str().parse::<u64>().unwrap_or(u64::MAX).max(1)).to_string()
+            }
             (_, _, Some(variable)) => std::env::var(variable.as_str()).unwrap_or_default(),
-            ("%t", ..) => jiff::Zoned::try_from(occasion.start).map(|time| time.strftime("%Y%m%d-%H%M%S").to_string()).unwrap_or_default(),
+            ("%t", ..) => jiff::Zoned::try_from(occasion.start)
+                .map(|time| time.strftime("%Y%m%d-%H%M%S").to_string())
+                .unwrap_or_default(),
             ("%p", ..) => occasion.pid.to_string(),
             ("%n", ..) => occasion.number.to_string(),
             ("%e", ..) => event.replace(|c: char| c == '/' || c.is_control(), "_"),
@@ -126,7 +153,11 @@ impl Output {
     /// Each file with its metric: one for each through `%e`, or else one for all.
     pub fn files(&self, occasion: Occasion, metrics: &[Metric]) -> Vec<(PathBuf, Option<u16>)> {
         match self.has("%e") {
-            true => metrics.iter().zip(0..).map(|(metric, index)| (self.path(occasion, &metric.name), Some(index))).collect(),
+            true => metrics
+                .iter()
+                .zip(0..)
+                .map(|(metric, index)| (self.path(occasion, &metric.name), Some(index)))
+                .collect(),
             false => vec![(self.path(occasion, ""), None)],
         }
     }
@@ -138,13 +169,26 @@ impl Output {
         let pattern = |found: regex::Match<'_>| match &found.as_str()[..2] {
             "%t" => r"\d{8}-\d{6}".into(),
             "%p" | "%n" => r"\d+".into(),
-            _ => regex::escape(&Self { template: found.as_str().into(), format: self.format }.path(Occasion { start: SystemTime::now(), pid: 0, number: 0 }, event).to_string_lossy()),
+            _ => regex::escape(
+                &Self { template: found.as_str().into(), format: self.format }
+                    .path(Occasion { start: SystemTime::now(), pid: 0, number: 0 }, event)
+                    .to_string_lossy(),
+            ),
         };
         let patterns = PLACEHOLDER.find_iter(&name).map(pattern).chain([String::new()]);
-        let whole: String = PLACEHOLDER.split(&name).zip(patterns).map(|(text, pattern)| regex::escape(text) + &pattern).collect();
+        let whole: String =
+            PLACEHOLDER.split(&name).zip(patterns).map(|(text, pattern)| regex::escape(text) + &pattern).collect();
         let Ok(whole) = Regex::new(&format!("^{whole}$")) else { return Vec::new() };
-        let entries = fs::read_dir(directory(&sample)).into_iter().flatten().flatten().filter(|entry| whole.is_match(&entry.file_name().to_string_lossy()));
-        let mut files: Vec<_> = entries.filter_map(|entry| Some((entry.metadata().ok().filter(fs::Metadata::is_file)?.modified().ok()?, entry.path()))).collect();
+        let entries = fs::read_dir(directory(&sample))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(|entry| whole.is_match(&entry.file_name().to_string_lossy()));
+        let mut files: Vec<_> = entries
+            .filter_map(|entry| {
+                Some((entry.metadata().ok().filter(fs::Metadata::is_file)?.modified().ok()?, entry.path()))
+            })
+            .collect();
         files.sort();
         files.into_iter().map(|(_, path)| path).collect()
     }

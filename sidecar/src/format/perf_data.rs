@@ -23,35 +23,59 @@ const PIPE_HEADER: u64 = 16;
 
 fn build_ids(file: &PerfFile) -> FxHashMap<PathBuf, String> {
     let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect();
-    file.build_ids().unwrap_or_default().into_values().map(|known| (OsStr::from_bytes(&known.path).into(), hex(&known.build_id))).collect()
+    file.build_ids()
+        .unwrap_or_default()
+        .into_values()
+        .map(|known| (OsStr::from_bytes(&known.path).into(), hex(&known.build_id)))
+        .collect()
 }
 
 /// The running kernel's symbols serve only a recording of the same kernel, and each boot moves them.
 fn kernel(file: &PerfFile, anchor: Option<(String, u64)>) -> KernelNames {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let notes: String = std::fs::read("/sys/kernel/notes").unwrap_or_default().iter().map(|byte| format!("{byte:02x}")).collect();
+    let notes: String =
+        std::fs::read("/sys/kernel/notes").unwrap_or_default().iter().map(|byte| format!("{byte:02x}")).collect();
     let is_same = match build_ids(file).get(&PathBuf::from(KERNEL)).filter(|_| !notes.is_empty()) {
         Some(id) => notes.contains(id.as_str()),
         None => file.os_release().ok().flatten().is_none_or(|recorded| recorded == release.trim()),
     };
     let kernel = if is_same { Kernel::running() } else { Kernel::parse(std::io::empty()) };
-    let slide = anchor.and_then(|(symbol, then)| Some(kernel.address_of(&symbol)?.wrapping_sub(then)).filter(|_| then != 0));
+    let slide =
+        anchor.and_then(|(symbol, then)| Some(kernel.address_of(&symbol)?.wrapping_sub(then)).filter(|_| then != 0));
     KernelNames::known(kernel, slide.unwrap_or(0))
 }
 
 /// With `total`, a sample weighs its period.
-pub(super) fn read(mut source: impl Read + Seek, detail: &Detail, total: bool, warnings: &mut Vec<Advice>) -> Result<Profile> {
+pub(super) fn read(
+    mut source: impl Read + Seek,
+    detail: &Detail,
+    total: bool,
+    warnings: &mut Vec<Advice>,
+) -> Result<Profile> {
     let mut start = [[0; 8]; 2];
     source.read_exact(start.as_flattened_mut())?;
     source.rewind()?;
     if u64::from_le_bytes(start[1]) == PIPE_HEADER {
-        refuse!("it was written to a pipe (`perf record -o -`)", "record to a file, or convert the output of `perf script -i FILE`");
+        refuse!(
+            "it was written to a pipe (`perf record -o -`)",
+            "record to a file, or convert the output of `perf script -i FILE`"
+        );
     }
-    let broken = |error| anyhow!(Advice::new(format!("it is a damaged perf.data: {error}"), "check that `perf record` ended properly, and that the file is whole"));
+    let broken = |error| {
+        anyhow!(Advice::new(
+            format!("it is a damaged perf.data: {error}"),
+            "check that `perf record` ended properly, and that the file is whole"
+        ))
+    };
     let PerfFileReader { mut perf_file, mut record_iter } = PerfFileReader::parse_file(source).map_err(broken)?;
     let attributes = perf_file.event_attributes().iter().take(Profile::MAX_METRICS);
     let (metrics, periods): (Vec<Metric>, Vec<u64>) = attributes
-        .map(|event| (Metric::of_perf(event.name().unwrap_or("samples"), total), if let SamplingPolicy::Period(period) = event.attr.sampling_policy { period.get() } else { 1 }))
+        .map(|event| {
+            (
+                Metric::of_perf(event.name().unwrap_or("samples"), total),
+                if let SamplingPolicy::Period(period) = event.attr.sampling_policy { period.get() } else { 1 },
+            )
+        })
         .unzip();
     let (mut early, mut anchor, mut weaver, mut end) = (Vec::new(), None, None::<Weaver>, 0);
     loop {
@@ -63,7 +87,9 @@ pub(super) fn read(mut source: impl Read + Seek, detail: &Detail, total: bool, w
             Ok(Some(_)) => continue,
             Ok(None) => break,
             Err(error) if weaver.is_none() => return Err(broken(error)),
-            Err(error) => break warnings.push(Advice::fact(format!("only the start of a damaged perf.data was read: {error}"))),
+            Err(error) => {
+                break warnings.push(Advice::fact(format!("only the start of a damaged perf.data was read: {error}")));
+            }
         };
         let event = match raw.parse() {
             Ok(EventRecord::Sample(record)) if index < periods.len() => {
@@ -81,8 +107,11 @@ pub(super) fn read(mut source: impl Read + Seek, detail: &Detail, total: bool, w
             }
             (_, Some(weaver)) => weaver.take(event.at(time)),
             (Event::Sample(_), None) => {
-                let taps = (0..metrics.len() as u16).map(|metric| vec![Tap { metric, times: 1, over: 1, only_locks: false }]).collect();
-                let origin = Origin::File { build_ids: build_ids(&perf_file), kernel: Some(kernel(&perf_file, anchor.take())) };
+                let taps = (0..metrics.len() as u16)
+                    .map(|metric| vec![Tap { metric, times: 1, over: 1, only_locks: false }])
+                    .collect();
+                let origin =
+                    Origin::File { build_ids: build_ids(&perf_file), kernel: Some(kernel(&perf_file, anchor.take())) };
                 let weaver = weaver.insert(Weaver::new(metrics.clone(), taps, detail.clone(), origin, time));
                 early.drain(..).chain([event.at(time)]).for_each(|timed| weaver.take(timed));
             }

@@ -47,13 +47,26 @@ fn library(frame: &Frame) -> String {
 }
 
 /// Self and total by name, and the sum of all.
-fn tally(profile: &Profile, metric: u16, view: &View, table: Table) -> (IndexMap<String, [u64; 2], FxBuildHasher>, u64) {
+fn tally(
+    profile: &Profile,
+    metric: u16,
+    view: &View,
+    table: Table,
+) -> (IndexMap<String, [u64; 2], FxBuildHasher>, u64) {
     let (labeller, mut rows) = (Labeller::new(profile, view), IndexMap::<String, [u64; 2], FxBuildHasher>::default());
     let names: Vec<String> = match table {
         Table::Function => labeller.of_frame.iter().map(|label| labeller.labels[*label as usize].text()).collect(),
         Table::Library => profile.frames.iter().map(library).collect(),
-        Table::Thread => profile.owners.iter().map(|owner| format!("{} [{} tid={}]", owner.process, owner.thread, owner.tid).replace(" [ tid=0]", "")).collect(),
-        Table::Process => profile.owners.iter().map(|owner| format!("{} [pid={}]", owner.process, owner.pid).replace(" [pid=0]", "")).collect(),
+        Table::Thread => profile
+            .owners
+            .iter()
+            .map(|owner| format!("{} [{} tid={}]", owner.process, owner.thread, owner.tid).replace(" [ tid=0]", ""))
+            .collect(),
+        Table::Process => profile
+            .owners
+            .iter()
+            .map(|owner| format!("{} [pid={}]", owner.process, owner.pid).replace(" [pid=0]", ""))
+            .collect(),
     };
     let of_item: Vec<usize> = names.into_iter().map(|name| rows.insert_full(name, [0; 2]).0).collect();
     let (mut sum, mut items, mut seen_in) = (0u64, Vec::new(), vec![usize::MAX; rows.len()]);
@@ -68,7 +81,10 @@ fn tally(profile: &Profile, metric: u16, view: &View, table: Table) -> (IndexMap
         }
         items.last().into_iter().for_each(|item| add(of_item[*item as usize], 0));
         // A recursive function counts once in a stack.
-        let distinct = items.iter().map(|item| of_item[*item as usize]).filter(|row| std::mem::replace(&mut seen_in[*row], number) != number);
+        let distinct = items
+            .iter()
+            .map(|item| of_item[*item as usize])
+            .filter(|row| std::mem::replace(&mut seen_in[*row], number) != number);
         distinct.for_each(|row| add(row, 1));
     }
     rows.retain(|name, [_, total]| *total > 0 && !name.is_empty());
@@ -79,16 +95,31 @@ fn percent(weight: u64, sum: u64) -> f64 {
     100.0 * weight as f64 / sum.max(1) as f64
 }
 
-fn write_table(profile: &Profile, metric: u16, style: &Style, layout: &Layout, table: Table, out: &mut dyn Write) -> io::Result<()> {
+fn write_table(
+    profile: &Profile,
+    metric: u16,
+    style: &Style,
+    layout: &Layout,
+    table: Table,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let (mut rows, sum) = tally(profile, metric, &style.view, table);
     rows.retain(|_, [_, total]| percent(*total, sum) >= style.min_width.unwrap_or(0.0));
-    rows.sort_by_cached_key(|name, &[own, total]| (std::cmp::Reverse(if layout.by_total { [total, own] } else { [own, total] }), name.clone()));
+    rows.sort_by_cached_key(|name, &[own, total]| {
+        (std::cmp::Reverse(if layout.by_total { [total, own] } else { [own, total] }), name.clone())
+    });
     if layout.tables.len() > 1 && table != Table::Function && rows.keys().all(|name| name == "[unknown]") {
         return Ok(());
     }
     writeln!(out, "\n{:>7} {:>7} {:>12} {:>12}  {table:?}", "Self", "Total", "self", "total")?;
     for (name, [own, total]) in rows.iter().take(layout.limit) {
-        writeln!(out, "{:>6.2}% {:>6.2}% {own:>12} {total:>12}  {}", percent(*own, sum), percent(*total, sum), printable(name))?;
+        writeln!(
+            out,
+            "{:>6.2}% {:>6.2}% {own:>12} {total:>12}  {}",
+            percent(*own, sum),
+            percent(*total, sum),
+            printable(name)
+        )?;
     }
     if rows.len() > layout.limit {
         writeln!(out, "{:43}and {} more", "", rows.len() - layout.limit)?;
@@ -105,24 +136,39 @@ fn write_tree(graph: &Graph, min_width: f64, out: &mut dyn Write) -> io::Result<
         children[path[block.depth as usize]].push(index);
         path.push(index);
     }
-    children.iter_mut().for_each(|siblings| siblings.sort_by_key(|index| (blocks[*index].weight, std::cmp::Reverse(*index))));
+    children
+        .iter_mut()
+        .for_each(|siblings| siblings.sort_by_key(|index| (blocks[*index].weight, std::cmp::Reverse(*index))));
     writeln!(out, "\n{:>7} {:>12}  Call tree (from {min_width}%)", "Total", "total")?;
     let mut open: Vec<(usize, usize, bool)> = children[blocks.len()].iter().map(|root| (*root, 0, true)).collect();
     while let Some((index, indent, is_branch)) = open.pop() {
         let Block { label, weight, .. } = blocks[index];
         let (pad, mark) = ("| ".repeat(indent.min(MAX_INDENT)), if is_branch { "+ " } else { "  " });
-        writeln!(out, "{:>6.2}% {weight:>12}  {pad}{mark}{}", percent(weight, graph.total), graph.labels[label as usize].text())?;
+        writeln!(
+            out,
+            "{:>6.2}% {weight:>12}  {pad}{mark}{}",
+            percent(weight, graph.total),
+            graph.labels[label as usize].text()
+        )?;
         let branches = children[index].len() > 1;
         open.extend(children[index].iter().map(|child| (*child, indent + usize::from(branches), branches)));
     }
     Ok(())
 }
 
-pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, layout: &Layout, out: &mut dyn Write) -> io::Result<()> {
+pub fn write(
+    profile: &Profile,
+    metric: Option<u16>,
+    style: &Style,
+    layout: &Layout,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     for line in [&style.title(profile, metric)].into_iter().chain(&profile.comments) {
         writeln!(out, "# {}", printable(line))?;
     }
-    for (measured, index) in profile.metrics.iter().zip(0..).filter(|(_, index)| metric.is_none_or(|metric| metric == *index)) {
+    for (measured, index) in
+        profile.metrics.iter().zip(0..).filter(|(_, index)| metric.is_none_or(|metric| metric == *index))
+    {
         let graph = Graph::new(profile, index, &style.view);
         writeln!(out, "\n# {}: {} {}", printable(&measured.name), graph.total, printable(measured.noun()))?;
         layout.tables.iter().try_for_each(|table| write_table(profile, index, style, layout, *table, out))?;
@@ -135,23 +181,45 @@ pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, layout: &Lay
 
 /// Changes are in percent of the whole after.
 pub fn write_changes(comparison: &Comparison, style: &Style, limit: usize, out: &mut dyn Write) -> io::Result<()> {
-    let [(before, sum_before), (after, sum)] = [0, 1].map(|metric| tally(&comparison.profile, metric, &style.view, Table::Function));
+    let [(before, sum_before), (after, sum)] =
+        [0, 1].map(|metric| tally(&comparison.profile, metric, &style.view, Table::Function));
     let names = after.keys().chain(before.keys().filter(|name| !after.contains_key(*name)));
     let share = |weight: f64| 100.0 * weight / (if sum == 0 { sum_before } else { sum }).max(1) as f64;
     let shares = |name: &String| {
-        [(&before, comparison.scale), (&after, 1.0)].map(|(side, scale)| side.get(name).copied().unwrap_or_default().map(|weight| share(weight as f64 * scale)))
+        [(&before, comparison.scale), (&after, 1.0)]
+            .map(|(side, scale)| side.get(name).copied().unwrap_or_default().map(|weight| share(weight as f64 * scale)))
     };
     let mut rows: Vec<_> = names.map(|name| (name, shares(name))).collect();
     let changes = |[before, after]: &[[f64; 2]; 2]| [after[0] - before[0], after[1] - before[1]];
     let size = |shares: &[[f64; 2]; 2]| changes(shares).map(f64::abs).into_iter().fold(0.0, f64::max);
     rows.retain(|(_, shares)| size(shares) >= style.min_width.unwrap_or(0.0).max(0.005));
-    rows.sort_by(|a, b| size(&b.1).total_cmp(&size(&a.1)).then(changes(&b.1)[0].abs().total_cmp(&changes(&a.1)[0].abs())).then(a.0.cmp(b.0)));
+    rows.sort_by(|a, b| {
+        size(&b.1)
+            .total_cmp(&size(&a.1))
+            .then(changes(&b.1)[0].abs().total_cmp(&changes(&a.1)[0].abs()))
+            .then(a.0.cmp(b.0))
+    });
     let scaled = if comparison.scale == 1.0 { "" } else { ", scaled to the same total" };
     writeln!(out, "# {sum_before} {} before, {sum} after{scaled}", printable(comparison.profile.metrics[1].noun()))?;
     writeln!(out, "{:>9} {:>9} {:>8} {:>8}  Function", "Total", "Self", "Before", "After")?;
     for (name, shares) in rows.iter().take(limit) {
-        let ([own, total], note) = (changes(shares), if !after.contains_key(*name) { "  (vanished)" } else if !before.contains_key(*name) { "  (new)" } else { "" });
-        writeln!(out, "{total:>+8.2}% {own:>+8.2}% {:>7.2}% {:>7.2}%  {}{note}", shares[0][1], shares[1][1], printable(name))?;
+        let ([own, total], note) = (
+            changes(shares),
+            if !after.contains_key(*name) {
+                "  (vanished)"
+            } else if !before.contains_key(*name) {
+                "  (new)"
+            } else {
+                ""
+            },
+        );
+        writeln!(
+            out,
+            "{total:>+8.2}% {own:>+8.2}% {:>7.2}% {:>7.2}%  {}{note}",
+            shares[0][1],
+            shares[1][1],
+            printable(name)
+        )?;
     }
     if rows.is_empty() { writeln!(out, "no changes") } else { Ok(()) }
 }

@@ -29,7 +29,10 @@ fn colour(label: &Label, kind: Kind) -> Color {
 fn draw(lines: &[String], mut options: Options<'_>, style: &Style, out: &mut dyn Write) -> io::Result<()> {
     options.title = printable(&options.title).into_owned();
     if lines.is_empty() {
-        return writeln!(out, r#"<svg xmlns="http://www.w3.org/2000/svg" width="400" height="40"><text x="10" y="24">No samples</text></svg>"#);
+        return writeln!(
+            out,
+            r#"<svg xmlns="http://www.w3.org/2000/svg" width="400" height="40"><text x="10" y="24">No samples</text></svg>"#
+        );
     }
     options.bgcolors = Some(BackgroundColor::Flat(Color { r: 250, g: 250, b: 250 }));
     options.direction = if style.view.reverse { Direction::Inverted } else { Direction::Straight };
@@ -48,11 +51,17 @@ fn spell(graph: &Graph, stack: impl Iterator<Item = u32>) -> String {
 pub fn write(profile: &Profile, metric: u16, style: &Style, out: &mut dyn Write) -> io::Result<()> {
     let graph = Graph::new(profile, metric, &style.view);
     // Only what will be seen is spelt out, which for a large profile is a small part.
-    let blocks = graph.blocks((graph.total as f64 * style.min_width.unwrap_or(DEFAULT_MIN_WIDTH) / 100.0).ceil() as u64);
-    let (mut lines, mut palette, mut open, mut position) = (Vec::new(), PaletteMap::default(), Vec::<(u32, u64)>::new(), 0);
+    let blocks =
+        graph.blocks((graph.total as f64 * style.min_width.unwrap_or(DEFAULT_MIN_WIDTH) / 100.0).ceil() as u64);
+    let (mut lines, mut palette, mut open, mut position) =
+        (Vec::new(), PaletteMap::default(), Vec::<(u32, u64)>::new(), 0);
     let mut fill = |open: &[(u32, u64)], until: u64| {
         if let weight @ 1.. = until - std::mem::replace(&mut position, until) {
-            let stack = if open.is_empty() { "[narrow frames]".into() } else { spell(&graph, open.iter().map(|(label, _)| *label)) };
+            let stack = if open.is_empty() {
+                "[narrow frames]".into()
+            } else {
+                spell(&graph, open.iter().map(|(label, _)| *label))
+            };
             lines.push(format!("{stack} {weight}"));
         }
     };
@@ -72,7 +81,8 @@ pub fn write(profile: &Profile, metric: u16, style: &Style, out: &mut dyn Write)
         palette.insert(name, Color { r: 200, g: 204, b: 210 });
     }
     let mut options = Options::default();
-    (options.title, options.subtitle) = (style.title(profile, Some(metric)), profile.comments.first().map(|line| printable(line).into_owned()));
+    (options.title, options.subtitle) =
+        (style.title(profile, Some(metric)), profile.comments.first().map(|line| printable(line).into_owned()));
     options.count_name = printable(profile.metrics[usize::from(metric)].noun()).into_owned();
     options.palette_map = Some(&mut palette);
     draw(&lines, options, style, out)
@@ -83,7 +93,9 @@ pub fn write_comparison(comparison: &Comparison, style: &Style, out: &mut dyn Wr
     let mut lines = Vec::new();
     comparison.each(&style.view, |graph, stack, [before, after]| {
         let width = before.max(after);
-        lines.extend((width > 0).then(|| format!("{} {} {width}", spell(graph, stack.iter().copied()), (width - after).saturating_add(before))));
+        lines.extend((width > 0).then(|| {
+            format!("{} {} {width}", spell(graph, stack.iter().copied()), (width - after).saturating_add(before))
+        }));
     });
     let mut options = Options::default();
     options.title = style.title.clone().unwrap_or("Difference".into());

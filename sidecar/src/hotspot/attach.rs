@@ -52,7 +52,10 @@ pub fn check(process: Process, loads_agent: bool) -> Result<Target> {
     let (pid, name) = (process.0, process.name().unwrap_or_default());
     let status = process.status().with_context(|| format!("process {pid} is gone"))?;
     if !Jvm::is_in(process) {
-        refuse!("process {pid} ({name}) is not a HotSpot JVM, or has not loaded one yet", "pass the pid of `java` itself");
+        refuse!(
+            "process {pid} ({name}) is not a HotSpot JVM, or has not loaded one yet",
+            "pass the pid of `java` itself"
+        );
     }
     if matches!(status.state, 'T' | 't') {
         refuse!("the JVM {pid} is stopped, and cannot answer", "continue it with `kill -CONT {pid}`; {OUTSIDE}");
@@ -82,7 +85,10 @@ pub fn check(process: Process, loads_agent: bool) -> Result<Target> {
         refuse!("the JVM {pid} has a read-only /tmp, where it cannot listen", "mount a tmpfs there; {OUTSIDE}");
     }
     if no_signals == Some(true) {
-        refuse!("the JVM {pid} runs with -Xrs and its attach socket is gone, so SIGQUIT would end it", "restart it; {OUTSIDE}");
+        refuse!(
+            "the JVM {pid} runs with -Xrs and its attach socket is gone, so SIGQUIT would end it",
+            "restart it; {OUTSIDE}"
+        );
     }
     // The handler comes a little before the thread that acts on the signal, and before the VM takes commands.
     let is_up = || {
@@ -91,7 +97,10 @@ pub fn check(process: Process, loads_agent: bool) -> Result<Target> {
         (catches_quit(&process.status().ok()?) && (is_old || process.threads().iter().any(dispatches))).then_some(())
     };
     if wait_for(START_WAIT, is_up).is_none() {
-        refuse!("the JVM {pid} does not catch SIGQUIT, which would end it: it is still starting", "try again in a moment; {OUTSIDE}");
+        refuse!(
+            "the JVM {pid} does not catch SIGQUIT, which would end it: it is still starting",
+            "try again in a moment; {OUTSIDE}"
+        );
     }
     // A VM that was starting had not read its arguments yet.
     if flags() != [disabled, loading, no_signals] { check(process, loads_agent) } else { Ok(target) }
@@ -131,15 +140,21 @@ impl Target {
         }
         let _trigger = match self.trigger(&self.tmp) {
             Ok(trigger) => trigger,
-            Err(error) => refuse!("the JVM {pid} cannot write to its /tmp, where it would listen: {error}", "{OUTSIDE}"),
+            Err(error) => {
+                refuse!("the JVM {pid} cannot write to its /tmp, where it would listen: {error}", "{OUTSIDE}")
+            }
         };
         if !self.process.status().is_ok_and(|status| catches_quit(&status)) || !Jvm::is_in(self.process) {
             refuse!("the JVM {pid} is ending", "");
         }
-        kill(nix::unistd::Pid::from_raw(pid), Signal::SIGQUIT).with_context(|| format!("cannot signal the JVM {pid}"))?;
+        kill(nix::unistd::Pid::from_raw(pid), Signal::SIGQUIT)
+            .with_context(|| format!("cannot signal the JVM {pid}"))?;
         match wait_for(LISTENER_WAIT, || self.socket()) {
             Some(stream) => Ok(stream),
-            None => refuse!("the JVM {pid} did not start to listen: it is hung, or its socket in /tmp was deleted", "{OUTSIDE}"),
+            None => refuse!(
+                "the JVM {pid} did not start to listen: it is hung, or its socket in /tmp was deleted",
+                "{OUTSIDE}"
+            ),
         }
     }
 
@@ -153,7 +168,8 @@ impl Target {
         stream.set_read_timeout(limit)?;
         stream.write_all(&[b"1", command.as_bytes(), arguments[0], arguments[1], arguments[2], b""].join(&0))?;
         #[expect(clippy::unbuffered_bytes, reason = "the bytes after the first line are the caller's")]
-        let line = (&stream).bytes().take(16).take_while(|byte| !matches!(byte, Ok(b'\n'))).collect::<io::Result<Vec<u8>>>();
+        let line =
+            (&stream).bytes().take(16).take_while(|byte| !matches!(byte, Ok(b'\n'))).collect::<io::Result<Vec<u8>>>();
         match line.ok().and_then(|line| String::from_utf8(line).ok()?.parse().ok()) {
             Some(status) => Ok((status, stream)),
             None => refuse!("the JVM {pid} did not answer: it is hung, busy with another tool, or ending", "{OUTSIDE}"),

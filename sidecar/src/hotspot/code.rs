@@ -48,15 +48,24 @@ impl Places {
         let field = |object: u64, name: &str| Some(object.wrapping_add(structs.find(name)?));
         let heap = |heap: u64| {
             let bound = |space, name| memory.u64(field(field(heap, space)?, name)?);
-            let (start, end) = (bound("CodeHeap::_memory", "VirtualSpace::_low")?, bound("CodeHeap::_memory", "VirtualSpace::_high_boundary")?);
-            let shift = memory.i32(field(heap, "CodeHeap::_log2_segment_size")?).filter(|shift| (4..16).contains(shift))?;
-            Some(Heap { range: start..end, segment_map: bound("CodeHeap::_segmap", "VirtualSpace::_low")?, shift: shift as u32 })
+            let (start, end) = (
+                bound("CodeHeap::_memory", "VirtualSpace::_low")?,
+                bound("CodeHeap::_memory", "VirtualSpace::_high_boundary")?,
+            );
+            let shift =
+                memory.i32(field(heap, "CodeHeap::_log2_segment_size")?).filter(|shift| (4..16).contains(shift))?;
+            Some(Heap {
+                range: start..end,
+                segment_map: bound("CodeHeap::_segmap", "VirtualSpace::_low")?,
+                shift: shift as u32,
+            })
         };
         let queue = memory.u64(structs.find("AbstractInterpreter::_code")?)?;
         let start = memory.u64(field(queue, "StubQueue::_stub_buffer")?).filter(|start| *start != 0)?;
         let size = memory.i32(field(queue, "StubQueue::_buffer_limit")?)?;
         let used = memory.i32(field(queue, "StubQueue::_queue_end")?)?;
-        let call_stub_return = memory.u64(structs.find("StubRoutines::_call_stub_return_address")?).filter(|at| *at != 0)?;
+        let call_stub_return =
+            memory.u64(structs.find("StubRoutines::_call_stub_return_address")?).filter(|at| *at != 0)?;
         // The first thread joins the list once the interpreter is whole, and has given back the room that it left.
         memory.i32(structs.find("Threads::_number_of_threads")?).filter(|threads| *threads > 0 && used > 0)?;
         let heaps: Vec<Heap> = layout::code_heaps(structs, memory)?.into_iter().map(heap).collect::<Option<_>>()?;
@@ -159,7 +168,12 @@ impl CodeCache {
     fn identity(&self, start: u64, memory: &dyn Memory) -> Option<Identity> {
         let (layout, block) = (&self.layout, start.wrapping_sub(self.layout.header_size));
         let (name, size) = (memory.word(start, layout.name)?, memory.int(start, layout.size)?);
-        Some((memory.u8(block.wrapping_add(layout.used))?, name, size, memory.int(start, layout.compile_id).unwrap_or(0)))
+        Some((
+            memory.u8(block.wrapping_add(layout.used))?,
+            name,
+            size,
+            memory.int(start, layout.compile_id).unwrap_or(0),
+        ))
     }
 
     /// If the memory cannot be read, the process has ended, and what we know of it is the last word.
@@ -181,7 +195,9 @@ impl CodeCache {
             self.blobs.clear();
             self.sites.clear();
         }
-        while let Some((&start, _)) = self.blobs.range(..blob.code.end).next_back().filter(|(_, old)| old.code.end > blob.start) {
+        while let Some((&start, _)) =
+            self.blobs.range(..blob.code.end).next_back().filter(|(_, old)| old.code.end > blob.start)
+        {
             self.blobs.remove(&start).into_iter().for_each(|old| old.valid_until.set(0));
         }
         self.blobs.insert(blob.start, blob.clone());
@@ -204,7 +220,8 @@ impl CodeCache {
         let code = layout.code.read(memory, start, 0)?..start.checked_add(size.try_into().ok()?)?;
         let name = memory.c_string(name).filter(|_| code.contains(&pc) && code.start >= start)?;
         let is_method = matches!(name.as_str(), "nmethod" | "native nmethod");
-        let compiled = if is_method { Some(self.read_compiled(start, code.start, name != "nmethod", memory)?) } else { None };
+        let compiled =
+            if is_method { Some(self.read_compiled(start, code.start, name != "nmethod", memory)?) } else { None };
         let frame_size = memory.int(start, layout.frame_size)?.checked_mul(8)?;
         Some(Blob { start, code, name, frame_size, compiled, identity, valid_until: Cell::new(around.time + LIFETIME) })
     }
@@ -222,7 +239,11 @@ impl CodeCache {
             verified_entry: place(layout.verified_entry)?,
             frame_complete: code.wrapping_add_signed(frame_complete.into()),
             stubs: if is_native { u64::MAX } else { place(layout.stubs)? },
-            deopt_handlers: if is_native { [0; 2] } else { [place(layout.deopt_handlers[0])?, place(layout.deopt_handlers[1])?] },
+            deopt_handlers: if is_native {
+                [0; 2]
+            } else {
+                [place(layout.deopt_handlers[0])?, place(layout.deopt_handlers[1])?]
+            },
             original_pc: memory.int(start, layout.original_pc)?,
             method: memory.word(start, layout.method)?,
             tier: if is_native || level == FULL_OPTIMISATION { Tier::Optimised } else { Tier::Baseline },
@@ -284,8 +305,10 @@ impl CodeCache {
             && find(&self.stubs).is_none()
         {
             let stub = |at| Some((memory.word(at, start)?..memory.word(at, end)?, memory.word(at, name)?));
-            self.stubs = std::iter::successors(memory.u64(head), |at| memory.u64(*at)).take(MAX_STUBS).map_while(stub).collect();
-            self.stubs.retain(|(range, _)| self.places.all.contains(&range.start) && self.places.all.contains(&range.end));
+            self.stubs =
+                std::iter::successors(memory.u64(head), |at| memory.u64(*at)).take(MAX_STUBS).map_while(stub).collect();
+            self.stubs
+                .retain(|(range, _)| self.places.all.contains(&range.start) && self.places.all.contains(&range.end));
             self.stubs_valid_until = around.time + SECOND;
         }
         self.methods.stub(find(&self.stubs).and_then(|name| memory.c_string(name)).as_ref().unwrap_or(&blob.name))

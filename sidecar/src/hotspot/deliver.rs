@@ -10,9 +10,9 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::fcntl::{OFlag, openat};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use stackweave_wire::memfd;
 use nix::sys::stat::Mode;
 use nix::sys::statvfs::{FsFlags, fstatvfs};
+use stackweave_wire::memfd;
 
 use super::attach::{self, Target};
 use crate::advice::refuse;
@@ -33,7 +33,8 @@ struct Parcel<'a> {
 
 impl<'a> Parcel<'a> {
     fn make(target: &'a Target, place: &str) -> io::Result<Self> {
-        let (parent, name) = (target.root.resolve(Path::new(place))?, format!(".stackweave-{:016x}", fastrand::u64(..)));
+        let (parent, name) =
+            (target.root.resolve(Path::new(place))?, format!(".stackweave-{:016x}", fastrand::u64(..)));
         as_user(&target.status, || DirBuilder::new().mode(0o700).create(Root::path_of(&parent).join(&name)))?;
         Ok(Self { target, parent, name, mounted: false })
     }
@@ -64,7 +65,9 @@ impl<'a> Parcel<'a> {
             return Err(io::Error::other("it is mounted noexec"));
         }
         let path = Root::path_of(&dir).join(AGENT_NAME);
-        as_user(&self.target.status, || File::options().write(true).create_new(true).mode(0o500).open(path)?.write_all(AGENT))
+        as_user(&self.target.status, || {
+            File::options().write(true).create_new(true).mode(0o500).open(path)?.write_all(AGENT)
+        })
     }
 }
 

@@ -15,11 +15,16 @@ pub struct Flags(FxHashMap<String, u64>);
 impl Flags {
     pub fn read(structs: &Structs, memory: &dyn Memory) -> Self {
         let read = || {
-            let (table, count) = (memory.u64(structs.find(names::FLAGS)?)?, memory.u64(structs.find(names::FLAG_COUNT)?)?);
+            let (table, count) =
+                (memory.u64(structs.find(names::FLAGS)?)?, memory.u64(structs.find(names::FLAG_COUNT)?)?);
             let (size, name, value) =
                 (structs.find(names::FLAG_SIZE)?, structs.find(names::FLAG_NAME)?, structs.find(names::FLAG_VALUE)?);
             let flag = |row| Some((memory.c_string(memory.word(row, name)?)?, memory.word(row, value)?));
-            Some((0..count.min(MAX_FLAGS)).filter_map(|index| flag(table.wrapping_add(index.wrapping_mul(size)))).collect())
+            Some(
+                (0..count.min(MAX_FLAGS))
+                    .filter_map(|index| flag(table.wrapping_add(index.wrapping_mul(size))))
+                    .collect(),
+            )
         };
         Self(read().unwrap_or_default())
     }

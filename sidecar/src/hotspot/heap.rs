@@ -17,9 +17,12 @@ fn field_offset(structs: &Structs, layout: &Metadata, memory: &dyn Memory, class
     // An array is its length and then its elements.
     if let Some(field) = structs.find("InstanceKlass::_fields") {
         // Each field has six `u2`: flags, name, type, initial value, and an offset above two tag bits.
-        let (array, count) = (memory.word(class, field)?, memory.short(class, structs.find("InstanceKlass::_java_fields_count")?)?);
+        let (array, count) =
+            (memory.word(class, field)?, memory.short(class, structs.find("InstanceKlass::_java_fields_count")?)?);
         let mut rows = (0..u64::from(count.min(256))).map(|index| array.wrapping_add(4 + 12 * index));
-        return Some(u64::from(memory.int(rows.find(|row| memory.short(*row, 2).is_some_and(is_wanted))?, 8)? as u32 >> 2));
+        return Some(u64::from(
+            memory.int(rows.find(|row| memory.short(*row, 2).is_some_and(is_wanted))?, 8)? as u32 >> 2,
+        ));
     }
     let array = memory.word(class, structs.find("InstanceKlass::_fieldinfo_stream")?)?;
     let bytes = memory.bytes(array.wrapping_add(4), memory.i32(array)?.clamp(0, 4096) as usize)?;
@@ -55,7 +58,8 @@ impl Heap {
         let thread_name = field(names::THREAD_CLASS, "name")?;
         let flags = Flags::read(structs, memory);
         let flag = |name| flags.is_set(name, memory);
-        let compression = (memory.u64(structs.find(names::OOP_BASE)?)?, memory.i32(structs.find(names::OOP_SHIFT)?)? as u32 & 7);
+        let compression =
+            (memory.u64(structs.find(names::OOP_BASE)?)?, memory.i32(structs.find(names::OOP_SHIFT)?)? as u32 & 7);
         let (array_length, array_data) = match (flag("UseCompactObjectHeaders"), flag("UseCompressedClassPointers")) {
             (Some(true), _) => (8, 12),
             (Some(false), Some(false)) => (16, 20),
@@ -67,7 +71,8 @@ impl Heap {
             string_value: field(names::STRING_CLASS, "value")?,
             string_coder: field(names::STRING_CLASS, "coder"),
             compression: flag("UseCompressedOops")?.then_some(compression),
-            low_colours: flag("UseZGC") == Some(true) && flag("ZGenerational").unwrap_or(structs.find(names::LOW_COLOURS).is_some()),
+            low_colours: flag("UseZGC") == Some(true)
+                && flag("ZGenerational").unwrap_or(structs.find(names::LOW_COLOURS).is_some()),
             array_length,
             array_data,
         })
@@ -91,7 +96,8 @@ impl Heap {
         let length = memory.int(array, self.array_length).filter(|length| (1..MAX_NAME).contains(length))? as usize;
         let bytes = |length| memory.bytes(array.wrapping_add(self.array_data), length);
         let wide = |bytes: Vec<u8>| {
-            String::from_utf16(&bytes.as_chunks().0.iter().map(|unit| u16::from_le_bytes(*unit)).collect::<Vec<_>>()).ok()
+            String::from_utf16(&bytes.as_chunks().0.iter().map(|unit| u16::from_le_bytes(*unit)).collect::<Vec<_>>())
+                .ok()
         };
         let name = match self.string_coder.map(|coder| memory.u8(string.wrapping_add(coder))) {
             None => wide(bytes(2 * length)?)?,

@@ -96,7 +96,8 @@ pub mod names {
     pub const STRING_CLASS: &str = "SystemDictionary::_well_known_klasses[SystemDictionary::String_klass_knum]\
         |vmClasses::_klasses[static_cast<int>(vmClassID::String_klass_knum)]";
     pub const OOP_BASE: &str = "Universe::_narrow_oop._base|CompressedOops::_narrow_oop._base|CompressedOops::_base";
-    pub const OOP_SHIFT: &str = "Universe::_narrow_oop._shift|CompressedOops::_narrow_oop._shift|CompressedOops::_shift";
+    pub const OOP_SHIFT: &str =
+        "Universe::_narrow_oop._shift|CompressedOops::_narrow_oop._shift|CompressedOops::_shift";
     pub const OS_THREAD: &str = "JavaThread::_osthread|Thread::_osthread";
     /// Where it exists, a thread's object is behind a handle.
     pub const HANDLE: &str = "OopHandle::_obj";
@@ -149,7 +150,8 @@ impl Blobs {
                 (Beyond(data, own("_scopes_pcs_offset")?), scopes, scopes, metadata)
             }
         };
-        let handler = |[pointer, offset, oldest]: [&'static str; 3]| either(pointer, offset).or_else(|_| own(oldest).map(Offset));
+        let handler =
+            |[pointer, offset, oldest]: [&'static str; 3]| either(pointer, offset).or_else(|_| own(oldest).map(Offset));
         let usual = handler(["_deopt_handler_begin", "_deopt_handler_offset", "_deoptimize_offset"]);
         let of_handles = handler(["_deopt_mh_handler_begin", "_deopt_mh_handler_offset", "_deoptimize_mh_offset"]);
         Ok(Self {
@@ -165,8 +167,13 @@ impl Blobs {
             level: own("_comp_level")?,
             original_pc: own("_orig_pc_offset")?,
             stubs: Offset(own("_stub_offset")?),
-            verified_entry: own("_verified_entry_point").map(Pointer).or_else(|_| own("_verified_entry_offset").map(InCode))?,
-            deopt_handlers: [usual.or_else(|_| own("_deopt_handler_entry_offset").map(Offset))?, of_handles.unwrap_or(Absent)],
+            verified_entry: own("_verified_entry_point")
+                .map(Pointer)
+                .or_else(|_| own("_verified_entry_offset").map(InCode))?,
+            deopt_handlers: [
+                usual.or_else(|_| own("_deopt_handler_entry_offset").map(Offset))?,
+                of_handles.unwrap_or(Absent),
+            ],
             pcs,
             pcs_end,
             scopes,

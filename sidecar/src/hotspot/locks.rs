@@ -5,10 +5,12 @@ const PACKAGE: &str = "java.util.concurrent.locks.";
 /// Takes Java frames, innermost first, and gives the lock's class if the thread is parked to take a lock.
 pub fn awaited<'a>(frames: impl Iterator<Item = &'a str>) -> Option<String> {
     let callers = frames.skip_while(|name| !name.ends_with("Unsafe.park")).skip(1);
-    let mut classes = callers.map_while(|name| name.rsplit_once('.').filter(|_| name.starts_with("java.util.concurrent.")));
+    let mut classes =
+        callers.map_while(|name| name.rsplit_once('.').filter(|_| name.starts_with("java.util.concurrent.")));
     let mut acquires = false;
     classes.find_map(|(class, method)| {
-        let is_machinery = class.contains("AbstractQueued") || class.ends_with("LockSupport") || class.ends_with("Sync");
+        let is_machinery =
+            class.contains("AbstractQueued") || class.ends_with("LockSupport") || class.ends_with("Sync");
         acquires |= method.to_ascii_lowercase().contains("acquire");
         // A thread that awaits a condition or a latch wants an event, and contends for nothing.
         let is_lock = class.starts_with(PACKAGE) || class == "java.util.concurrent.Semaphore";
@@ -20,7 +22,8 @@ pub fn awaited<'a>(frames: impl Iterator<Item = &'a str>) -> Option<String> {
 mod tests {
     fn awaited(callers: &[&str]) -> Option<String> {
         let callers = callers.iter().map(|name| format!("java.util.concurrent.{name}"));
-        let frames: Vec<String> = ["sun.misc.Unsafe.park".into()].into_iter().chain(callers).chain(["App.run".into()]).collect();
+        let frames: Vec<String> =
+            ["sun.misc.Unsafe.park".into()].into_iter().chain(callers).chain(["App.run".into()]).collect();
         super::awaited(frames.iter().map(String::as_str))
     }
 

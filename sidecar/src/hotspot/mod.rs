@@ -39,7 +39,8 @@ const LIBRARY: &str = "libjvm.so";
 const RETRY: u64 = MILLISECOND;
 
 fn detect(host: &Host<'_>) -> Option<Box<dyn Runtime>> {
-    let exports = (host.module.library.name() == LIBRARY).then(|| structs::Exports::of(&host.module.file, host.bias))?;
+    let exports =
+        (host.module.library.name() == LIBRARY).then(|| structs::Exports::of(&host.module.file, host.bias))?;
     let [stub_list] = host.module.file.addresses(["_ZN12StubCodeDesc5_listE"]);
     Some(Box::new(HotSpot {
         exports,

@@ -24,7 +24,8 @@ pub fn class(internal: &str) -> String {
         Some(digits) => digits.bytes().all(|byte| byte.is_ascii_hexdigit()),
         None => !tail.is_empty() && tail.bytes().all(|byte| byte.is_ascii_digit()),
     };
-    let name = internal.rsplit_once(['/', '.', '+']).filter(|(_, tail)| is_address(tail)).map_or(internal, |(name, _)| name);
+    let name =
+        internal.rsplit_once(['/', '.', '+']).filter(|(_, tail)| is_address(tail)).map_or(internal, |(name, _)| name);
     let is_counter = |tail: &str| tail.bytes().all(|byte| byte == b'$' || byte.is_ascii_digit());
     let lambda = name.rfind(LAMBDA).map(|at| at + LAMBDA.len()).filter(|end| is_counter(&name[*end..]));
     name[..lambda.unwrap_or(name.len())].replace('/', ".")
@@ -60,7 +61,10 @@ pub fn from_agent(method: &MethodName, bci: i32, lines: bool) -> Frame {
 /// JDK does.
 pub fn from_perf_map(name: &str) -> Option<Frame> {
     let of_agent = || {
-        let (owner, method) = name.split_once(";::").or_else(|| name.split_once(";.")).filter(|_| !name.contains("->") && !name.contains(" in "))?;
+        let (owner, method) = name
+            .split_once(";::")
+            .or_else(|| name.split_once(";."))
+            .filter(|_| !name.contains("->") && !name.contains(" in "))?;
         Some(format!("{}.{}", class(owner.strip_prefix('L')?), method.split('(').next()?))
     };
     let of_jdk = || {

@@ -42,7 +42,8 @@ impl Structs {
         let mut entries = FxHashMap::default();
         for (row, owner) in rows("Struct")? {
             let column = if memory.int(row, is_static?)? != 0 { address } else { offset };
-            entries.insert(format!("{owner}::{}", memory.c_string(memory.word(row, name?)?)?), memory.word(row, column?)?);
+            entries
+                .insert(format!("{owner}::{}", memory.c_string(memory.word(row, name?)?)?), memory.word(row, column?)?);
         }
         let size = variable("TypeEntrySizeOffset")?;
         for (row, name) in rows("Type")? {

@@ -26,18 +26,26 @@ impl Threads {
     }
 
     fn tid(&self, thread: u64, memory: &dyn Memory) -> Option<i32> {
-        memory.int(memory.word(thread, self.structs.find(names::OS_THREAD)?)?, self.structs.find("OSThread::_thread_id")?)
+        memory
+            .int(memory.word(thread, self.structs.find(names::OS_THREAD)?)?, self.structs.find("OSThread::_thread_id")?)
     }
 
     /// Newest first.
     fn all<'a>(&self, memory: &'a dyn Memory) -> Option<Box<dyn Iterator<Item = u64> + 'a>> {
         let find = |name| self.structs.find(name);
         if let (Some(head), Some(next)) = (find("Threads::_thread_list"), find("JavaThread::_next")) {
-            return Some(Box::new(std::iter::successors(memory.u64(head), move |at| memory.word(*at, next)).take(MAX_THREADS)));
+            return Some(Box::new(
+                std::iter::successors(memory.u64(head), move |at| memory.word(*at, next)).take(MAX_THREADS),
+            ));
         }
         let list = memory.u64(find("ThreadsSMRSupport::_java_thread_list")?)?;
-        let (array, length) = (memory.word(list, find("ThreadsList::_threads")?)?, memory.int(list, find("ThreadsList::_length")?)?);
-        Some(Box::new((0..length.clamp(0, MAX_THREADS as i32) as u64).rev().filter_map(move |index| memory.word(array, 8 * index))))
+        let (array, length) =
+            (memory.word(list, find("ThreadsList::_threads")?)?, memory.int(list, find("ThreadsList::_length")?)?);
+        Some(Box::new(
+            (0..length.clamp(0, MAX_THREADS as i32) as u64)
+                .rev()
+                .filter_map(move |index| memory.word(array, 8 * index)),
+        ))
     }
 
     fn find(&mut self, tid: i32, memory: &dyn Memory) -> Option<u64> {
@@ -70,7 +78,10 @@ impl Threads {
             self.heap = Heap::read(&self.structs, &self.layout.metadata, memory);
         }
         let (heap, object) = (self.heap.as_ref()?, memory.word(thread, self.structs.find("JavaThread::_threadObj")?)?);
-        heap.thread_name(heap.uncoloured(if self.structs.find(names::HANDLE).is_some() { memory.u64(object)? } else { object }), memory)
+        heap.thread_name(
+            heap.uncoloured(if self.structs.find(names::HANDLE).is_some() { memory.u64(object)? } else { object }),
+            memory,
+        )
     }
 
     /// The fp with which a thread left Java, if it did so at this sp.

@@ -27,8 +27,12 @@ impl Profile {
         }
         let metrics: Vec<u16> = match &other.metrics[..] {
             [only] if *only == Metric::unnamed() => vec![0],
-            [only] if self.metrics.len() == 1 && only.noun() == "samples" && self.metrics[0].noun() == "samples" => vec![0],
-            metrics if metrics.len() + self.metrics.len() > Self::MAX_METRICS => return Err("there are too many events".into()),
+            [only] if self.metrics.len() == 1 && only.noun() == "samples" && self.metrics[0].noun() == "samples" => {
+                vec![0]
+            }
+            metrics if metrics.len() + self.metrics.len() > Self::MAX_METRICS => {
+                return Err("there are too many events".into());
+            }
             metrics => metrics.iter().map(|metric| self.metric(metric.clone())).collect(),
         };
         self.absorb(other, |metric| Some(metrics[usize::from(metric)]), |frame| frame);
@@ -46,14 +50,16 @@ impl Profile {
         let wide_of = |metric| {
             let graph = Graph::new(self, metric, view);
             let (mut wide, mut path) = (FxHashMap::default(), vec![0]);
-            for (block, number) in graph.blocks((graph.total as f64 * min_share).ceil() as u64).into_iter().zip(1u32..) {
+            for (block, number) in graph.blocks((graph.total as f64 * min_share).ceil() as u64).into_iter().zip(1u32..)
+            {
                 path.truncate(block.depth as usize + 1);
                 wide.insert((path[block.depth as usize], block.label), number);
                 path.push(number);
             }
             wide
         };
-        let wide: Vec<_> = (0..self.metrics.len() as u16).map(|metric| (min_share > 0.0).then(|| wide_of(metric))).collect();
+        let wide: Vec<_> =
+            (0..self.metrics.len() as u16).map(|metric| (min_share > 0.0).then(|| wide_of(metric))).collect();
         let (mut frames, mut labels) = (Vec::new(), Vec::new());
         for (key, weight) in &self.weights {
             if !labeller.frames(key, &mut frames) {
@@ -62,9 +68,13 @@ impl Profile {
             }
             if let Some(wide) = &wide[usize::from(key.metric)] {
                 labeller.stack(key, &mut labels);
-                let kept = labels.iter().scan(0, |node, label| wide.get(&(*node, *label)).map(|next| *node = *next)).count();
+                let kept =
+                    labels.iter().scan(0, |node, label| wide.get(&(*node, *label)).map(|next| *node = *next)).count();
                 // The process and the thread are no frames of the stack, and one frame always stays.
-                let keep = kept.saturating_sub(if view.reverse { 0 } else { labels.len() - frames.len() }).max(1).min(frames.len());
+                let keep = kept
+                    .saturating_sub(if view.reverse { 0 } else { labels.len() - frames.len() })
+                    .max(1)
+                    .min(frames.len());
                 frames.drain(if view.reverse { 0..frames.len() - keep } else { keep..frames.len() });
             }
             let entry = new.weights.entry(Key { stack: new.stacks.intern(&frames), ..*key });
@@ -74,7 +84,9 @@ impl Profile {
         new.timeline = self.timeline.as_ref().map(|old| {
             let mut timeline = Timeline::default();
             for moment in &old.moments {
-                rows[moment.row as usize].into_iter().for_each(|row| timeline.add(Duration::from_micros(moment.time), row, moment.weight));
+                rows[moment.row as usize]
+                    .into_iter()
+                    .for_each(|row| timeline.add(Duration::from_micros(moment.time), row, moment.weight));
             }
             timeline
         });
@@ -92,7 +104,11 @@ pub struct Comparison {
 impl Comparison {
     /// `steady` removes addresses from a name.
     pub fn new(sides: [(&Profile, u16); 2], view: &View, normalise: bool, steady: impl Fn(&str) -> String) -> Self {
-        let metric = |name: &str| Metric { name: name.into(), unit: sides[1].0.metrics[usize::from(sides[1].1)].noun().into(), period: None };
+        let metric = |name: &str| Metric {
+            name: name.into(),
+            unit: sides[1].0.metrics[usize::from(sides[1].1)].noun().into(),
+            period: None,
+        };
         let mut profile = Profile { metrics: vec![metric("before"), metric("after")], ..Profile::default() };
         for ((side, chosen), index) in sides.into_iter().zip(0..) {
             // Labels are compared, so that a folded file matches the pprof file that it was made from.

@@ -44,7 +44,16 @@ impl Metric {
     /// For an event of perf's, whose samples weigh their periods or else one each.
     pub fn of_perf(name: &str, periods: bool) -> Self {
         let is_clock = name.starts_with("cpu-clock") || name.starts_with("task-clock");
-        Self::new(name, if !periods { "samples" } else if is_clock { "nanoseconds" } else { "count" })
+        Self::new(
+            name,
+            if !periods {
+                "samples"
+            } else if is_clock {
+                "nanoseconds"
+            } else {
+                "count"
+            },
+        )
     }
 
     /// The word after a number of this metric.
@@ -127,6 +136,9 @@ impl Profile {
     }
 
     pub fn total(&self, metric: u16) -> u64 {
-        self.weights.iter().filter(|(key, _)| key.metric == metric).fold(0, |sum, (_, weight)| sum.saturating_add(*weight))
+        self.weights
+            .iter()
+            .filter(|(key, _)| key.metric == metric)
+            .fold(0, |sum, (_, weight)| sum.saturating_add(*weight))
     }
 }

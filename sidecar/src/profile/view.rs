@@ -35,7 +35,8 @@ impl Label {
             c => c,
         };
         let plain = name.bytes().all(|byte| byte != b';' && (b' '..=b'~').contains(&byte));
-        let mut name = if plain { name.trim().to_owned() } else { name.chars().map(safe).collect::<String>().trim().into() };
+        let mut name =
+            if plain { name.trim().to_owned() } else { name.chars().map(safe).collect::<String>().trim().into() };
         let front = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
         if let Some(space) = front.chars().next_back().filter(|c| c.is_whitespace() && suffix.is_empty()) {
             name.replace_range(front.len() - space.len_utf8()..front.len(), "_");
@@ -126,7 +127,8 @@ impl<'a> Labeller<'a> {
         if self.view.include.is_empty() && self.view.exclude.is_empty() {
             return true;
         }
-        let labels = frames.iter().map(|frame| &self.of_frame[*frame as usize]).chain(&self.of_owner[key.owner as usize]);
+        let labels =
+            frames.iter().map(|frame| &self.of_frame[*frame as usize]).chain(&self.of_owner[key.owner as usize]);
         let (included, excluded) = labels.fold((self.view.include.is_empty(), false), |(included, excluded), label| {
             let (includes, excludes) = self.matches[*label as usize];
             (included | includes, excluded | excludes)
@@ -152,7 +154,9 @@ mod tests {
 
     #[test]
     fn no_name_can_break_a_folded_line() {
-        for (name, spelt) in [("a;b\r\nc", "a:b  c"), ("worker 12", "worker_12"), ("v 1.5 ", "v_1.5"), ("\n", "[unknown]")] {
+        for (name, spelt) in
+            [("a;b\r\nc", "a:b  c"), ("worker 12", "worker_12"), ("v 1.5 ", "v_1.5"), ("\n", "[unknown]")]
+        {
             assert_eq!(Label::new(name, "").text(), spelt);
         }
         assert_eq!(Label::new("f 12", "_[j]").text(), "f 12_[j]");

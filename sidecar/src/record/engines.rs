@@ -39,7 +39,10 @@ pub fn agent_of(process: Process) -> Result<Beacon> {
     let pid = process.0;
     match link::beacon(process) {
         Some(beacon) => Ok(beacon),
-        None => refuse!("the agent did not start in the JVM {pid}", "its stderr may say why; `record --java vm` needs no agent"),
+        None => refuse!(
+            "the agent did not start in the JVM {pid}",
+            "its stderr may say why; `record --java vm` needs no agent"
+        ),
     }
 }
 
@@ -58,7 +61,9 @@ impl<'a> Engines<'a> {
 
     /// Whether nothing but the agent will do.
     fn insists_on_agent(&self) -> bool {
-        self.plan.needs_agent() || self.options.is_for_agent || self.wants_signals() && (self.options.engine == Engine::Asgct || !self.has_perf())
+        self.plan.needs_agent()
+            || self.options.is_for_agent
+            || self.wants_signals() && (self.options.engine == Engine::Asgct || !self.has_perf())
     }
 
     fn clock(&self) -> PerfEvent {
@@ -83,7 +88,11 @@ impl<'a> Engines<'a> {
         }
         for (probe, filter) in [(plan.all_waits, Filter::default()), (plan.chosen_waits, self.options.waits.clone())] {
             let Some(probe) = probe.filter(|_| !is_spare) else { continue };
-            self.sources.push(Box::new(OffCpu::open(request(probe, clock.clone(), plan.wait_rate), scope.clone(), filter)?));
+            self.sources.push(Box::new(OffCpu::open(
+                request(probe, clock.clone(), plan.wait_rate),
+                scope.clone(),
+                filter,
+            )?));
         }
         Ok(())
     }
@@ -91,7 +100,10 @@ impl<'a> Engines<'a> {
     fn check_version(&self, process: Process) -> Result<()> {
         let version = self.plan.allocations.and_then(|_| Jvm::open(process)?.version());
         if let Some(version @ ..11) = version {
-            refuse!("-e alloc needs JDK 11 or later, and this is JDK {version}", "-e page-faults shows where the heap first grows, and -e cpu the collector's work");
+            refuse!(
+                "-e alloc needs JDK 11 or later, and this is JDK {version}",
+                "-e page-faults shows where the heap first grows, and -e cpu the collector's work"
+            );
         }
         Ok(())
     }
@@ -120,15 +132,23 @@ impl<'a> Engines<'a> {
             jvm.as_ref()?.hints()
         };
         let mut agent = AgentSource::connect(process, beacon, settings, probes, Box::new(hints))?;
-        let signals = period.filter(|_| self.has_perf()).map(|period| Signals::open(process, self.clock(), period)).transpose()?;
+        let signals = period
+            .filter(|_| self.has_perf())
+            .map(|period| Signals::open(process, self.clock(), period))
+            .transpose()?;
         self.open_outside(&Scope::Processes(vec![process]), period.is_none(), false)?;
         if with_children && signals.is_some() {
             // Rings for what the JVM may start are not worth failing for.
             let spare = self.open_outside(&Scope::FromExec(process), true, true);
-            self.notes.extend(spare.err().map(|error| Advice::of(&error.context("processes that the JVM starts are not sampled"))));
+            self.notes.extend(
+                spare.err().map(|error| Advice::of(&error.context("processes that the JVM starts are not sampled"))),
+            );
         }
         if let Some(advice) = plan.access.advice().filter(|_| period.is_some() && !self.has_perf()) {
-            let cause = format!("the agent's CPU timers stand in, with no kernel frames and at most one sample a kernel tick: {}", advice.cause);
+            let cause = format!(
+                "the agent's CPU timers stand in, with no kernel frames and at most one sample a kernel tick: {}",
+                advice.cause
+            );
             self.notes.push(Advice::new(cause, advice.cure));
         }
         agent.proceed(signals);
@@ -147,7 +167,10 @@ impl<'a> Engines<'a> {
 
     fn refuse_without_jvm(&self, what: &str) -> Result<()> {
         if self.plan.needs_agent() {
-            refuse!("-e alloc and -e lock need a JVM, and {what}", "-e page-faults shows where any program's memory grows, and -e offcpu where it waits");
+            refuse!(
+                "-e alloc and -e lock need a JVM, and {what}",
+                "-e page-faults shows where any program's memory grows, and -e offcpu where it waits"
+            );
         }
         Ok(())
     }
@@ -155,7 +178,9 @@ impl<'a> Engines<'a> {
     pub fn open_scope(&mut self, scope: &Scope) -> Result<()> {
         self.refuse_without_jvm("-a and --cgroup name none")?;
         if self.options.engine == Engine::Asgct && !matches!(scope, Scope::Processes(_) if self.wants_signals()) {
-            self.notes.push(Advice::fact("`--java asgct` serves only -e cpu on named JVMs, so Java stacks are walked from outside"));
+            self.notes.push(Advice::fact(
+                "`--java asgct` serves only -e cpu on named JVMs, so Java stacks are walked from outside",
+            ));
         }
         self.open_outside(scope, true, false)?;
         if let Scope::Processes(processes) = scope {
@@ -170,7 +195,10 @@ impl<'a> Engines<'a> {
             let (pid, name) = (other.0, other.name().unwrap_or_default());
             self.refuse_without_jvm(&format!("process {pid} ({name}) is none"))?;
             if jvms.is_empty() && self.options.engine == Engine::Asgct {
-                refuse!("process {pid} ({name}) is not a HotSpot JVM, or has not loaded one yet", "leave --java out, or pass the pid of `java` itself");
+                refuse!(
+                    "process {pid} ({name}) is not a HotSpot JVM, or has not loaded one yet",
+                    "leave --java out, or pass the pid of `java` itself"
+                );
             }
         }
         if jvms.is_empty() || !self.insists_on_agent() && !(self.wants_signals() && processes.len() == 1) {
@@ -210,7 +238,9 @@ impl<'a> Engines<'a> {
         child.release()?;
         let (process, start) = (child.process(), now());
         while child.status().is_none() && !gives_up() {
-            if let Some((jvm, beacon)) = process.family().into_iter().find_map(|member| Some((member, link::beacon(member)?))) {
+            if let Some((jvm, beacon)) =
+                process.family().into_iter().find_map(|member| Some((member, link::beacon(member)?)))
+            {
                 if let Err(error) = self.check_version(jvm) {
                     // It has not run any of the program yet.
                     child.signal(nix::sys::signal::Signal::SIGKILL);
@@ -221,7 +251,9 @@ impl<'a> Engines<'a> {
             if now() > start + AGENT_WAIT && !self.insists_on_agent() {
                 return self.fall_back(anyhow::anyhow!("the JVM did not load the agent"), process);
             }
-            std::thread::sleep(Duration::from_nanos((now() - start) / 50).clamp(Duration::from_micros(500), Duration::from_millis(20)));
+            std::thread::sleep(
+                Duration::from_nanos((now() - start) / 50).clamp(Duration::from_micros(500), Duration::from_millis(20)),
+            );
         }
         self.notes.push(Advice::fact("no JVM started, so nothing was recorded"));
         Ok(())

@@ -7,14 +7,14 @@ use rustc_hash::FxHashSet;
 
 use super::engines::MAX_STACK_SIZE;
 use super::tracked::Tracked;
-use crate::runtime::Preferences;
-use crate::symbol::{Modules, SearchPaths};
 use super::{Detail, Origin, Summary, Tap, Weaver};
 use crate::advice::Advice;
 use crate::profile::{Metric, Profile};
+use crate::runtime::Preferences;
 use crate::sample::event::PerfEvent;
 use crate::sample::perf::Access;
 use crate::sample::{Event, Mark, PerCpu, Rate, Request, Scope, Source, blocked};
+use crate::symbol::{Modules, SearchPaths};
 use crate::target::{self, MILLISECOND, Pid, Process, SECOND, now};
 
 /// The share of a CPU is measured over this long.
@@ -38,7 +38,8 @@ pub fn glance(process: Process, detail: Detail) -> Result<(Profile, Summary, Vec
     let mut weaver = Weaver::new(vec![Metric::unnamed()], taps, detail, Origin::Live, now());
     weaver.meet(process);
     let run_time = |tid| (blocked::run_time(process, tid).map_or(0, |(nanoseconds, _)| nanoseconds), now());
-    let look = |tid| (Glance { tid, name: process.thread_name(tid).unwrap_or_default(), state: 'R', cpu: 0.0 }, run_time(tid));
+    let look =
+        |tid| (Glance { tid, name: process.thread_name(tid).unwrap_or_default(), state: 'R', cpu: 0.0 }, run_time(tid));
     let mut threads: Vec<(Glance, (u64, u64))> = process.threads().into_iter().map(look).collect();
     let (mut missing, start) = (threads.iter().map(|(glance, _)| glance.tid).collect::<FxHashSet<Pid>>(), now());
     let (mut sampler, mut events) = (None::<Option<PerCpu>>, Vec::new());
@@ -52,18 +53,39 @@ pub fn glance(process: Process, detail: Detail) -> Result<(Profile, Summary, Vec
                 None => glance.state = 'R',
             }
         }
-        threads.iter().filter(|(glance, _)| matches!(glance.state, 'X' | 'Z')).for_each(|(glance, _)| _ = missing.remove(&glance.tid));
+        threads
+            .iter()
+            .filter(|(glance, _)| matches!(glance.state, 'X' | 'Z'))
+            .for_each(|(glance, _)| _ = missing.remove(&glance.tid));
         sampler.iter_mut().flatten().for_each(|sampler| sampler.drain(&mut events));
-        for timed in events.drain(..).filter(|timed| matches!(&timed.event, Event::Sample(sample) if missing.remove(&sample.tid))) {
+        for timed in events
+            .drain(..)
+            .filter(|timed| matches!(&timed.event, Event::Sample(sample) if missing.remove(&sample.tid)))
+        {
             weaver.take(timed);
         }
         if missing.is_empty() {
             sampler = Some(None);
         } else if sampler.is_none() {
             let event = PerfEvent { exclude_kernel: Access::probe() != Access::Kernel, ..PerfEvent::clock() };
-            let request = Request { probe: 0, event, rate: Rate::Period(MILLISECOND), stack_size: MAX_STACK_SIZE, side_band: false, switches: false, state_field: None, is_spare: false };
+            let request = Request {
+                probe: 0,
+                event,
+                rate: Rate::Period(MILLISECOND),
+                stack_size: MAX_STACK_SIZE,
+                side_band: false,
+                switches: false,
+                state_field: None,
+                is_spare: false,
+            };
             let opened = PerCpu::open(request, Scope::Processes(vec![process]));
-            sampler = Some(opened.map_err(|error| weaver.take(Event::Note(Advice::of(&error.context("running threads have no stacks"))).now())).ok());
+            sampler = Some(
+                opened
+                    .map_err(|error| {
+                        weaver.take(Event::Note(Advice::of(&error.context("running threads have no stacks"))).now())
+                    })
+                    .ok(),
+            );
         }
         deadline = deadline.min(now() + PATIENCE);
         std::thread::sleep(Duration::from_millis(3));

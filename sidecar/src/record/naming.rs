@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use indexmap::IndexSet;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use stackweave_wire::control::MethodName;
 use stackweave_wire::record::{FRAMES_CUT, TRUSTED, WHOLE_STACK};
 
@@ -20,8 +20,18 @@ use crate::unwind::{Cursor, FrameAddress, RawFrame, RuntimeUnwinder, Stack, Stop
 const MAX_CACHED: usize = 1 << 18;
 
 /// Threads begin in these, which do not all say so in their unwind tables.
-const ROOTS: [&str; 10] =
-    ["_start", "_dl_start_user", "clone", "__clone", "clone3", "__clone3", "runtime.goexit.abi0", "runtime.mstart.abi0", "runtime.rt0_go.abi0", "runtime.goexit"];
+const ROOTS: [&str; 10] = [
+    "_start",
+    "_dl_start_user",
+    "clone",
+    "__clone",
+    "clone3",
+    "__clone3",
+    "runtime.goexit.abi0",
+    "runtime.mstart.abi0",
+    "runtime.rt0_go.abi0",
+    "runtime.goexit",
+];
 
 /// Marks a stand-in for the frames of an address whose file is still being read. The rest is its index.
 const DEFERRED: FrameId = 1 << 31;
@@ -42,6 +52,10 @@ pub struct Names {
     java: FxHashMap<(u64, i32), Named>,
     /// The agent's names, and those from before it was last told to start anew.
     pub methods: [FxHashMap<u64, Option<MethodName>>; 2],
+    /// The Java frames in which the walker has seen stacks end.
+    roots: FxHashSet<String>,
+    /// Whether some stacks are too deep for it to see their ends.
+    has_unseen_roots: bool,
 }
 
 impl Names {
@@ -50,7 +64,7 @@ impl Names {
     }
 
     pub fn forget_profile(&mut self) {
-        *self = Self { methods: std::mem::take(&mut self.methods), ..Self::default() };
+        (self.code, self.jit, self.java) = Default::default();
     }
 }
 
@@ -160,7 +174,10 @@ impl Namer {
 
     /// Whether [`Self::complete`] would be quick.
     pub fn can_complete(&self, frames: &[FrameId]) -> bool {
-        frames.iter().filter(|frame| **frame >= DEFERRED).all(|frame| self.is_ready(self.deferred[(frame - DEFERRED) as usize].0.as_ref()))
+        frames
+            .iter()
+            .filter(|frame| **frame >= DEFERRED)
+            .all(|frame| self.is_ready(self.deferred[(frame - DEFERRED) as usize].0.as_ref()))
     }
 
     /// Puts frames in the place of their stand-ins, and drops the mark of a gap below a thread's first function.
@@ -177,7 +194,8 @@ impl Namer {
             }
             woven.frames.reverse();
         }
-        let name = |index: usize| woven.frames.get(index).map_or("", |frame| &self.profile.frames[*frame as usize].name);
+        let name =
+            |index: usize| woven.frames.get(index).map_or("", |frame| &self.profile.frames[*frame as usize].name);
         if woven.stop.is_some() && name(0) == Frame::TRUNCATED && ROOTS.contains(&name(1)) {
             let mark = woven.frames.remove(0);
             woven.stop = woven.stop.filter(|_| woven.frames.contains(&mark));
@@ -193,7 +211,8 @@ impl Namer {
         match frames[..] {
             [] => {
                 let name = module.library.name().trim_matches(['[', ']']);
-                let mark = Frame { library: Some(module.library.clone()), ..Frame::new(format!("[{name}]"), Kind::Native) };
+                let mark =
+                    Frame { library: Some(module.library.clone()), ..Frame::new(format!("[{name}]"), Kind::Native) };
                 self.unnamed(mark, Unnamed::NoSymbol(name.into()))
             }
             [only] => Named::One(only),
@@ -204,7 +223,8 @@ impl Namer {
     /// The name of generated code depends on the time, so it is not kept by its address.
     fn generated(&mut self, tracked: &mut Tracked, address: u64, time: u64) -> Named {
         let Some(name) = tracked.jit.store.name(address, time) else {
-            let file = tracked.space.at(address).map(|region| &region.mapping).filter(|mapping| mapping.is_ordinary_file());
+            let file =
+                tracked.space.at(address).map(|region| &region.mapping).filter(|mapping| mapping.is_ordinary_file());
             return match file.map(|mapping| mapping.file_name()) {
                 Some(name) => self.unnamed(Frame::new(format!("[{name}]"), Kind::Native), Unnamed::Unreadable(name)),
                 None => self.named(None, Kind::Native, Unnamed::Generated),
@@ -213,7 +233,9 @@ impl Namer {
         if let Some(frame) = tracked.names.jit.get(name) {
             return Named::One(*frame);
         }
-        let frame = self.intern(tracked.runtime.as_mut().and_then(|runtime| runtime.jit_frame(name)).unwrap_or_else(|| jit_frame(name)));
+        let frame = self.intern(
+            tracked.runtime.as_mut().and_then(|runtime| runtime.jit_frame(name)).unwrap_or_else(|| jit_frame(name)),
+        );
         tracked.names.jit.insert(name.clone(), frame);
         Named::One(frame)
     }
@@ -230,16 +252,24 @@ impl Namer {
                     self.gap(stop, woven);
                     continue;
                 }
-                RawFrame::Runtime(frame) => self.named(tracked.runtime.as_mut().and_then(|runtime| runtime.frame(frame)), Kind::Native, Unnamed::Gone),
-                RawFrame::Code(address) => match tracked.space.at(address.inside()).and_then(|region| self.in_file(region, address.inside())) {
-                    // A stripped runtime names its own builtins in its map.
-                    Some(Named::Not(..)) if tracked.jit.store.name(address.inside(), time).is_some() => self.generated(tracked, address.inside(), time),
-                    Some(named) => named,
-                    None => {
-                        woven.push(&self.generated(tracked, address.inside(), time));
-                        continue;
+                RawFrame::Runtime(frame) => self.named(
+                    tracked.runtime.as_mut().and_then(|runtime| runtime.frame(frame)),
+                    Kind::Native,
+                    Unnamed::Gone,
+                ),
+                RawFrame::Code(address) => {
+                    match tracked.space.at(address.inside()).and_then(|region| self.in_file(region, address.inside())) {
+                        // A stripped runtime names its own builtins in its map.
+                        Some(Named::Not(..)) if tracked.jit.store.name(address.inside(), time).is_some() => {
+                            self.generated(tracked, address.inside(), time)
+                        }
+                        Some(named) => named,
+                        None => {
+                            woven.push(&self.generated(tracked, address.inside(), time));
+                            continue;
+                        }
                     }
-                },
+                }
             };
             woven.push(&named);
             tracked.names.code.insert(*frame, named);
@@ -259,7 +289,11 @@ impl Namer {
                 continue;
             }
             let method = methods.iter().find_map(|methods| methods.get(&id));
-            let named = self.named(method.and_then(Option::as_ref).map(|method| names::from_agent(method, bci, lines)), Kind::Native, Unnamed::Gone);
+            let named = self.named(
+                method.and_then(Option::as_ref).map(|method| names::from_agent(method, bci, lines)),
+                Kind::Native,
+                Unnamed::Gone,
+            );
             woven.push(&named);
             java.extend(method.map(|_| (key, named)));
         }
@@ -273,8 +307,13 @@ impl Namer {
         self.raw.clear();
         let Some(registers) = sample.registers.filter(|registers| registers.get(SP).is_some()) else {
             // All that there is, is the kernel's walk of the frame pointers.
-            let addresses = sample.chain.iter().enumerate().map(|(index, pc)| if index == 0 { FrameAddress::Interrupted(*pc) } else { FrameAddress::Return(*pc) });
-            return self.raw.extend(addresses.map(RawFrame::Code).chain(sample.registers.map(|_| RawFrame::Gap(Stop::NoStack))));
+            let addresses =
+                sample.chain.iter().enumerate().map(|(index, pc)| {
+                    if index == 0 { FrameAddress::Interrupted(*pc) } else { FrameAddress::Return(*pc) }
+                });
+            return self
+                .raw
+                .extend(addresses.map(RawFrame::Code).chain(sample.registers.map(|_| RawFrame::Gap(Stop::NoStack))));
         };
         let (thread, memory) = (tracked.inner_tid(sample.tid), Tracked::memory(&tracked.memory));
         let code = SpaceView { space: &tracked.space, memory, jit: &tracked.jit.store, time };
@@ -285,7 +324,11 @@ impl Namer {
         if only_top {
             tracked.runtime.iter_mut().for_each(|runtime| runtime.begin(&around));
             let arrived = walk.run_until(|cursor| around.code.is_generated(cursor.pc()));
-            let stub = tracked.runtime.as_mut().filter(|_| arrived).and_then(|runtime| runtime.stub(walk.cursor.pc(), &around));
+            let stub = tracked
+                .runtime
+                .as_mut()
+                .filter(|_| arrived)
+                .and_then(|runtime| runtime.stub(walk.cursor.pc(), &around));
             self.raw.extend(stub.map(RawFrame::Runtime).or((!arrived).then_some(RawFrame::Gap(Stop::NoCaller))));
         } else {
             walk.run(tracked.runtime.as_mut().map(|runtime| &mut **runtime as &mut dyn RuntimeUnwinder), &sample.chain);
@@ -295,7 +338,7 @@ impl Namer {
         }
     }
 
-    fn java_names<'a>(&'a self, frames: &'a [FrameId]) -> impl Iterator<Item = &'a str> {
+    fn java_names<'a>(&'a self, frames: &'a [FrameId]) -> impl DoubleEndedIterator<Item = &'a str> {
         let frames = frames.iter().filter_map(|frame| self.profile.frames.get_index(*frame as usize));
         frames.filter(|frame| frame.kind == Kind::Java).map(|frame| frame.name.as_str())
     }
@@ -304,15 +347,28 @@ impl Namer {
         let (is_trusted, start) = (part.flags & TRUSTED != 0, woven.frames.len());
         if part.flags & WHOLE_STACK != 0 || part.frames.is_empty() && part.class.is_none() {
             self.unwind(tracked, sample, time, false);
-            let (is_whole, is_walked) = (!self.raw.iter().any(|frame| matches!(frame, RawFrame::Gap(_))), tracked.runtime.as_ref().is_some_and(|runtime| runtime.is_ready()));
+            let (is_whole, is_walked) = (
+                !self.raw.iter().any(|frame| matches!(frame, RawFrame::Gap(_))),
+                tracked.runtime.as_ref().is_some_and(|runtime| runtime.is_ready()),
+            );
             // Where there is no walker, AsyncGetCallTrace's word is all there is.
             if part.frames.is_empty() || is_walked && (is_whole || !is_trusted) {
                 self.name_raw(tracked, time, woven);
+                let (names, root) = (&mut tracked.names, self.java_names(&woven.frames[start..]).next_back());
+                names.has_unseen_roots |= root.is_some() && woven.stop == Some(Stop::CopyEnded);
+                if let Some(root) =
+                    root.filter(|root| is_whole && !names.roots.contains(*root) && names.roots.len() < MAX_CACHED)
+                {
+                    names.roots.insert(root.into());
+                }
                 if self.preferences.cross_check && is_whole && is_trusted {
                     let mut other = Woven::default();
                     self.name_agent_frames(tracked, part, &mut other);
                     let agree = self.java_names(&woven.frames[start..]).eq(self.java_names(&other.frames));
-                    self.cross_check.add(Agreement { compared: other.stop.is_none().into(), agreed: (agree && other.stop.is_none()).into() });
+                    self.cross_check.add(Agreement {
+                        compared: other.stop.is_none().into(),
+                        agreed: (agree && other.stop.is_none()).into(),
+                    });
                 }
                 return;
             }
@@ -325,6 +381,15 @@ impl Namer {
             }
         }
         self.name_agent_frames(tracked, part, woven);
+        // AsyncGetCallTrace can stop short every time. The agent has the first stacks with each root walked.
+        let (names, root) = (&tracked.names, self.java_names(&woven.frames[start..]).next_back());
+        if part.class.is_none()
+            && !names.roots.is_empty()
+            && !names.has_unseen_roots
+            && root.is_some_and(|root| !names.roots.contains(root))
+        {
+            self.gap(Stop::Unwalkable, woven);
+        }
     }
 
     /// Leaves the frames in `woven`, root first.
@@ -339,7 +404,11 @@ impl Namer {
                 self.name_raw(tracked, time, woven);
             }
         }
-        woven.engine = sample.agent.as_ref().map(|_| "asgct").or(tracked.runtime.as_ref().filter(|runtime| runtime.is_ready()).map(|runtime| runtime.engine()));
+        woven.engine = sample.agent.as_ref().map(|_| "asgct").or(tracked
+            .runtime
+            .as_ref()
+            .filter(|runtime| runtime.is_ready())
+            .map(|runtime| runtime.engine()));
         woven.frames.reverse();
     }
 

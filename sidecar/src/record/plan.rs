@@ -50,7 +50,10 @@ fn clock_period(options: &Options) -> Result<u64> {
     let most = kernel_setting("perf_event_max_sample_rate").map_or(MAX_HERTZ, |most| MAX_HERTZ.min(most.max(1) as u64));
     if period < SECOND / most {
         let shortest = SECOND / most;
-        refuse!("cannot sample every {period} ns: the limit here is {most} Hz", "pass at most -F {most}, or at least -c {shortest}");
+        refuse!(
+            "cannot sample every {period} ns: the limit here is {most} Hz",
+            "pass at most -F {most}, or at least -c {shortest}"
+        );
     }
     Ok(period.min(3600 * SECOND))
 }
@@ -92,17 +95,27 @@ impl Plan {
         for (is_idle, flag, event) in [
             (options.live && plan.allocations.is_none(), "--live", "-e alloc"),
             (has_filter && plan.chosen_waits.is_none(), "--state or --min-block", "-e offcpu"),
-            (options.tracepoint_filter.is_some() && plan.counted.iter().all(|(_, event, _)| event.filter.is_none()), "--filter", "a tracepoint"),
+            (
+                options.tracepoint_filter.is_some() && plan.counted.iter().all(|(_, event, _)| event.filter.is_none()),
+                "--filter",
+                "a tracepoint",
+            ),
         ] {
             if is_idle {
                 refuse!("{flag} applies only to {event}", "add {event}, or leave it out");
             }
         }
         if options.live && options.window.is_some() {
-            refuse!("--live tells what is alive at the end, and a continuous recording has none", "use -d in place of --every");
+            refuse!(
+                "--live tells what is alive at the end, and a continuous recording has none",
+                "use -d in place of --every"
+            );
         }
         if plan.needs_agent() && options.engine == Engine::Vm {
-            refuse!("-e alloc and -e lock need the agent, which `--java vm` rules out", "leave --java out; or use -e offcpu or -e page-faults");
+            refuse!(
+                "-e alloc and -e lock need the agent, which `--java vm` rules out",
+                "leave --java out; or use -e offcpu or -e page-faults"
+            );
         }
         Ok(plan)
     }
@@ -117,7 +130,10 @@ impl Plan {
     }
 
     fn need_perf(&self) -> Result<()> {
-        self.access.advice().filter(|_| matches!(self.access, Access::Forbidden(_))).map_or(Ok(()), |advice| Err(advice.into()))
+        self.access
+            .advice()
+            .filter(|_| matches!(self.access, Access::Forbidden(_)))
+            .map_or(Ok(()), |advice| Err(advice.into()))
     }
 
     fn cpu(&mut self, options: &Options) -> Result<(Probe, u64)> {
@@ -171,7 +187,9 @@ impl Plan {
                         let parks = self.all_waits();
                         self.tap(parks, 1, 1000, true);
                     }
-                    Err(error) => self.notes.push(Advice::of(&error.context("only monitors are counted, and no java.util.concurrent locks"))),
+                    Err(error) => self.notes.push(Advice::of(
+                        &error.context("only monitors are counted, and no java.util.concurrent locks"),
+                    )),
                 }
                 Metric::new(name, "microseconds")
             }
@@ -196,7 +214,10 @@ impl Plan {
         let (rate, period) = match options.period {
             _ if event.is_clock() => (Rate::Period(clock_period(options)?), Some(clock_period(options)?)),
             Some(period) if event.needs_pmu() && period < 1000 => {
-                refuse!("a sample for every {period} of `{name}` would leave the target no time to run", "pass -c 1000 or more, or -F")
+                refuse!(
+                    "a sample for every {period} of `{name}` would leave the target no time to run",
+                    "pass -c 1000 or more, or -F"
+                )
             }
             Some(period) => (Rate::Period(period.min(1 << 62)), None),
             None if event.needs_pmu() => (Rate::Frequency(SECOND / clock_period(options)?), None),
@@ -215,6 +236,9 @@ impl Plan {
     /// A signal at a context switch or at the entry to a system call causes the next one, so only the clock signals.
     pub fn can_signal(&self) -> bool {
         let only_for_locks = |probe: Probe| self.taps[usize::from(probe)].iter().all(|tap| tap.only_locks);
-        self.cpu.is_some() && self.counted.is_empty() && self.chosen_waits.is_none() && self.all_waits.is_none_or(only_for_locks)
+        self.cpu.is_some()
+            && self.counted.is_empty()
+            && self.chosen_waits.is_none()
+            && self.all_waits.is_none_or(only_for_locks)
     }
 }

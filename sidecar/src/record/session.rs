@@ -1,7 +1,7 @@
 //! A recording from its start to its end.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -40,7 +40,7 @@ enum Watched {
     All,
 }
 
-fn inode(dir: &PathBuf) -> Option<u64> {
+fn inode(dir: &Path) -> Option<u64> {
     std::fs::metadata(dir).ok().map(|facts| facts.ino())
 }
 
@@ -68,7 +68,9 @@ impl Watched {
                 restarted.filter_map(|process| engines.open_processes(&[process]).err()).last()
             }
         };
-        engines.notes.extend(failure.map(|error| Advice::of(&error.context("cannot follow the target through its restart"))));
+        engines
+            .notes
+            .extend(failure.map(|error| Advice::of(&error.context("cannot follow the target through its restart"))));
         true
     }
 
@@ -82,7 +84,12 @@ impl Watched {
 }
 
 /// Starts sampling, and for a command lets it run.
-fn begin(options: &Options, engines: &mut Engines<'_>, controls: &Controls) -> Result<(Watched, Relay)> {
+fn begin(
+    options: &Options,
+    plan: &Plan,
+    engines: &mut Engines<'_>,
+    controls: &Controls,
+) -> Result<(Watched, Relay, Weaver)> {
     let mut held = None;
     if let Target::Command(arguments) = &options.target {
         let mut launch = Launch::new(arguments)?;
@@ -91,6 +98,7 @@ fn begin(options: &Options, engines: &mut Engines<'_>, controls: &Controls) -> R
     // The command keeps the limits and the signals that we were given.
     target::raise_descriptor_limit();
     let relay = Relay::install(controls, held.is_some())?;
+    let mut weaver = Weaver::new(plan.metrics.clone(), plan.taps.clone(), options.detail.clone(), Origin::Live, now());
     let watched = match (&options.target, held) {
         (_, Some((true, mut child))) => {
             engines.follow_to_agent(&mut child, || controls.stop.load(SeqCst))?;
@@ -102,9 +110,12 @@ fn begin(options: &Options, engines: &mut Engines<'_>, controls: &Controls) -> R
             Watched::Command(child)
         }
         (Target::Processes(words), _) => {
-            let mut targets = words.iter().map(|word| Ok((word.clone(), find::process(word)?))).collect::<Result<Vec<_>>>()?;
-            let mut seen = Vec::new();
-            targets.retain(|(_, process)| !seen.contains(process) && { seen.push(*process); true });
+            let mut targets =
+                words.iter().map(|word| Ok((word.clone(), find::process(word)?))).collect::<Result<Vec<_>>>()?;
+            let mut distinct = rustc_hash::FxHashSet::default();
+            targets.retain(|(_, process)| distinct.insert(*process));
+            let seen: Vec<Process> = targets.iter().map(|(_, process)| *process).collect();
+            seen.iter().for_each(|process| weaver.warm_up(*process));
             engines.open_processes(&seen)?;
             Watched::Processes(targets)
         }
@@ -115,17 +126,18 @@ fn begin(options: &Options, engines: &mut Engines<'_>, controls: &Controls) -> R
         }
         _ => engines.open_scope(&Scope::All).map(|()| Watched::All)?,
     };
-    Ok((watched, relay))
+    Ok((watched, relay, weaver))
 }
 
 /// Returns the command's status, or 0.
 pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
     let (controls, mut engines) = (Controls::default(), Engines::new(plan, options));
-    let (mut watched, relay) = begin(options, &mut engines, &controls)?;
+    let (mut watched, relay, mut weaver) = begin(options, plan, &mut engines, &controls)?;
     let nanoseconds = |length: Duration| length.as_nanos().min(1 << 62) as u64;
     let (start, deadline) = (now(), options.duration.map(|duration| now() + nanoseconds(duration)));
-    let pump = Pump::start(std::mem::take(&mut engines.sources), controls.clone(), deadline, options.window.map(nanoseconds))?;
-    let mut weaver = Weaver::new(plan.metrics.clone(), plan.taps.clone(), options.detail.clone(), Origin::Live, start);
+    let pump =
+        Pump::start(std::mem::take(&mut engines.sources), controls.clone(), deadline, options.window.map(nanoseconds))?;
+    weaver.start_at(start);
     engines.notes.splice(..0, plan.notes.iter().cloned());
     sink.started(watched.first_pid(), &engines.notes, &controls);
     let (mut next_look, mut next_search, mut outcome) = (0, 0, Ok(()));
@@ -135,7 +147,10 @@ pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
         engines.sources.drain(..).for_each(|source| pump.add(source));
         let Some(batch) = pump.receive() else { break };
         // An exiting JVM waits for the sidecar that it has started, so that one cannot wait for the JVM's end.
-        controls.stop.fetch_or(options.is_for_agent && batch.events.iter().any(|timed| matches!(timed.event, Event::Keep(_))), SeqCst);
+        controls.stop.fetch_or(
+            options.is_for_agent && batch.events.iter().any(|timed| matches!(timed.event, Event::Keep(_))),
+            SeqCst,
+        );
         batch.events.into_iter().for_each(|timed| weaver.take(timed));
         weaver.end_batch(batch.time);
         if let Some(mark) = batch.mark {
@@ -144,7 +159,8 @@ pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
         } else if now() >= next_look {
             let searches = now() >= next_search;
             controls.stop.fetch_or(!watched.look(&mut engines, options.window.is_some(), searches), SeqCst);
-            (next_look, next_search) = (now() + LOOK_INTERVAL, if searches { now() + SEARCH_INTERVAL } else { next_search });
+            (next_look, next_search) =
+                (now() + LOOK_INTERVAL, if searches { now() + SEARCH_INTERVAL } else { next_search });
             sink.progress(weaver.summary());
         }
         if let Watched::Command(child) = &watched {

@@ -50,22 +50,48 @@ fn of_loss(loss: &Loss) -> Advice {
 
 fn of_stop(stop: &Stop) -> Advice {
     match stop {
-        Stop::CopyEnded => Advice::new("the stack is deeper than its copy", "for Java use `--java asgct`; else raise --stack-size, or build with frame pointers"),
-        Stop::NoCaller => Advice::new("code had neither unwind tables nor a frame pointer", "build it with -fasynchronous-unwind-tables or frame pointers"),
-        Stop::Unwalkable => Advice::new("a Java frame was being replaced, or its code had changed", "none is needed while they are few"),
-        Stop::Frozen => Advice::new("a virtual thread's older frames lay in the heap", "none: its newer frames and its carrier's are shown"),
+        Stop::CopyEnded => Advice::new(
+            "the stack is deeper than its copy",
+            "for Java use `--java asgct`; else raise --stack-size, or build with frame pointers",
+        ),
+        Stop::NoCaller => Advice::new(
+            "code had neither unwind tables nor a frame pointer",
+            "build it with -fasynchronous-unwind-tables or frame pointers",
+        ),
+        Stop::Unwalkable => {
+            Advice::new("a Java frame was being replaced, or its code had changed", "none is needed while they are few")
+        }
+        Stop::Frozen => Advice::new(
+            "a virtual thread's older frames lay in the heap",
+            "none: its newer frames and its carrier's are shown",
+        ),
         Stop::TooDeep => Advice::new("the stack has too many frames", "raise --max-depth (the agent's jstackdepth=)"),
-        Stop::NoStack => Advice::new("no stack was taken: a process was starting or ending, or walks took half a thread's time", "if they are many, lower -F"),
+        Stop::NoStack => Advice::new(
+            "no stack was taken: a process was starting or ending, or walks took half a thread's time",
+            "if they are many, lower -F",
+        ),
     }
 }
 
 fn of_unnamed(reason: &Unnamed) -> Advice {
     match reason {
-        Unnamed::NoSymbol(file) => Advice::new(format!("{file} has no symbol for the address"), "install its debug symbols, or pass --debug-dir"),
+        Unnamed::NoSymbol(file) => Advice::new(
+            format!("{file} has no symbol for the address"),
+            "install its debug symbols, or pass --debug-dir",
+        ),
         Unnamed::Unreadable(file) => Advice::new(format!("{file} could not be read"), "run as root, or pass --symfs"),
-        Unnamed::Generated => Advice::new("generated code has no name", "turn on the runtime's perf map or jitdump; for Node, --perf-basic-prof"),
-        Unnamed::Kernel => Advice::new("the kernel's symbols are hidden or are another kernel's", "run as root, or `sysctl kernel.kptr_restrict=0`"),
-        Unnamed::Gone => Advice::new("a function was unloaded or moved before it could be named", "none is needed while they are few"),
+        Unnamed::Generated => Advice::new(
+            "generated code has no name",
+            "turn on the runtime's perf map or jitdump; for Node, --perf-basic-prof",
+        ),
+        Unnamed::Kernel => Advice::new(
+            "the kernel's symbols are hidden or are another kernel's",
+            "run as root, or `sysctl kernel.kptr_restrict=0`",
+        ),
+        Unnamed::Gone => Advice::new(
+            "a function was unloaded or moved before it could be named",
+            "none is needed while they are few",
+        ),
     }
 }
 
@@ -84,7 +110,11 @@ impl Summary {
     }
 
     fn flaws(&self) -> [(&'static str, u64, Vec<(u64, Advice)>); 3] {
-        let all = [("lost", causes(&self.lost, of_loss)), ("truncated", causes(&self.truncated, of_stop)), ("unresolved", causes(&self.unresolved, of_unnamed))];
+        let all = [
+            ("lost", causes(&self.lost, of_loss)),
+            ("truncated", causes(&self.truncated, of_stop)),
+            ("unresolved", causes(&self.unresolved, of_unnamed)),
+        ];
         all.map(|(name, causes)| (name, causes.iter().map(|(count, _)| count).sum(), causes))
     }
 
@@ -122,7 +152,10 @@ impl Summary {
         });
         for (name, count, causes) in self.flaws() {
             all[name] = count.into();
-            all["causes"][name] = causes.iter().map(|(count, advice)| json!({"count": count, "cause": advice.cause, "cure": advice.cure})).collect();
+            all["causes"][name] = causes
+                .iter()
+                .map(|(count, advice)| json!({"count": count, "cause": advice.cause, "cure": advice.cure}))
+                .collect();
         }
         all
     }

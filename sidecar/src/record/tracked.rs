@@ -120,9 +120,12 @@ impl Tracked {
             }
             _ if !is_file && !mapping.is_vdso() => None,
             Origin::Live => modules.get(&mapping, self.process, self.root.as_ref()),
-            Origin::File { build_ids, .. } => modules.at_path(mapping.original_path(), build_ids.get(&mapping.path).map(String::as_str)),
+            Origin::File { build_ids, .. } => {
+                modules.at_path(mapping.original_path(), build_ids.get(&mapping.path).map(String::as_str))
+            }
         };
-        self.has_generated_code |= module.is_none() && !mapping.path.as_os_str().as_encoded_bytes().starts_with(b"[vsyscall");
+        self.has_generated_code |=
+            module.is_none() && !mapping.path.as_os_str().as_encoded_bytes().starts_with(b"[vsyscall");
         let region = Region::new(mapping, module);
         if self.runtime.is_none() && region.module.is_some() && self.unexamined.len() < 1 << 12 {
             self.unexamined.push(region.clone());
@@ -139,7 +142,8 @@ impl Tracked {
         let (start, mut has_grown) = (now(), false);
         if self.is_live && start >= self.next_remap {
             for mapping in self.process.mappings().into_iter().flatten() {
-                let is_known = [mapping.range.start, mapping.range.end - 1].iter().all(|end| self.space.at(*end).is_some());
+                let is_known =
+                    [mapping.range.start, mapping.range.end - 1].iter().all(|end| self.space.at(*end).is_some());
                 if !is_known && (mapping.executable || Feed::is_jitdump(&mapping)) {
                     has_grown |= !Feed::is_jitdump(&mapping);
                     self.map(mapping, modules, &Origin::Live);
@@ -151,7 +155,8 @@ impl Tracked {
     }
 
     fn look_at_process(&mut self, summary: &mut Summary) {
-        let inner = self.process.status().ok().filter(|_| self.is_live).map_or(self.process.0, |status| status.inner_tid);
+        let inner =
+            self.process.status().ok().filter(|_| self.is_live).map_or(self.process.0, |status| status.inner_tid);
         self.is_in_our_namespace = inner == self.process.0;
         self.map = Some((Feed::map_path(inner), self.is_live.then(|| self.process.start_time()).flatten()));
         if !self.is_live {
@@ -164,8 +169,14 @@ impl Tracked {
         match ProcessMemory::open(self.process) {
             Ok(memory) => self.memory = Some(memory),
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied && self.has_generated_code => {
-                let cause = format!("no permission to read the memory of `{}`, so its generated code may lack names and callers", self.name);
-                summary.note(Advice::new(cause, "run as root (with CAP_SYS_PTRACE in a container), or `sysctl kernel.yama.ptrace_scope=0`"));
+                let cause = format!(
+                    "no permission to read the memory of `{}`, so its generated code may lack names and callers",
+                    self.name
+                );
+                summary.note(Advice::new(
+                    cause,
+                    "run as root (with CAP_SYS_PTRACE in a container), or `sysctl kernel.yama.ptrace_scope=0`",
+                ));
             }
             Err(_) => {}
         }
@@ -177,7 +188,9 @@ impl Tracked {
             self.look_at_process(summary);
         }
         for Region { module, .. } in std::mem::take(&mut self.unexamined) {
-            let Some((module, bias)) = module.filter(|_| self.runtime.is_none() && self.memory.is_some()) else { continue };
+            let Some((module, bias)) = module.filter(|_| self.runtime.is_none() && self.memory.is_some()) else {
+                continue;
+            };
             let host = Host { process: self.process, root: self.root.as_ref(), module: &module, bias, preferences };
             self.runtime = PLUGINS.iter().find_map(|plugin| (plugin.detect)(&host));
         }
@@ -210,7 +223,8 @@ impl Tracked {
         let thread = self.threads.entry(tid).or_default();
         thread.last_seen = time;
         if threads && time >= thread.next_naming && self.is_live {
-            let given = self.runtime.as_mut().and_then(|runtime| runtime.thread_name(inner, Self::memory(&self.memory)));
+            let given =
+                self.runtime.as_mut().and_then(|runtime| runtime.thread_name(inner, Self::memory(&self.memory)));
             // A runtime that is starting has no names yet.
             let is_early = given.is_none() && self.runtime.is_some() && thread.name.as_ref() == Some(&self.name);
             thread.next_naming = time + if is_early { MAX_THREAD_NAME_AGE / 100 } else { MAX_THREAD_NAME_AGE };
@@ -232,7 +246,10 @@ impl Tracked {
         }
         self.jit.refusal.take().into_iter().for_each(|note| summary.note(note));
         if let skipped @ 1.. = self.jit.skipped() - std::mem::replace(&mut self.skipped_lines, self.jit.skipped()) {
-            summary.note(Advice::fact(format!("{skipped} broken lines or records in the JIT map of `{}` were skipped", self.name)));
+            summary.note(Advice::fact(format!(
+                "{skipped} broken lines or records in the JIT map of `{}` were skipped",
+                self.name
+            )));
         }
     }
 }

@@ -75,7 +75,12 @@ pub struct Weaver {
 }
 
 fn new_profile(metrics: Vec<Metric>, detail: &Detail) -> Profile {
-    Profile { metrics, timeline: detail.timeline.then(Timeline::default), start: Some(SystemTime::now()), ..Profile::default() }
+    Profile {
+        metrics,
+        timeline: detail.timeline.then(Timeline::default),
+        start: Some(SystemTime::now()),
+        ..Profile::default()
+    }
 }
 
 impl Weaver {
@@ -114,6 +119,24 @@ impl Weaver {
         });
     }
 
+    /// Does the slow part of a process's first sample ahead of it, since what samples point to goes stale.
+    pub fn warm_up(&mut self, process: Process) {
+        self.meet(process);
+        let Some(tracked) = self.processes.get_mut(&process.0) else { return };
+        tracked.prepare(now(), 0, self.detail.preferences, &mut self.summary);
+        let modules = tracked.space.regions().filter_map(|region| region.module.as_ref());
+        if let Some((runtime, _)) =
+            modules.filter(|_| tracked.runtime.is_some()).max_by_key(|(module, _)| module.file.length())
+        {
+            runtime.rule(runtime.file.section(".text").map_or(0, |text| text.address));
+        }
+    }
+
+    /// The profile starts now.
+    pub fn start_at(&mut self, time: u64) {
+        (self.start, self.namer.profile.start) = (time, Some(SystemTime::now()));
+    }
+
     fn tracked(&mut self, pid: Pid, time: u64) -> Option<&mut Tracked> {
         self.meet(Process(pid));
         self.processes.get_mut(&pid).map(|tracked| {
@@ -150,14 +173,21 @@ impl Weaver {
             Event::Sample(sample) => self.sample(&sample, time),
             Event::Settle(token, weight) => {
                 let Some((held, stack)) = self.held.get_mut(&token) else { return };
-                let entry = Entry { weight: weight.unwrap_or(held.weight), is_counted: std::mem::replace(&mut held.is_counted, true), ..*held };
+                let entry = Entry {
+                    weight: weight.unwrap_or(held.weight),
+                    is_counted: std::mem::replace(&mut held.is_counted, true),
+                    ..*held
+                };
                 self.waiting_stacks.read(*stack, &mut self.woven.frames);
                 self.count(entry, time, false);
             }
             Event::Release(token) => _ = self.held.remove(&token),
             Event::Map { pid, mapping } => {
                 self.tracked(pid, time);
-                self.processes.get_mut(&pid).into_iter().for_each(|tracked| tracked.map((*mapping).clone(), &mut self.modules, &self.origin));
+                self.processes
+                    .get_mut(&pid)
+                    .into_iter()
+                    .for_each(|tracked| tracked.map((*mapping).clone(), &mut self.modules, &self.origin));
             }
             Event::Fork { pid, tid, parent, parent_tid } => _ = self.fork([pid, tid, parent, parent_tid], time),
             Event::Exit { pid, tid } => {
@@ -181,14 +211,20 @@ impl Weaver {
                 (thread.name, thread.owner, thread.next_naming, thread.last_seen) = (Some(name), None, 0, time);
             }
             Event::ThreadName { pid, tid, name } => {
-                let Some(thread) = self.tracked(pid, time).map(|tracked| tracked.threads.entry(tid).or_default()) else { return };
-                (thread.given_name, thread.owner, thread.last_seen) = (Some(name).filter(|name| !name.is_empty()), None, time);
+                let Some(thread) = self.tracked(pid, time).map(|tracked| tracked.threads.entry(tid).or_default())
+                else {
+                    return;
+                };
+                (thread.given_name, thread.owner, thread.last_seen) =
+                    (Some(name).filter(|name| !name.is_empty()), None, time);
             }
-            Event::Methods { pid, names } => match (self.tracked(pid, now()).map(|tracked| &mut tracked.names.methods), names) {
-                (Some([methods, _]), Some(names)) => methods.extend(names),
-                (Some([methods, older]), None) => *older = std::mem::take(methods),
-                _ => {}
-            },
+            Event::Methods { pid, names } => {
+                match (self.tracked(pid, now()).map(|tracked| &mut tracked.names.methods), names) {
+                    (Some([methods, _]), Some(names)) => methods.extend(names),
+                    (Some([methods, older]), None) => *older = std::mem::take(methods),
+                    _ => {}
+                }
+            }
             Event::Lost(loss, count) => *self.summary.lost.entry(loss).or_default() += count,
             Event::Note(note) => self.summary.note(note),
             Event::Switch { .. } | Event::Keep(_) => {}
@@ -198,7 +234,9 @@ impl Weaver {
     fn sample(&mut self, sample: &Sample, time: u64) {
         self.tracked(sample.pid, time);
         let Some(tracked) = self.processes.get_mut(&sample.pid) else { return };
-        if sample.registers.and_then(|registers| registers.get(IP)).is_some_and(|pc| tracked.space.at(pc).is_none()) && !sample.stack.is_empty() {
+        if sample.registers.and_then(|registers| registers.get(IP)).is_some_and(|pc| tracked.space.at(pc).is_none())
+            && !sample.stack.is_empty()
+        {
             tracked.remap(&mut self.modules);
         }
         tracked.prepare(time, self.batch, self.detail.preferences, &mut self.summary);
@@ -211,7 +249,14 @@ impl Weaver {
         self.summary.engines.extend(woven.engine);
         sample.agent.iter().filter_map(|part| part.joined).for_each(|joined| self.summary.join.count(joined));
         let owner = tracked.owner(sample.tid, time, self.detail.threads, &mut self.namer.profile);
-        let entry = Entry { probe: sample.probe, owner, weight: sample.weight, stop: woven.stop, unnamed: woven.unnamed, is_counted: false };
+        let entry = Entry {
+            probe: sample.probe,
+            owner,
+            weight: sample.weight,
+            stop: woven.stop,
+            unnamed: woven.unnamed,
+            is_counted: false,
+        };
         self.woven = woven;
         match sample.token {
             Some(token) => _ = self.held.insert(token, (entry, self.waiting_stacks.intern(&self.woven.frames))),
@@ -245,9 +290,19 @@ impl Weaver {
             // Rounding at random keeps the sum of many short waits right.
             let weight = entry.weight.saturating_mul(tap.times).saturating_add(fastrand::u64(..tap.over)) / tap.over;
             if weight > 0 && locked != Some(None) {
-                self.namer.profile.add(tap.metric, entry.owner, locked.flatten().as_deref().unwrap_or(frames), weight, Some(since_start));
+                self.namer.profile.add(
+                    tap.metric,
+                    entry.owner,
+                    locked.flatten().as_deref().unwrap_or(frames),
+                    weight,
+                    Some(since_start),
+                );
                 // A timer that has run over stands for several samples.
-                samples = samples.max(if self.namer.profile.metrics[usize::from(tap.metric)].period.is_some() { weight } else { 1 });
+                samples = samples.max(if self.namer.profile.metrics[usize::from(tap.metric)].period.is_some() {
+                    weight
+                } else {
+                    1
+                });
             }
         }
         if samples > 0 && !entry.is_counted {
@@ -289,7 +344,9 @@ impl Weaver {
     /// The profile up to `time`. After a window, the next one starts empty.
     pub fn cut(&mut self, time: u64, mark: Mark) -> (Profile, Summary) {
         self.count_unnamed_yet(true);
-        for (token, (entry, stack)) in if mark == Mark::Window { std::mem::take(&mut self.held) } else { FxHashMap::default() } {
+        for (token, (entry, stack)) in
+            if mark == Mark::Window { std::mem::take(&mut self.held) } else { FxHashMap::default() }
+        {
             self.waiting_stacks.read(stack, &mut self.woven.frames);
             let entry = self.complete(entry);
             self.held.insert(token, (entry, self.waiting_stacks.intern(&self.woven.frames)));
@@ -318,7 +375,8 @@ impl Weaver {
         for (entry, stack) in self.held.values_mut() {
             old_stacks.read(*stack, &mut frames);
             frames.iter_mut().for_each(|frame| *frame = new.frame(old.frames[*frame as usize].clone()));
-            (*stack, entry.owner, entry.is_counted) = (self.waiting_stacks.intern(&frames), new.owner(old.owners[entry.owner as usize].clone()), false);
+            (*stack, entry.owner, entry.is_counted) =
+                (self.waiting_stacks.intern(&frames), new.owner(old.owners[entry.owner as usize].clone()), false);
         }
         for tracked in self.processes.values_mut() {
             tracked.names.forget_profile();

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use stackweave_wire::memfd;
 use rustc_hash::{FxHashMap, FxHashSet};
 use stackweave_wire::beacon::Beacon;
 use stackweave_wire::control::{Notice, Purpose, Request, Settings, VmHints};
+use stackweave_wire::memfd;
 use stackweave_wire::record::{self, Record};
 use stackweave_wire::ring::{self, Reader, Ring};
 
@@ -76,7 +76,13 @@ fn make_ring() -> Result<(File, Reader)> {
 }
 
 impl AgentSource {
-    pub fn connect(process: Process, beacon: Beacon, settings: Settings, probes: AgentProbes, hints: Hints) -> Result<Self> {
+    pub fn connect(
+        process: Process,
+        beacon: Beacon,
+        settings: Settings,
+        probes: AgentProbes,
+        hints: Hints,
+    ) -> Result<Self> {
         let (file, ring) = make_ring()?;
         Ok(Self {
             process,
@@ -123,7 +129,9 @@ impl AgentSource {
                     // Before every sample that has waited for them.
                     out.push(Event::Methods { pid, names: Some(names) }.at(1));
                 }
-                Some(Notice::Warning(cause) | Notice::Failed(cause)) => out.push(Event::Note(Advice::fact(format!("the agent says: {cause}"))).now()),
+                Some(Notice::Warning(cause) | Notice::Failed(cause)) => {
+                    out.push(Event::Note(Advice::fact(format!("the agent says: {cause}"))).now())
+                }
                 Some(Notice::Exiting) => self.is_exiting = true,
                 Some(Notice::Stopped) => self.has_stopped = true,
                 Some(Notice::Accepted { .. } | Notice::Busy) => {}
@@ -137,9 +145,17 @@ impl AgentSource {
         let is_walked = header.flags & record::WHOLE_STACK != 0 && self.hints.is_none() && !self.settings.always_copy;
         let frames = record.frames().filter(|_| !is_walked).map(|frame| (frame.method, frame.bci)).collect();
         let mut part = AgentPart { frames, flags: header.flags, ..AgentPart::default() };
-        let mut sample = Sample { pid: self.process.0, tid: self.tids.outer(header.tid)?, weight: header.weight.min(1 << 40), ..Sample::default() };
+        let mut sample = Sample {
+            pid: self.process.0,
+            tid: self.tids.outer(header.tid)?,
+            weight: header.weight.min(1 << 40),
+            ..Sample::default()
+        };
         match header.kind {
-            record::SIGNAL => (sample.probe, sample.registers, sample.stack) = (self.probes.cpu, Some(Registers::all(header.registers)), record.bytes.to_vec()),
+            record::SIGNAL => {
+                (sample.probe, sample.registers, sample.stack) =
+                    (self.probes.cpu, Some(Registers::all(header.registers)), record.bytes.to_vec())
+            }
             record::ALLOCATION if self.settings.alloc_interval.is_some() => sample.probe = self.probes.allocations,
             record::MONITOR if self.settings.monitors => sample.probe = self.probes.monitors,
             _ => return None,
@@ -147,7 +163,9 @@ impl AgentSource {
         if header.kind != record::SIGNAL {
             part.class = Some(String::from_utf8_lossy(&record.bytes[..record.bytes.len().min(1024)]).into_owned());
             sample.token = (header.token != 0 && self.tokens.len() < MAX_TOKENS).then(Token::fresh);
-            self.tokens.extend(sample.token.map(|token| (header.token, (token, (header.kind == record::MONITOR).then_some(time)))));
+            self.tokens.extend(
+                sample.token.map(|token| (header.token, (token, (header.kind == record::MONITOR).then_some(time)))),
+            );
         }
         Some(Sample { agent: Some(part), ..sample })
     }
@@ -158,14 +176,19 @@ impl AgentSource {
         while read < 2 * RING_SIZE && self.ring.pop(&mut payload) == Ok(true) {
             read += payload.len() + 16;
             let Some(record) = Record::parse(&payload) else { continue };
-            let time = record.header.time.wrapping_add_signed(self.clock_offset.wrapping_neg()).clamp(self.started, now());
+            let time =
+                record.header.time.wrapping_add_signed(self.clock_offset.wrapping_neg()).clamp(self.started, now());
             if record.header.kind == record::SETTLED {
                 for number in record.bytes.as_chunks().0 {
                     let Some((token, since)) = self.tokens.remove(&u64::from_ne_bytes(*number)) else { continue };
-                    out.extend([Event::Settle(token, since.map(|since| time.saturating_sub(since))), Event::Release(token)].map(|event| event.at(time)));
+                    out.extend(
+                        [Event::Settle(token, since.map(|since| time.saturating_sub(since))), Event::Release(token)]
+                            .map(|event| event.at(time)),
+                    );
                 }
             } else if let Some(sample) = self.sample(&record, time) {
-                let has_twin = sample.registers.is_some() && self.signals.as_ref().is_some_and(|signals| signals.is_twin(sample.tid));
+                let has_twin = sample.registers.is_some()
+                    && self.signals.as_ref().is_some_and(|signals| signals.is_twin(sample.tid));
                 if has_twin { &mut signalled } else { &mut ready }.push((time, sample));
             }
         }
@@ -182,11 +205,16 @@ impl AgentSource {
         self.join.expire(if self.has_stopped { u64::MAX } else { now().saturating_sub(PATIENCE) }, &mut ready);
         for (time, sample) in ready {
             let (asked, mut is_named) = (&mut self.asked, true);
-            for (id, _) in sample.agent.iter().flat_map(|part| &part.frames).filter(|(id, _)| !self.named.contains(id)) {
+            for (id, _) in sample.agent.iter().flat_map(|part| &part.frames).filter(|(id, _)| !self.named.contains(id))
+            {
                 is_named = false;
                 self.to_ask.extend((asked.len() < MAX_NAMED && asked.insert(*id)).then_some(id));
             }
-            if is_named { out.push(Event::Sample(Box::new(sample)).at(time)) } else { self.waiting.push_back((time, sample)) }
+            if is_named {
+                out.push(Event::Sample(Box::new(sample)).at(time))
+            } else {
+                self.waiting.push_back((time, sample))
+            }
         }
         let dropped = self.ring.dropped().clamp(self.dropped, self.dropped + (1 << 20));
         // A signal's sample outlives its record.

@@ -30,7 +30,8 @@ fn read_stack(tid: Pid, sp: u64) -> Vec<u8> {
         let start = stack.len();
         stack.resize(start + STEP, 0);
         let remote = RemoteIoVec { base: (sp as usize).wrapping_add(start), len: STEP };
-        let read = process_vm_readv(nix::unistd::Pid::from_raw(tid), &mut [IoSliceMut::new(&mut stack[start..])], &[remote]);
+        let read =
+            process_vm_readv(nix::unistd::Pid::from_raw(tid), &mut [IoSliceMut::new(&mut stack[start..])], &[remote]);
         stack.truncate(start + read.unwrap_or(0));
         if read != Ok(STEP) {
             break;

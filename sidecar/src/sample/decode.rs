@@ -16,7 +16,8 @@ const CONTEXT_USER: u64 = -512i64 as u64;
 const FIRST_CONTEXT: u64 = -4095i64 as u64;
 
 pub fn sample(record: &SampleRecord<'_>) -> Sample {
-    let mut sample = Sample { pid: record.pid.unwrap_or(0), tid: record.tid.unwrap_or(0), weight: 1, ..Sample::default() };
+    let mut sample =
+        Sample { pid: record.pid.unwrap_or(0), tid: record.tid.unwrap_or(0), weight: 1, ..Sample::default() };
     let mut context = 0;
     for address in record.callchain.iter().flat_map(|chain| (0..chain.len()).filter_map(|index| chain.get(index))) {
         match context {
@@ -53,12 +54,16 @@ pub fn side_band(raw: &RawEventRecord<'_>, record: EventRecord<'_>) -> Option<Ev
             };
             map(new.pid, new.address, new.length, new.page_offset, new.path, file)
         }
-        EventRecord::Mmap(new) if new.is_executable => map(new.pid, new.address, new.length, new.page_offset, new.path, ((0, 0), 0)),
+        EventRecord::Mmap(new) if new.is_executable => {
+            map(new.pid, new.address, new.length, new.page_offset, new.path, ((0, 0), 0))
+        }
         EventRecord::Comm(comm) => {
             let name = String::from_utf8_lossy(&comm.name.as_slice()).into_owned();
             Some(Event::Name { pid: comm.pid, tid: comm.tid, name, exec: comm.is_execve })
         }
-        EventRecord::Fork(task) => Some(Event::Fork { pid: task.pid, tid: task.tid, parent: task.ppid, parent_tid: task.ptid }),
+        EventRecord::Fork(task) => {
+            Some(Event::Fork { pid: task.pid, tid: task.tid, parent: task.ppid, parent_tid: task.ptid })
+        }
         EventRecord::Exit(task) => Some(Event::Exit { pid: task.pid, tid: task.tid }),
         EventRecord::Lost(lost) => Some(Event::Lost(Loss::KernelRing, lost.count)),
         EventRecord::ContextSwitch(switch) => {

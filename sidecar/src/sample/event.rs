@@ -40,7 +40,8 @@ const SOFTWARE_NAMES: [&str; 9] = [
     "emulation-faults",
 ];
 const CACHES: [&str; 7] = ["L1-dcache", "L1-icache", "LLC", "dTLB", "iTLB", "branch", "node"];
-const ACCESSES: [[&str; 2]; 3] = [["loads", "load-misses"], ["stores", "store-misses"], ["prefetches", "prefetch-misses"]];
+const ACCESSES: [[&str; 2]; 3] =
+    [["loads", "load-misses"], ["stores", "store-misses"], ["prefetches", "prefetch-misses"]];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PerfEvent {
@@ -54,20 +55,28 @@ pub struct PerfEvent {
 }
 
 fn fixed() -> impl Iterator<Item = (String, u32, u64)> {
-    let numbered = |names: &'static [&str], kind| (0..).zip(names).map(move |(config, name)| (name.to_string(), kind, config));
+    let numbered =
+        |names: &'static [&str], kind| (0..).zip(names).map(move |(config, name)| (name.to_string(), kind, config));
     let of_cache = |(cache, name): (u64, &'static str)| {
         (0..6).map(move |index: u64| {
             let (access, result) = (index / 2, index % 2);
-            (format!("{name}-{}", ACCESSES[access as usize][result as usize]), CACHE, cache | access << 8 | result << 16)
+            (
+                format!("{name}-{}", ACCESSES[access as usize][result as usize]),
+                CACHE,
+                cache | access << 8 | result << 16,
+            )
         })
     };
-    numbered(&SOFTWARE_NAMES, SOFTWARE).chain(numbered(&HARDWARE_NAMES, HARDWARE)).chain((0..).zip(CACHES).flat_map(of_cache))
+    numbered(&SOFTWARE_NAMES, SOFTWARE)
+        .chain(numbered(&HARDWARE_NAMES, HARDWARE))
+        .chain((0..).zip(CACHES).flat_map(of_cache))
 }
 
 /// Reads `cpu/event=0x3c,umask=1/` and `msr/tsc/` by the PMU's description of itself.
 fn of_pmu(pmu: &str, terms: &str) -> Option<(u32, [u64; 3])> {
     let read = |file: String| Some(fs::read_to_string(format!("{DEVICES}/{pmu}/{file}")).ok()?.trim().to_owned());
-    let terms: Vec<String> = terms.split(',').map(|term| read(format!("events/{term}")).unwrap_or(term.into())).collect();
+    let terms: Vec<String> =
+        terms.split(',').map(|term| read(format!("events/{term}")).unwrap_or(term.into())).collect();
     let mut config = [0; 3];
     for term in terms.iter().flat_map(|terms| terms.split(',')) {
         let (name, value) = term.split_once('=').unwrap_or((term, "1"));
@@ -119,7 +128,12 @@ impl PerfEvent {
     fn find(name: &str) -> Option<Self> {
         let known = fixed().find(|(names, ..)| names.split('|').any(|known| known.eq_ignore_ascii_case(name)));
         let raw = || Some(Self::new(name, RAW, u64::from_str_radix(name.strip_prefix('r')?, 16).ok()?));
-        let pmu = || name.strip_suffix('/')?.split_once('/').filter(|_| !name.contains("..")).and_then(|(pmu, terms)| of_pmu(pmu, terms));
+        let pmu = || {
+            name.strip_suffix('/')?
+                .split_once('/')
+                .filter(|_| !name.contains(".."))
+                .and_then(|(pmu, terms)| of_pmu(pmu, terms))
+        };
         (known.map(|(_, kind, config)| Self::new(name, kind, config)).or_else(raw))
             .or_else(|| pmu().map(|(kind, config)| Self { config, ..Self::new(name, kind, 0) }))
             .or_else(|| tracefs::id(name).map(|id| Self::new(name, TRACEPOINT, id)))
@@ -127,28 +141,54 @@ impl PerfEvent {
 
     /// Takes perf's modifiers `:u`, `:k` and `:p` too. `others` are further names to suggest.
     pub fn parse(text: &str, others: &[&str]) -> Result<Self> {
-        let split = text.rsplit_once(':').filter(|(_, flags)| !flags.is_empty() && flags.chars().all(|flag| "ukp".contains(flag)));
+        let split = text
+            .rsplit_once(':')
+            .filter(|(_, flags)| !flags.is_empty() && flags.chars().all(|flag| "ukp".contains(flag)));
         let (name, flags) = split.unwrap_or((text, ""));
         if let Some(event) = Self::find(name) {
-            let (user, kernel, precise) = (flags.contains('u'), flags.contains('k'), flags.matches('p').count().min(3) as u8);
-            return Ok(Self { name: text.into(), exclude_user: kernel && !user, exclude_kernel: user && !kernel, precise, ..event });
+            let (user, kernel, precise) =
+                (flags.contains('u'), flags.contains('k'), flags.matches('p').count().min(3) as u8);
+            return Ok(Self {
+                name: text.into(),
+                exclude_user: kernel && !user,
+                exclude_kernel: user && !kernel,
+                precise,
+                ..event
+            });
         }
         let tracepoints = tracefs::names();
         if name.contains(':') && tracepoints.is_none() {
-            refuse!("cannot use the tracepoint `{name}`: tracefs cannot be read", "run as root, or use -e context-switches or -e page-faults");
+            refuse!(
+                "cannot use the tracepoint `{name}`: tracefs cannot be read",
+                "run as root, or use -e context-switches or -e page-faults"
+            );
         }
         let names = Self::all().into_iter().map(|event| event.name).chain(tracepoints.unwrap_or_default());
-        let distance = |known: &String| known.split(':').chain([&**known]).map(|part| strsim::damerau_levenshtein(name, part)).min();
+        let distance = |known: &String| {
+            known.split(':').chain([&**known]).map(|part| strsim::damerau_levenshtein(name, part)).min()
+        };
         let nearest = others.iter().map(|name| name.to_string()).chain(names).min_by_key(distance).unwrap_or_default();
-        refuse!("there is no event `{name}`", "the nearest is `{nearest}`; `stackweave list` shows all that this machine has")
+        refuse!(
+            "there is no event `{name}`",
+            "the nearest is `{nearest}`; `stackweave list` shows all that this machine has"
+        )
     }
 
     /// Those that have names, whether or not they work here. Tracepoints are not among them.
     pub fn all() -> Vec<Self> {
-        let entries = |dir: String| fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.file_name().display().to_string());
-        let of_pmu = |pmu: String| entries(format!("{DEVICES}/{pmu}/events")).map(move |event| format!("{pmu}/{event}/"));
-        let of_pmus = entries(DEVICES.into()).flat_map(of_pmu).filter(|name| !name.contains('.')).filter_map(|name| Self::find(&name));
-        fixed().map(|(names, kind, config)| Self::new(names.split('|').next().unwrap_or_default(), kind, config)).chain(of_pmus).collect()
+        let entries = |dir: String| {
+            fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.file_name().display().to_string())
+        };
+        let of_pmu =
+            |pmu: String| entries(format!("{DEVICES}/{pmu}/events")).map(move |event| format!("{pmu}/{event}/"));
+        let of_pmus = entries(DEVICES.into())
+            .flat_map(of_pmu)
+            .filter(|name| !name.contains('.'))
+            .filter_map(|name| Self::find(&name));
+        fixed()
+            .map(|(names, kind, config)| Self::new(names.split('|').next().unwrap_or_default(), kind, config))
+            .chain(of_pmus)
+            .collect()
     }
 
     pub fn tracepoints() -> Option<Vec<String>> {

@@ -35,13 +35,25 @@ pub struct Governor {
 
 /// A period with a factor in common with a loop's number of events would see only some of them.
 fn next_prime(from: u64) -> u64 {
-    (from..).find(|number| (2..).take_while(|factor| factor * factor <= *number).all(|factor| number % factor != 0)).unwrap_or(from)
+    (from..)
+        .find(|number| (2..).take_while(|factor| factor * factor <= *number).all(|factor| number % factor != 0))
+        .unwrap_or(from)
 }
 
 impl Governor {
     pub fn new(rate: Rate, is_clock: bool, now: u64) -> Self {
         let period = if let Rate::Period(period) = rate { period } else { 1 };
-        Self { rate, is_clock, period, longest: period, since: now, events: 0, births: FxHashMap::default(), brief: 0, last_brief: 0 }
+        Self {
+            rate,
+            is_clock,
+            period,
+            longest: period,
+            since: now,
+            events: 0,
+            births: FxHashMap::default(),
+            brief: 0,
+            last_brief: 0,
+        }
     }
 
     /// The weight of a sample that was taken at `period`. It is 0 for one to drop.

@@ -60,14 +60,21 @@ mod tests {
 
     #[test]
     fn a_record_serves_the_earlier_samples_whose_registers_agree() {
-        let at = |pc, kernel: &[u64]| Sample { registers: Some(Cursor::caller(pc, 64, None).registers), kernel: kernel.into(), ..Sample::default() };
+        let at = |pc, kernel: &[u64]| Sample {
+            registers: Some(Cursor::caller(pc, 64, None).registers),
+            kernel: kernel.into(),
+            ..Sample::default()
+        };
         let (mut join, mut out) = (Join::default(), Vec::new());
-        for (time, sample) in [(1, at(50, &[])), (2, at(12, &[7])), (3, at(12, &[])), (4, at(10, &[])), (9, at(10, &[]))] {
+        for (time, sample) in
+            [(1, at(50, &[])), (2, at(12, &[7])), (3, at(12, &[])), (4, at(10, &[])), (9, at(10, &[]))]
+        {
             join.add_sample(time, sample);
         }
         join.add_record(5, Sample { agent: Some(AgentPart::default()), ..at(10, &[]) }, &mut out);
         join.expire(10, &mut out);
-        let joined: Vec<_> = out.iter().map(|(time, sample)| (*time, sample.agent.as_ref().unwrap().joined.unwrap())).collect();
+        let joined: Vec<_> =
+            out.iter().map(|(time, sample)| (*time, sample.agent.as_ref().unwrap().joined.unwrap())).collect();
         assert_eq!(joined, [(1, false), (2, true), (3, false), (4, true), (9, false)]);
     }
 }

@@ -33,7 +33,13 @@ pub fn beacon(process: Process) -> Option<Beacon> {
 
 impl Link {
     /// Hands over `file`, and waits up to `patience` for the agent to accept.
-    pub fn connect(process: Process, beacon: Beacon, purpose: Purpose, file: &File, patience: Duration) -> Result<Self> {
+    pub fn connect(
+        process: Process,
+        beacon: Beacon,
+        purpose: Purpose,
+        file: &File,
+        patience: Duration,
+    ) -> Result<Self> {
         let (pid, theirs, ours) = (process.0, beacon.version, stackweave_wire::VERSION);
         if theirs != ours {
             refuse!(
@@ -43,34 +49,54 @@ impl Link {
         }
         let status = process.status()?;
         if matches!(status.state, 'T' | 't') {
-            refuse!("the JVM {pid} is stopped, and cannot answer", "continue it with `kill -CONT {pid}`; `record --java vm` needs no agent");
+            refuse!(
+                "the JVM {pid} is stopped, and cannot answer",
+                "continue it with `kill -CONT {pid}`; `record --java vm` needs no agent"
+            );
         }
         let connect = || -> io::Result<OwnedFd> {
             let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-            let socket = in_namespace(process.foreign_namespace("net").as_ref(), || Ok(socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)?))?;
+            let socket = in_namespace(process.foreign_namespace("net").as_ref(), || {
+                Ok(socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)?)
+            })?;
             let address = UnixAddr::new_abstract(beacon.socket_name().as_bytes())?;
             as_user(&status, || Ok(socket::connect(socket.as_raw_fd(), &address)?))?;
             if socket::getsockopt(&socket, sockopt::PeerCredentials)?.pid() != pid {
                 return Err(io::Error::other("another process has its socket"));
             }
             let (hello, files) = (encode(&Hello { secret: beacon.secret, purpose }), [file.as_raw_fd()]);
-            socket::sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(&hello)], &[ControlMessage::ScmRights(&files)], MsgFlags::MSG_NOSIGNAL, None)?;
+            socket::sendmsg::<()>(
+                socket.as_raw_fd(),
+                &[IoSlice::new(&hello)],
+                &[ControlMessage::ScmRights(&files)],
+                MsgFlags::MSG_NOSIGNAL,
+                None,
+            )?;
             Ok(socket)
         };
         let socket = connect().with_context(|| format!("cannot reach the agent in the JVM {pid}"))?;
-        let mut link = Self { socket, buffer: vec![0; MAX_MESSAGE], is_late: false, keeps_map: false, is_closed: false };
+        let mut link =
+            Self { socket, buffer: vec![0; MAX_MESSAGE], is_late: false, keeps_map: false, is_closed: false };
         let start = std::time::Instant::now();
         while link.wait(patience.saturating_sub(start.elapsed())) && start.elapsed() < patience {
             match link.receive() {
                 Some(Notice::Accepted { late, keeps_map }) => return Ok(Self { is_late: late, keeps_map, ..link }),
                 Some(Notice::Busy) => {
-                    refuse!("the JVM {pid} is being recorded already", "wait for that recording to end; `record --java vm` works beside it")
+                    refuse!(
+                        "the JVM {pid} is being recorded already",
+                        "wait for that recording to end; `record --java vm` works beside it"
+                    )
                 }
-                Some(Notice::Failed(cause)) => refuse!("the agent in the JVM {pid} failed: {cause}", "`record --java vm` needs no agent"),
+                Some(Notice::Failed(cause)) => {
+                    refuse!("the agent in the JVM {pid} failed: {cause}", "`record --java vm` needs no agent")
+                }
                 _ => {}
             }
         }
-        refuse!("the agent in the JVM {pid} did not answer", "the JVM may be hung or ending; `record --java vm` needs no agent")
+        refuse!(
+            "the agent in the JVM {pid} did not answer",
+            "the JVM may be hung or ending; `record --java vm` needs no agent"
+        )
     }
 
     /// Tells whether something has come in time.

@@ -74,16 +74,43 @@ pub enum Event {
     /// A held sample will not be settled again.
     Release(Token),
     /// A thread has left a CPU, or with `None` got one.
-    Switch { pid: Pid, tid: Pid, out: Option<State> },
-    Map { pid: Pid, mapping: Box<Mapping> },
-    Fork { pid: Pid, tid: Pid, parent: Pid, parent_tid: Pid },
-    Exit { pid: Pid, tid: Pid },
+    Switch {
+        pid: Pid,
+        tid: Pid,
+        out: Option<State>,
+    },
+    Map {
+        pid: Pid,
+        mapping: Box<Mapping>,
+    },
+    Fork {
+        pid: Pid,
+        tid: Pid,
+        parent: Pid,
+        parent_tid: Pid,
+    },
+    Exit {
+        pid: Pid,
+        tid: Pid,
+    },
     /// The kernel's name for a thread has changed, by `exec` or not.
-    Name { pid: Pid, tid: Pid, name: String, exec: bool },
+    Name {
+        pid: Pid,
+        tid: Pid,
+        name: String,
+        exec: bool,
+    },
     /// The runtime's name for a thread.
-    ThreadName { pid: Pid, tid: Pid, name: String },
+    ThreadName {
+        pid: Pid,
+        tid: Pid,
+        name: String,
+    },
     /// Names for the method ids of the samples that follow. `None` makes all earlier ones void.
-    Methods { pid: Pid, names: Option<Vec<(u64, Option<MethodName>)>> },
+    Methods {
+        pid: Pid,
+        names: Option<Vec<(u64, Option<MethodName>)>>,
+    },
     Lost(Loss, u64),
     Note(Advice),
     /// Something to drop once all before it is done, such as the connection for which an exiting JVM waits.

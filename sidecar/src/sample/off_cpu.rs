@@ -112,7 +112,9 @@ impl Thread {
             wait.settled_until = wait.settled_until.max(time);
         }
         for ((state, _), pool) in &mut self.pools {
-            pool.last.into_iter().for_each(|stack| settle(filter, stack, *state, std::mem::take(&mut pool.nanoseconds), time, out));
+            pool.last
+                .into_iter()
+                .for_each(|stack| settle(filter, stack, *state, std::mem::take(&mut pool.nanoseconds), time, out));
         }
     }
 }
@@ -128,8 +130,14 @@ impl Ledger {
             Event::Sample(mut sample) => {
                 let thread = self.thread(sample.pid, sample.tid);
                 match (sample.token, &mut thread.wait) {
-                    (None, _) => release(thread.upcoming.replace((*sample.token.insert(Token::fresh()), sample.state)), time, out),
-                    (Some(token), Some(wait @ Wait { stack: None, .. })) => (wait.stack, wait.is_assumed) = (Some((token, sample.state)), false),
+                    (None, _) => release(
+                        thread.upcoming.replace((*sample.token.insert(Token::fresh()), sample.state)),
+                        time,
+                        out,
+                    ),
+                    (Some(token), Some(wait @ Wait { stack: None, .. })) => {
+                        (wait.stack, wait.is_assumed) = (Some((token, sample.state)), false)
+                    }
                     (Some(_), _) => return,
                 }
                 out.push(Event::Sample(sample).at(time));
@@ -163,10 +171,22 @@ impl Ledger {
         thread.flush(&self.filter, time, out);
         let wanted = thread.pools.iter().filter(|((state, _), _)| self.filter.wants(*state));
         if let weight @ 1.. = wanted.map(|(_, pool)| pool.nanoseconds).sum() {
-            let sample = Sample { probe: self.probe, pid: thread.pid, tid, weight, registers: Some(Registers::default()), ..Sample::default() };
+            let sample = Sample {
+                probe: self.probe,
+                pid: thread.pid,
+                tid,
+                weight,
+                registers: Some(Registers::default()),
+                ..Sample::default()
+            };
             out.push(Event::Sample(Box::new(sample)).at(time));
         }
-        thread.pools.into_values().map(|pool| pool.last).chain([thread.upcoming]).for_each(|stack| release(stack, time, out));
+        thread
+            .pools
+            .into_values()
+            .map(|pool| pool.last)
+            .chain([thread.upcoming])
+            .for_each(|stack| release(stack, time, out));
     }
 }
 
@@ -188,7 +208,8 @@ impl OffCpu {
         request.event = if has_samples { PerfEvent::switches() } else { PerfEvent::dummy() };
         if has_samples && filter.wants(State::Interruptible) != filter.wants(State::Uninterruptible) {
             request.event = PerfEvent::parse(SWITCH_TRACEPOINT, &[])?;
-            request.state_field = tracefs::fields(SWITCH_TRACEPOINT).iter().find(|(name, _)| name == "prev_state").map(|field| field.1);
+            request.state_field =
+                tracefs::fields(SWITCH_TRACEPOINT).iter().find(|(name, _)| name == "prev_state").map(|field| field.1);
         }
         if !has_samples {
             let cause = "without the kernel's samples, stacks are read from /proc a hundred times a second, and rare short waits have none";
@@ -202,7 +223,14 @@ impl OffCpu {
                 ledger.thread(process.0, tid).wait = Some(Wait::new(start, State::Interruptible, None, true));
             }
         }
-        Ok(Self { switches, ledger, ahead, polled_after: if has_samples { WORTH_POLLING } else { 0 }, next_poll: 0, next_flush: 0 })
+        Ok(Self {
+            switches,
+            ledger,
+            ahead,
+            polled_after: if has_samples { WORTH_POLLING } else { 0 },
+            next_poll: 0,
+            next_flush: 0,
+        })
     }
 
     fn take_until(&mut self, time: u64, out: &mut Vec<Timed>) {
@@ -219,7 +247,8 @@ impl OffCpu {
             if is_due && wait.stack.is_none() && wait.state != State::Preempted && now() < deadline {
                 wait.next_poll = time + time.saturating_sub(wait.since).min(SECOND);
                 let sample = blocked::capture(Process(thread.pid), *tid);
-                let sample = sample.map(|sample| Sample { probe: self.ledger.probe, token: Some(Token::fresh()), ..sample });
+                let sample =
+                    sample.map(|sample| Sample { probe: self.ledger.probe, token: Some(Token::fresh()), ..sample });
                 self.ahead.extend(sample.map(|sample| Event::Sample(Box::new(sample)).now()));
             }
         }
@@ -257,7 +286,13 @@ impl Source for OffCpu {
         self.ahead.retain(|timed| timed.time <= end || !matches!(timed.event, Event::Switch { .. }));
         self.ahead.iter_mut().for_each(|timed| timed.time = timed.time.min(end));
         self.take_until(end, out);
-        self.ledger.threads.keys().copied().collect::<Vec<_>>().into_iter().for_each(|tid| self.ledger.close(tid, end, out));
+        self.ledger
+            .threads
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|tid| self.ledger.close(tid, end, out));
     }
 
     fn is_done(&self) -> bool {
@@ -271,19 +306,32 @@ mod tests {
 
     #[test]
     fn waits_without_a_stack_go_to_one_of_their_own_length() {
-        let (mut ledger, mut out, mut time) = (Ledger { probe: 0, filter: Filter::default(), threads: FxHashMap::default() }, Vec::new(), 0);
-        for (length, is_sampled) in [(100_000, false), (9_000_000, true), (100_000, true), (100_000, false), (700_000, false)] {
-            let sample = is_sampled.then(|| Event::Sample(Box::new(Sample { pid: 1, tid: 1, ..Sample::default() })).at(time));
+        let (mut ledger, mut out, mut time) =
+            (Ledger { probe: 0, filter: Filter::default(), threads: FxHashMap::default() }, Vec::new(), 0);
+        for (length, is_sampled) in
+            [(100_000, false), (9_000_000, true), (100_000, true), (100_000, false), (700_000, false)]
+        {
+            let sample =
+                is_sampled.then(|| Event::Sample(Box::new(Sample { pid: 1, tid: 1, ..Sample::default() })).at(time));
             let switch = |out, time| Event::Switch { pid: 1, tid: 1, out }.at(time);
-            let events = sample.into_iter().chain([switch(Some(State::Interruptible), time), switch(None, time + length)]);
+            let events =
+                sample.into_iter().chain([switch(Some(State::Interruptible), time), switch(None, time + length)]);
             events.for_each(|timed| ledger.take(timed, &mut out));
             time += length + 50_000;
         }
         ledger.close(1, time, &mut out);
         let total = |token: Token| -> u64 {
-            out.iter().filter_map(|timed| if let Event::Settle(own, weight) = timed.event { weight.filter(|_| own == token) } else { None }).sum()
+            out.iter()
+                .filter_map(|timed| {
+                    if let Event::Settle(own, weight) = timed.event { weight.filter(|_| own == token) } else { None }
+                })
+                .sum()
         };
-        let samples = out.iter().filter_map(|timed| if let Event::Sample(sample) = &timed.event { Some(sample) } else { None });
-        assert_eq!(samples.map(|sample| sample.token.map_or(sample.weight, total)).collect::<Vec<_>>(), [9_000_000, 300_000, 700_000]);
+        let samples =
+            out.iter().filter_map(|timed| if let Event::Sample(sample) = &timed.event { Some(sample) } else { None });
+        assert_eq!(
+            samples.map(|sample| sample.token.map_or(sample.weight, total)).collect::<Vec<_>>(),
+            [9_000_000, 300_000, 700_000]
+        );
     }
 }

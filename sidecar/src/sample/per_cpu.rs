@@ -137,18 +137,25 @@ impl PerCpu {
             _ => 10_000,
         };
         let bytes = (hertz * SLACK / SECOND) as usize * (request.stack_size as usize + 8);
-        let wanted = 1 << (bytes * 3 / 2).min(ALL_RINGS / cpus.len()).clamp(RING_SIZES.start * 8, RING_SIZES.end).ilog2();
+        let wanted =
+            1 << (bytes * 3 / 2).min(ALL_RINGS / cpus.len()).clamp(RING_SIZES.start * 8, RING_SIZES.end).ilog2();
         let (mut size, mut notes) = (wanted, Vec::new());
         let rings = loop {
             match map_rings(&cpus, size) {
                 Ok(rings) => break rings,
-                Err(error) if !matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM)) => Err(perf::explain(&request.event, &error))?,
+                Err(error) if !matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM)) => {
+                    Err(perf::explain(&request.event, &error))?
+                }
                 Err(_) if size > RING_SIZES.start => size /= 2,
-                Err(error) => refuse!("cannot map a ring for samples: {error}", "raise the limit on locked memory (`ulimit -l`), or run as root"),
+                Err(error) => refuse!(
+                    "cannot map a ring for samples: {error}",
+                    "raise the limit on locked memory (`ulimit -l`), or run as root"
+                ),
             }
         };
         if size * 8 < wanted {
-            let cause = format!("the limit on locked memory allows rings of only {} KB, so samples may be lost", size >> 10);
+            let cause =
+                format!("the limit on locked memory allows rings of only {} KB, so samples may be lost", size >> 10);
             notes.push(Advice::new(cause, "raise `ulimit -l`, or run as root"));
         }
         let followed = match &scope {
@@ -182,14 +189,24 @@ impl PerCpu {
         let change = if self.counters.is_empty() { 0 } else { now() };
         self.origins.retain(|_, origin| origin.valid.end.saturating_add(SECOND) > change);
         self.origins.values_mut().for_each(|origin| origin.valid.end = origin.valid.end.min(change));
-        self.origins.extend(opened.iter().map(|(counter, root)| (counter.id(), Origin { root: *root, period, valid: change..u64::MAX })));
+        self.origins.extend(
+            opened
+                .iter()
+                .map(|(counter, root)| (counter.id(), Origin { root: *root, period, valid: change..u64::MAX })),
+        );
         self.counters = opened.into_iter().map(|(counter, _)| counter).collect();
         self.governor.adopt(period);
         self.next_change = now() + 10 * (now() - start);
         Ok(())
     }
 
-    fn open_on_each_cpu(&self, builder: &mut Builder<'_>, root: Pid, enable: bool, opened: &mut Vec<(Counter, Pid)>) -> io::Result<()> {
+    fn open_on_each_cpu(
+        &self,
+        builder: &mut Builder<'_>,
+        root: Pid,
+        enable: bool,
+        opened: &mut Vec<(Counter, Pid)>,
+    ) -> io::Result<()> {
         for (cpu, owner, _) in &self.rings {
             let mut counter = perf::open(builder.one_cpu(*cpu), &self.request.event)?;
             perf::redirect(&counter, owner)?;
@@ -206,7 +223,8 @@ impl PerCpu {
             followed.iter().flat_map(|pid| Process(*pid).threads().into_iter().map(|tid| (*pid, tid))).collect()
         };
         let needed = tasks(&self.followed).len() * self.rings.len() + self.counters.len();
-        self.is_wide |= matches!(self.scope, Scope::Processes(_)) && needed as u64 + RESERVE > target::raise_descriptor_limit();
+        self.is_wide |=
+            matches!(self.scope, Scope::Processes(_)) && needed as u64 + RESERVE > target::raise_descriptor_limit();
         let group = match &self.scope {
             Scope::Cgroup(dir) => Some(dir.clone()),
             Scope::All => None,
@@ -225,7 +243,9 @@ impl PerCpu {
                         match self.open_on_each_cpu(&mut builder, tid, !waits, opened) {
                             // It has ended, or since its start become another user's.
                             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-                            Err(error) if error.kind() == io::ErrorKind::PermissionDenied && (round > 0 || !self.counters.is_empty()) => {}
+                            Err(error)
+                                if error.kind() == io::ErrorKind::PermissionDenied
+                                    && (round > 0 || !self.counters.is_empty()) => {}
                             outcome => outcome?,
                         }
                     }
@@ -254,10 +274,17 @@ impl PerCpu {
                     Ok(other) => return out.extend(decode::side_band(raw, other).map(|event| event.at(time))),
                     Err(_) => return,
                 };
-                let Some(origin) = raw.id().and_then(|id| self.origins.get(&id)).filter(|origin| origin.valid.contains(&time)) else { return };
+                let Some(origin) =
+                    raw.id().and_then(|id| self.origins.get(&id)).filter(|origin| origin.valid.contains(&time))
+                else {
+                    return;
+                };
                 let (pid, tid) = (record.pid.unwrap_or(0), record.tid.unwrap_or(0));
                 // Sampling our own reads and wake-ups would feed on itself.
-                if pid <= 0 || pid == own && !self.request.event.is_clock() || self.is_wide && !self.followed.contains(&pid) {
+                if pid <= 0
+                    || pid == own && !self.request.event.is_clock()
+                    || self.is_wide && !self.followed.contains(&pid)
+                {
                     return;
                 }
                 let root = self.roots.entry(tid).or_insert((origin.root, origin.valid.start));
@@ -289,7 +316,9 @@ impl PerCpu {
             }
             Event::Name { pid, exec, .. } => {
                 match self.scope {
-                    Scope::FromExec(process) if exec && process.0 == pid => self.scope = Scope::Processes(vec![process]),
+                    Scope::FromExec(process) if exec && process.0 == pid => {
+                        self.scope = Scope::Processes(vec![process])
+                    }
                     // Its fork came before its events were enabled.
                     Scope::FromExec(_) if exec => _ = self.followed.insert(pid),
                     _ => {}
@@ -342,7 +371,10 @@ impl Source for PerCpu {
         self.read_rings(out);
         self.counters.clear();
         if let (Rate::AtMost(_), period @ 2..) = (self.request.rate, self.governor.longest) {
-            let cause = format!("`{}` was frequent, so as few as 1 in {period} gave a stack; the weights make up for that", self.request.event.name);
+            let cause = format!(
+                "`{}` was frequent, so as few as 1 in {period} gave a stack; the weights make up for that",
+                self.request.event.name
+            );
             out.push(Event::Note(Advice::new(cause, "pass -F for more stacks a second, or -c 1 for all")).now());
         }
     }

@@ -43,7 +43,9 @@ impl Access {
         Some(match self {
             Self::Kernel => return None,
             Self::UserOnly => Advice::new(
-                format!("the kernel's frames and the time spent there are missing: kernel.perf_event_paranoid is {level}"),
+                format!(
+                    "the kernel's frames and the time spent there are missing: kernel.perf_event_paranoid is {level}"
+                ),
                 "run as root, or `sysctl kernel.perf_event_paranoid=1`; or pass --user-only",
             ),
             Self::Forbidden(_) if level > 2 && !is_filtered => Advice::new(
@@ -51,7 +53,10 @@ impl Access {
                 "run as root, or `sysctl kernel.perf_event_paranoid=1`",
             ),
             Self::Forbidden(errno) => Advice::new(
-                format!("perf events are forbidden ({errno}){}", if is_filtered { " by a seccomp profile" } else { "" }),
+                format!(
+                    "perf events are forbidden ({errno}){}",
+                    if is_filtered { " by a seccomp profile" } else { "" }
+                ),
                 "profile from the host, or give the container CAP_PERFMON (`docker run --cap-add PERFMON`)",
             ),
         })
@@ -104,7 +109,9 @@ pub fn open(builder: &Builder<'_>, event: &PerfEvent) -> io::Result<Counter> {
     let counter = builder.build()?;
     if let Some(filter) = &event.filter {
         // SAFETY: the request reads a NUL-terminated string.
-        Errno::result(unsafe { libc::ioctl(counter.as_raw_fd(), IOC_SET_FILTER, CString::new(filter.as_str())?.as_ptr()) })?;
+        Errno::result(unsafe {
+            libc::ioctl(counter.as_raw_fd(), IOC_SET_FILTER, CString::new(filter.as_str())?.as_ptr())
+        })?;
     }
     Ok(counter)
 }
@@ -117,7 +124,10 @@ pub fn check(event: &PerfEvent, sampling: bool) -> Result<(), Advice> {
     open(&builder, event).map(drop).map_err(|_| {
         let (name, filter) = (&event.name, event.filter.as_deref().unwrap_or_default());
         let fields: Vec<String> = tracefs::fields(name).into_iter().map(|(field, _)| field).collect();
-        Advice::new(format!("the kernel refuses the filter `{filter}` for {name}"), format!("compare its fields, as in `a == 1 && b > 2`: {}", fields.join(", ")))
+        Advice::new(
+            format!("the kernel refuses the filter `{filter}` for {name}"),
+            format!("compare its fields, as in `a == 1 && b > 2`: {}", fields.join(", ")),
+        )
     })
 }
 
@@ -125,7 +135,9 @@ pub fn explain(event: &PerfEvent, error: &io::Error) -> Advice {
     let name = &event.name;
     match Errno::from_raw(error.raw_os_error().unwrap_or(0)) {
         Errno::ENOENT | Errno::EOPNOTSUPP | Errno::ENODEV | Errno::EINVAL if event.needs_pmu() => Advice::new(
-            format!("`{name}` needs a hardware counter that this machine lacks, or cannot sample; virtual machines often have no PMU"),
+            format!(
+                "`{name}` needs a hardware counter that this machine lacks, or cannot sample; virtual machines often have no PMU"
+            ),
             "use -e cpu; `stackweave list` shows what this machine has",
         ),
         Errno::EMFILE | Errno::ENFILE => Advice::new(
@@ -154,5 +166,9 @@ pub fn online_cpus() -> Vec<usize> {
     };
     let listed: Vec<usize> = text.trim().split(',').filter_map(range).flatten().collect();
     // SAFETY: the call takes only a number.
-    if listed.is_empty() { (0..unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as usize).collect() } else { listed }
+    if listed.is_empty() {
+        (0..unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as usize).collect()
+    } else {
+        listed
+    }
 }

@@ -70,12 +70,15 @@ impl State {
         let (room, mut bytes, count) = (MAX_BACKLOG.saturating_sub(self.backlog.load(SeqCst)), 0, events.len());
         events.retain(|timed| {
             let Event::Sample(sample) = &timed.event else { return true };
-            let size = size_of_val(&**sample) + sample.stack.len() + sample.agent.as_ref().map_or(0, |part| size_of_val(&*part.frames));
+            let size = size_of_val(&**sample)
+                + sample.stack.len()
+                + sample.agent.as_ref().map_or(0, |part| size_of_val(&*part.frames));
             let fits = bytes + size <= room;
             bytes += if fits { size } else { 0 };
             fits
         });
-        events.extend((events.len() < count).then(|| Event::Lost(Loss::Backlog, (count - events.len()) as u64).at(time)));
+        events
+            .extend((events.len() < count).then(|| Event::Lost(Loss::Backlog, (count - events.len()) as u64).at(time)));
         self.backlog.fetch_add(bytes, SeqCst);
         Batch { events, mark, time, bytes }
     }
@@ -83,7 +86,12 @@ impl State {
 
 impl Pump {
     /// `deadline` is a time, and `window` a length.
-    pub fn start(sources: Vec<Box<dyn Source>>, controls: Controls, deadline: Option<u64>, window: Option<u64>) -> std::io::Result<Self> {
+    pub fn start(
+        sources: Vec<Box<dyn Source>>,
+        controls: Controls,
+        deadline: Option<u64>,
+        window: Option<u64>,
+    ) -> std::io::Result<Self> {
         let ((sender, batches), (additions, added), backlog) = (channel(), channel(), Arc::<AtomicUsize>::default());
         let mut state = State { sources, events: Vec::new(), backlog: backlog.clone() };
         let (deadline, window) = (deadline.unwrap_or(u64::MAX), window.unwrap_or(u64::MAX));

@@ -35,7 +35,10 @@ impl PerfRing {
         // SAFETY: both pieces lie in the mapping, and the kernel leaves them alone until the tail has passed them.
         unsafe {
             let data = self.0.as_ptr().add(PAGE);
-            (std::slice::from_raw_parts(data.add(start), first), std::slice::from_raw_parts(data, (length - first).min(size)))
+            (
+                std::slice::from_raw_parts(data.add(start), first),
+                std::slice::from_raw_parts(data, (length - first).min(size)),
+            )
         }
     }
 
@@ -49,7 +52,12 @@ impl PerfRing {
                 (all, []) => RawData::Single(all),
                 (first, second) => RawData::Split(first, second),
             };
-            visit(&RawEventRecord::new(RecordType(u32::from_ne_bytes([a, b, c, d])), u16::from_ne_bytes([e, f]), data, info));
+            visit(&RawEventRecord::new(
+                RecordType(u32::from_ne_bytes([a, b, c, d])),
+                u16::from_ne_bytes([e, f]),
+                data,
+                info,
+            ));
             tail += size as u64;
             self.word(TAIL).store(tail, Ordering::Release);
         }

@@ -71,7 +71,17 @@ impl Signals {
     /// The agent's handler must be in place.
     pub fn open(process: Process, event: PerfEvent, period: u64) -> anyhow::Result<Self> {
         let (info, firsts) = (perf::parse_info(&builder(&event))?, Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
-        let mut this = Self { process, event, period, info, threads: FxHashMap::default(), firsts, next_scan: 0, expected: 0, shortage: None };
+        let mut this = Self {
+            process,
+            event,
+            period,
+            info,
+            threads: FxHashMap::default(),
+            firsts,
+            next_scan: 0,
+            expected: 0,
+            shortage: None,
+        };
         this.scan();
         match this.shortage.take_if(|_| this.threads.is_empty()) {
             Some(advice) => Err(advice.into()),
@@ -83,11 +93,13 @@ impl Signals {
         let first = fastrand::u64(1..=self.period).max(SHORTEST_FIRST).min(self.period);
         let mut counter = builder(&self.event).observe_pid(tid).sample_period(first).build()?;
         let wanted = (256 * SECOND / 10 / self.period) as usize;
-        let size = wanted.min(ALL_RINGS / self.expected.max(self.threads.len() + 1)).max(SMALLEST_RING).next_power_of_two();
+        let size =
+            wanted.min(ALL_RINGS / self.expected.max(self.threads.len() + 1)).max(SMALLEST_RING).next_power_of_two();
         let ring = PerfRing::map(&counter, size).or_else(|_| PerfRing::map(&counter, SMALLEST_RING)).ok();
         let is_first = ring.is_some() && first < self.period;
         if is_first {
-            self.firsts.add(perf::descriptor(&counter), EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, 0))?;
+            self.firsts
+                .add(perf::descriptor(&counter), EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, 0))?;
         } else if ring.is_none() {
             perf::set_period(&counter, self.period)?;
             let cause = "locked memory ran out, so some threads' samples lack the kernel's frames";

@@ -25,7 +25,8 @@ impl Tids {
     pub fn outer(&mut self, inner: u32) -> Option<Pid> {
         let (Some(outer), inner) = (&mut self.outer, inner as Pid) else { return Some(inner as Pid) };
         if !outer.contains_key(&inner) {
-            let (present, known): (FxHashSet<Pid>, FxHashSet<Pid>) = (self.process.threads().into_iter().collect(), outer.values().copied().collect());
+            let (present, known): (FxHashSet<Pid>, FxHashSet<Pid>) =
+                (self.process.threads().into_iter().collect(), outer.values().copied().collect());
             if known.len() > 2 * present.len() + 1000 {
                 outer.retain(|_, tid| present.contains(tid));
             }

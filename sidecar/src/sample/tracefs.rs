@@ -45,14 +45,21 @@ pub fn fields(name: &str) -> Vec<(String, usize)> {
         let offset = rest.trim().strip_prefix("offset:")?.split(';').next()?.parse().ok()?;
         Some((declaration.rsplit([' ', '*']).next()?.split('[').next()?.to_owned(), offset))
     };
-    read(name, "format").unwrap_or_default().lines().filter_map(field).filter(|(name, _)| !name.starts_with("common_")).collect()
+    read(name, "format")
+        .unwrap_or_default()
+        .lines()
+        .filter_map(field)
+        .filter(|(name, _)| !name.starts_with("common_"))
+        .collect()
 }
 
 /// `None` if tracefs cannot be read.
 pub fn names() -> Option<Vec<String>> {
-    let entries = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten().filter(|entry| entry.path().is_dir());
+    let entries =
+        |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten().filter(|entry| entry.path().is_dir());
     let of_system = |system: fs::DirEntry| {
-        entries(system.path()).map(move |event| format!("{}:{}", system.file_name().display(), event.file_name().display()))
+        entries(system.path())
+            .map(move |event| format!("{}:{}", system.file_name().display(), event.file_name().display()))
     };
     let mut names: Vec<String> = entries(events()?).flat_map(of_system).collect();
     names.sort();

@@ -47,12 +47,15 @@ impl SearchPaths {
         };
         let mut standard = places(Path::new("/usr/lib/debug"));
         standard.extend(link_name.iter().flat_map(|name| [dir.join(name), dir.join(".debug").join(name)]));
-        let (host, symfs) = (Root::open(Path::new("/")).ok()?, self.symfs.as_ref().and_then(|dir| Root::open(dir).ok()));
+        let (host, symfs) =
+            (Root::open(Path::new("/")).ok()?, self.symfs.as_ref().and_then(|dir| Root::open(dir).ok()));
         let roots = root.into_iter().chain(&symfs).chain([&host]);
         let opened = roots.flat_map(|root| standard.iter().filter_map(|place| root.open_file(place).ok()));
-        let chosen = self.debug_dirs.iter().filter_map(|dir| dir.canonicalize().ok()).flat_map(|debug| {
-            places(&debug).into_iter().chain(path.file_name().map(|name| debug.join(name)))
-        });
+        let chosen = self
+            .debug_dirs
+            .iter()
+            .filter_map(|dir| dir.canonicalize().ok())
+            .flat_map(|debug| places(&debug).into_iter().chain(path.file_name().map(|name| debug.join(name))));
         let opened = opened.chain(chosen.filter_map(|place| host.open_file(&place).ok()));
         opened.filter_map(Elf::open).chain(self.mirrored(path)).find(|found| {
             let matches = || match (&build_id, link.as_ref().and_then(|link| link.last_chunk())) {
@@ -69,7 +72,11 @@ struct Bounded(Vec<u8>);
 
 impl Write for Bounded {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        if self.0.len() > MAX_MINI_DEBUG_INFO { Err(std::io::ErrorKind::FileTooLarge.into()) } else { self.0.write(bytes) }
+        if self.0.len() > MAX_MINI_DEBUG_INFO {
+            Err(std::io::ErrorKind::FileTooLarge.into())
+        } else {
+            self.0.write(bytes)
+        }
     }
 
     fn flush(&mut self) -> std::io::Result<()> {

@@ -6,7 +6,8 @@ use cpp_demangle::{DemangleOptions, Symbol};
 const MAX_NAME: usize = 4096;
 
 /// What compilers append to the copies and parts of a function.
-const CLONES: [&str; 8] = [".cold", ".part.", ".isra.", ".constprop.", ".llvm.", ".lto_priv.", ".localalias", ".__uniq."];
+const CLONES: [&str; 8] =
+    [".cold", ".part.", ".isra.", ".constprop.", ".llvm.", ".lto_priv.", ".localalias", ".__uniq."];
 
 struct Bounded(String);
 
@@ -20,7 +21,8 @@ impl std::fmt::Write for Bounded {
 pub fn demangle(symbol: &str) -> String {
     let end = CLONES.iter().filter_map(|mark| symbol.find(mark)).filter(|at| *at > 0).min();
     let symbol = &symbol[..end.unwrap_or(symbol.len())];
-    let has_hash = symbol.len().checked_sub(20).and_then(|at| symbol.get(at..)).is_some_and(|end| end.starts_with("17h"));
+    let has_hash =
+        symbol.len().checked_sub(20).and_then(|at| symbol.get(at..)).is_some_and(|end| end.starts_with("17h"));
     if (symbol.starts_with("_R") || has_hash)
         && let Ok(name) = rustc_demangle::try_demangle(symbol)
     {
@@ -46,7 +48,9 @@ pub fn without_parameters(name: &str) -> &str {
         depth == 0
     });
     let front = opening.map(|at| &core[..at]);
-    front.filter(|front| !front.is_empty() && !front.ends_with([' ', '.']) && !front.ends_with("operator")).unwrap_or(name)
+    front
+        .filter(|front| !front.is_empty() && !front.ends_with([' ', '.']) && !front.ends_with("operator"))
+        .unwrap_or(name)
 }
 
 #[cfg(test)]

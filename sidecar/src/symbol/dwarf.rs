@@ -27,7 +27,10 @@ impl Dwarf {
     pub fn frames(&self, address: u64) -> Vec<Frame> {
         let Ok(mut found) = self.0.find_frames(address).skip_all_loads() else { return Vec::new() };
         let frame = |found: addr2line::Frame<'_, _>| Frame {
-            name: found.function.and_then(|function| Some(demangle(function.raw_name().ok()?.trim_start_matches("__GI_")))).unwrap_or_default(),
+            name: found
+                .function
+                .and_then(|function| Some(demangle(function.raw_name().ok()?.trim_start_matches("__GI_"))))
+                .unwrap_or_default(),
             kind: Kind::Native,
             tier: Tier::Inlined,
             file: found.location.as_ref().and_then(|place| place.file).unwrap_or_default().to_owned(),

@@ -64,7 +64,8 @@ impl Elf {
         let headers: Vec<SectionHeader64<LE>> =
             this.array(header.e_shoff.get(LE), header.e_shnum.get(LE).into()).unwrap_or_default();
         let names = headers.get(usize::from(header.e_shstrndx.get(LE)));
-        let names = names.and_then(|names| this.read(names.sh_offset.get(LE), names.sh_size.get(LE))).unwrap_or_default();
+        let names =
+            names.and_then(|names| this.read(names.sh_offset.get(LE), names.sh_size.get(LE))).unwrap_or_default();
         let section = |header: &SectionHeader64<LE>| {
             let start = names.len().min(header.sh_name.get(LE) as usize);
             Section {
@@ -83,7 +84,10 @@ impl Elf {
     }
 
     pub fn try_clone(&self) -> Option<Self> {
-        Self::open(self.file()?.try_clone().ok()?)
+        match &self.bytes {
+            Bytes::File(file, _) => Self::open(file.try_clone().ok()?),
+            Bytes::Memory(bytes) => Self::from_bytes(bytes.clone()),
+        }
     }
 
     pub fn file(&self) -> Option<&File> {
@@ -180,7 +184,8 @@ impl Elf {
     pub fn build_id(&self) -> Option<String> {
         let in_section = self.section(".note.gnu.build-id").map(|section| (section.offset, section.size, 4));
         let in_segments = self.segments(elf::PT_NOTE);
-        let in_segments = in_segments.map(|notes| (notes.p_offset.get(LE), notes.p_filesz.get(LE), notes.p_align.get(LE)));
+        let in_segments =
+            in_segments.map(|notes| (notes.p_offset.get(LE), notes.p_filesz.get(LE), notes.p_align.get(LE)));
         in_section.into_iter().chain(in_segments).take(8).find_map(|(offset, size, align)| {
             let bytes = self.read(offset, size.min(1 << 16))?;
             let mut notes = NoteIterator::<FileHeader64<LE>>::new(LE, align, &bytes).ok()?;

@@ -67,7 +67,8 @@ impl Kernel {
     }
 
     pub fn named(symbol: &str) -> Frame {
-        static LIBRARY: LazyLock<Arc<Library>> = LazyLock::new(|| Arc::new(Library { path: "[kernel]".into(), build_id: String::new() }));
+        static LIBRARY: LazyLock<Arc<Library>> =
+            LazyLock::new(|| Arc::new(Library { path: "[kernel]".into(), build_id: String::new() }));
         Frame { library: Some(LIBRARY.clone()), ..Frame::new(demangle(symbol), Kind::Kernel) }
     }
 }
@@ -82,7 +83,11 @@ pub struct KernelNames {
 
 impl KernelNames {
     pub fn start_reading() -> Self {
-        Self { reader: std::thread::Builder::new().name("kallsyms".into()).spawn(Kernel::running).ok(), kernel: None, slide: 0 }
+        Self {
+            reader: std::thread::Builder::new().name("kallsyms".into()).spawn(Kernel::running).ok(),
+            kernel: None,
+            slide: 0,
+        }
     }
 
     pub fn known(kernel: Kernel, slide: u64) -> Self {

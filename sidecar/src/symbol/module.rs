@@ -1,11 +1,11 @@
 //! A program or library, shared by all the processes that map it. Each part is read when it is first needed.
 
 use std::cell::{OnceCell, RefCell};
-use std::thread::JoinHandle;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 use rustc_hash::FxHashMap;
@@ -31,15 +31,33 @@ pub struct Module {
     debug: OnceCell<Option<Elf>>,
     eh_frame: OnceCell<Option<Tables>>,
     debug_frame: OnceCell<Option<Tables>>,
+    names: OnceCell<Names>,
+    reader: RefCell<Option<JoinHandle<Names>>>,
+}
+
+struct Names {
     /// Best first, each with whether it is the debug file's.
-    tables: OnceCell<Vec<(Table, bool)>>,
-    dwarf: OnceCell<Option<Dwarf>>,
-    dwarf_reader: RefCell<Option<JoinHandle<Option<Dwarf>>>>,
+    tables: Vec<(Table, bool)>,
+    dwarf: Option<Dwarf>,
+}
+
+impl Names {
+    fn read(file: &Elf, debug: Option<&Elf>) -> Self {
+        let tables = match Table::read(file, SHT_SYMTAB) {
+            Some(table) => vec![(table, false)],
+            None => {
+                let stripped = debug.and_then(|debug| Table::read(debug, SHT_SYMTAB)).map(|table| (table, true));
+                Table::read(file, SHT_DYNSYM).map(|table| (table, false)).into_iter().chain(stripped).collect()
+            }
+        };
+        Self { tables, dwarf: Dwarf::read(file).or_else(|| Dwarf::read(debug?)) }
+    }
 }
 
 impl Module {
     pub fn new(file: Elf, path: &Path, search: Rc<SearchPaths>, root: Option<Rc<Root>>) -> Self {
-        let library = Library { path: path.to_string_lossy().into_owned(), build_id: file.build_id().unwrap_or_default() };
+        let library =
+            Library { path: path.to_string_lossy().into_owned(), build_id: file.build_id().unwrap_or_default() };
         Self {
             file,
             library: Arc::new(library),
@@ -48,9 +66,8 @@ impl Module {
             debug: OnceCell::new(),
             eh_frame: OnceCell::new(),
             debug_frame: OnceCell::new(),
-            tables: OnceCell::new(),
-            dwarf: OnceCell::new(),
-            dwarf_reader: RefCell::new(None),
+            names: OnceCell::new(),
+            reader: RefCell::new(None),
         }
     }
 
@@ -66,23 +83,25 @@ impl Module {
     pub fn rule(&self, address: u64) -> Option<Rc<Rule>> {
         let debug_frame = || self.file.contents(".debug_frame").or_else(|| self.debug()?.contents(".debug_frame"));
         let usual = self.eh_frame.get_or_init(|| self.file.eh_frame()).as_ref().and_then(|tables| tables.rule(address));
-        usual.or_else(|| self.debug_frame.get_or_init(|| debug_frame().map(Tables::from_debug_frame)).as_ref()?.rule(address))
+        usual.or_else(|| {
+            self.debug_frame.get_or_init(|| debug_frame().map(Tables::from_debug_frame)).as_ref()?.rule(address)
+        })
+    }
+
+    fn names(&self) -> &Names {
+        let read = || self.reader.take().and_then(|reader| reader.join().ok());
+        self.names.get_or_init(|| read().unwrap_or_else(|| Names::read(&self.file, self.debug())))
     }
 
     fn symbol(&self, address: u64) -> Option<String> {
-        let tables = self.tables.get_or_init(|| match Table::read(&self.file, SHT_SYMTAB) {
-            Some(table) => vec![(table, false)],
-            None => {
-                let stripped = self.debug().and_then(|debug| Table::read(debug, SHT_SYMTAB)).map(|table| (table, true));
-                Table::read(&self.file, SHT_DYNSYM).map(|table| (table, false)).into_iter().chain(stripped).collect()
-            }
-        });
-        tables.iter().find_map(|(table, apart)| table.name(if *apart { self.debug()? } else { &self.file }, address))
+        let mut tables = self.names().tables.iter();
+        tables.find_map(|(table, apart)| table.name(if *apart { self.debug()? } else { &self.file }, address))
     }
 
     fn function(&self, address: u64) -> Option<String> {
         // A stripped file's first function is still known by its place, and tells that a stack is whole.
-        let start = || (self.file.entry != 0 && address.wrapping_sub(self.file.entry) < START_SIZE).then(|| "_start".into());
+        let start =
+            || (self.file.entry != 0 && address.wrapping_sub(self.file.entry) < START_SIZE).then(|| "_start".into());
         self.symbol(address).map(|symbol| demangle(&symbol)).or_else(start).or_else(|| {
             let callee = match linkage_entry(&self.file, address)? {
                 Callee::Named(name) => Some(name),
@@ -93,27 +112,22 @@ impl Module {
         })
     }
 
-    fn with_dwarf(&self) -> Option<&Elf> {
-        [Some(&self.file), self.debug()].into_iter().flatten().find(|file| file.section(".debug_info").is_some())
-    }
-
-    /// Whether [`Self::frames`] would be quick. If not, DWARF is being read on another thread, which can take seconds.
+    /// Whether [`Self::frames`] would be quick. If not, names are being read on another thread, which can take seconds.
     pub fn is_ready(&self) -> bool {
-        let mut reader = self.dwarf_reader.borrow_mut();
-        if self.dwarf.get().is_none() && reader.is_none() {
-            let spawn = |file: Elf| std::thread::Builder::new().name("dwarf".into()).spawn(move || Dwarf::read(&file)).ok();
-            *reader = self.with_dwarf().and_then(Elf::try_clone).and_then(spawn);
+        let mut reader = self.reader.borrow_mut();
+        if self.names.get().is_none() && reader.is_none() {
+            let start = || {
+                let (file, debug) = (self.file.try_clone()?, self.debug().and_then(Elf::try_clone));
+                std::thread::Builder::new().name("names".into()).spawn(move || Names::read(&file, debug.as_ref())).ok()
+            };
+            *reader = start();
         }
         reader.as_ref().is_none_or(JoinHandle::is_finished)
     }
 
     /// The function at an address, after those that are inlined there. Empty if it has no name.
     pub fn frames(&self, address: u64) -> Vec<Frame> {
-        let dwarf = self.dwarf.get_or_init(|| match self.dwarf_reader.take() {
-            Some(reader) => reader.join().ok()?,
-            None => Dwarf::read(self.with_dwarf()?),
-        });
-        let mut frames = dwarf.as_ref().map(|dwarf| dwarf.frames(address)).unwrap_or_default();
+        let mut frames = self.names().dwarf.as_ref().map(|dwarf| dwarf.frames(address)).unwrap_or_default();
         let outer = frames.pop().unwrap_or_else(|| Frame::new("", Kind::Native));
         let name = self.function(address).unwrap_or_else(|| outer.name.clone());
         // A function that the compiler has split and put together again seems to be inlined into its own alias.
@@ -155,7 +169,8 @@ impl Modules {
             return Some(module.clone());
         }
         let mapped = mapping.open(process, root.map(Rc::as_ref)).and_then(Elf::open);
-        let module = Module::new(mapped.or_else(|| self.search.mirrored(path))?, path, self.search.clone(), root.cloned());
+        let module =
+            Module::new(mapped.or_else(|| self.search.mirrored(path))?, path, self.search.clone(), root.cloned());
         if self.known.len() >= MAX_MODULES {
             self.release_unused();
         }
@@ -174,7 +189,9 @@ impl Modules {
         let cached = || {
             let (id, mut dirs) = (build_id.filter(|id| id.len() > 2)?, self.search.debug_dirs.clone());
             dirs.extend(std::env::home_dir().map(|home| home.join(".debug")));
-            dirs.iter().find_map(|dir| open(&dir.canonicalize().ok()?.join(".build-id").join(&id[..2]).join(&id[2..]).join("elf")))
+            dirs.iter().find_map(|dir| {
+                open(&dir.canonicalize().ok()?.join(".build-id").join(&id[..2]).join(&id[2..]).join("elf"))
+            })
         };
         let file = self.search.mirrored(path).filter(fits).or_else(|| open(path)).or_else(cached)?;
         Some(Rc::new(Module::new(file, path, self.search.clone(), None)))

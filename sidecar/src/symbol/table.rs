@@ -24,7 +24,11 @@ impl Table {
         let (mut symbols, strings) = file.symbol_table(kind)?;
         symbols.retain(|symbol| {
             let is_code = matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC)
-                || symbol.st_type() == elf::STT_NOTYPE && file.sections.get(usize::from(symbol.st_shndx.get(LE))).is_some_and(|section| section.name == ".text");
+                || symbol.st_type() == elf::STT_NOTYPE
+                    && file
+                        .sections
+                        .get(usize::from(symbol.st_shndx.get(LE)))
+                        .is_some_and(|section| section.name == ".text");
             is_code && symbol.st_shndx.get(LE) != elf::SHN_UNDEF
         });
         symbols.sort_unstable_by_key(|symbol| (symbol.st_value.get(LE), symbol.st_size.get(LE)));

@@ -26,7 +26,8 @@ pub fn of(process: Process) -> Option<PathBuf> {
     let (mount, unified) = hierarchy()?;
     process.read("cgroup").ok()?.lines().find_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        let ours = if unified { controllers.is_empty() } else { controllers.split(',').any(|name| name == "perf_event") };
+        let ours =
+            if unified { controllers.is_empty() } else { controllers.split(',').any(|name| name == "perf_event") };
         ours.then(|| mount.join(path.trim_start_matches('/')))
     })
 }
@@ -55,16 +56,20 @@ pub fn members(dir: &Path) -> Vec<Process> {
 /// The bytes that are left below the tightest memory limit on a process.
 pub fn memory_room(process: Process) -> Option<u64> {
     let groups = process.read("cgroup").ok()?;
-    let rooms = groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':')).flat_map(|(controllers, path)| {
-        let (mount, limit, used) = match controllers {
-            "memory" => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
-            _ => ("/sys/fs/cgroup", "memory.max", "memory.current"),
-        };
-        let levels = Path::new(path.trim_start_matches('/')).ancestors().filter(move |_| matches!(controllers, "" | "memory"));
-        levels.filter_map(move |level| {
-            let read = |file| fs::read_to_string(Path::new(mount).join(level).join(file)).ok()?.trim().parse::<u64>().ok();
-            Some(read(limit)?.saturating_sub(read(used)?))
-        })
-    });
+    let rooms =
+        groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':')).flat_map(|(controllers, path)| {
+            let (mount, limit, used) = match controllers {
+                "memory" => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
+                _ => ("/sys/fs/cgroup", "memory.max", "memory.current"),
+            };
+            let levels = Path::new(path.trim_start_matches('/'))
+                .ancestors()
+                .filter(move |_| matches!(controllers, "" | "memory"));
+            levels.filter_map(move |level| {
+                let read =
+                    |file| fs::read_to_string(Path::new(mount).join(level).join(file)).ok()?.trim().parse::<u64>().ok();
+                Some(read(limit)?.saturating_sub(read(used)?))
+            })
+        });
     rooms.min()
 }

@@ -36,8 +36,10 @@ pub fn matching(name: &str) -> Vec<Process> {
     // Our own command line has the name in it, and so have those of sudo and the shells above us.
     let parent = |process: &Process| process.status().ok().map(|status| Process(status.parent)).filter(|up| up.0 > 0);
     let ancestors: Vec<Process> = std::iter::successors(Some(Process::current()), parent).collect();
-    let others: Vec<Process> = Process::all().filter(|process| process.is_alive() && *process != ancestors[0]).collect();
-    let named: Vec<Process> = others.iter().copied().filter(|process| process.name().as_deref() == Some(name)).collect();
+    let others: Vec<Process> =
+        Process::all().filter(|process| process.is_alive() && *process != ancestors[0]).collect();
+    let named: Vec<Process> =
+        others.iter().copied().filter(|process| process.name().as_deref() == Some(name)).collect();
     let mentions = |process: &Process| {
         let is_it = |argument: &String| {
             argument == name || argument.strip_suffix(name).is_some_and(|front| front.ends_with(['/', '.']))

@@ -41,7 +41,10 @@ impl Launch {
             refuse!("cannot run `{shown}`: command not found", "check the spelling and PATH, or give the whole path")
         };
         if !is_runnable(&program) {
-            refuse!("cannot run `{shown}`: it is not an executable file", "`chmod +x {shown}`, or name its interpreter");
+            refuse!(
+                "cannot run `{shown}`: it is not an executable file",
+                "`chmod +x {shown}`, or name its interpreter"
+            );
         }
         Ok(Self { program, arguments: arguments.to_vec(), environment: Vec::new() })
     }

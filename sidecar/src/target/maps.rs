@@ -52,7 +52,8 @@ impl Mapping {
     /// Generated code may lie in shared memory, which has a name too.
     pub fn is_ordinary_file(&self) -> bool {
         let path = self.path.as_os_str().as_bytes();
-        self.path.is_absolute() && !["//anon", "/memfd:", "/dev/", "/anon_", "/SYSV"].iter().any(|start| path.starts_with(start.as_bytes()))
+        self.path.is_absolute()
+            && !["//anon", "/memfd:", "/dev/", "/anon_", "/SYSV"].iter().any(|start| path.starts_with(start.as_bytes()))
     }
 
     pub fn is_vdso(&self) -> bool {

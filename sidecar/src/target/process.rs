@@ -123,7 +123,8 @@ impl Process {
     /// Nanoseconds by which its monotonic clock is ahead of the kernel's, in a time namespace.
     pub fn clock_offset(self) -> i64 {
         let text = self.read("timens_offsets").unwrap_or_default();
-        let mut numbers = text.lines().next().unwrap_or_default().split_whitespace().skip(1).flat_map(str::parse::<i64>);
+        let mut numbers =
+            text.lines().next().unwrap_or_default().split_whitespace().skip(1).flat_map(str::parse::<i64>);
         numbers.next().unwrap_or(0).saturating_mul(1_000_000_000).saturating_add(numbers.next().unwrap_or(0))
     }
 

@@ -39,7 +39,8 @@ impl Root {
 
     /// An `O_PATH` handle for a file of any type.
     pub fn resolve(&self, path: &Path) -> io::Result<File> {
-        let how = OpenHow::new().flags(HANDLE).resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
+        let how =
+            OpenHow::new().flags(HANDLE).resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
         match openat2(&self.0, path, how) {
             Err(Errno::ENOSYS | Errno::EPERM | Errno::EAGAIN) => self.resolve_by_steps(path),
             handle => Ok(handle?.into()),
@@ -54,7 +55,11 @@ impl Root {
     /// For kernels before 5.6, and seccomp profiles that do not know `openat2`.
     fn resolve_by_steps(&self, path: &Path) -> io::Result<File> {
         let reversed = |path: &Path| -> Vec<OsString> {
-            path.components().rev().filter(|part| *part != Component::CurDir).map(|part| part.as_os_str().into()).collect()
+            path.components()
+                .rev()
+                .filter(|part| *part != Component::CurDir)
+                .map(|part| part.as_os_str().into())
+                .collect()
         };
         let (mut ahead, mut trail, mut links) = (reversed(path), Vec::<File>::new(), 0);
         while let Some(part) = ahead.pop() {
@@ -100,7 +105,8 @@ mod tests {
         nix::unistd::mkfifo(&jail.join("tmp/fifo"), Mode::S_IRWXU).unwrap();
         let root = Root::open(&jail).unwrap();
         for resolve in [Root::resolve, Root::resolve_by_steps] {
-            let read = |path: &str| resolve(&root, Path::new(path)).and_then(reopen_regular).and_then(read_to_string).ok();
+            let read =
+                |path: &str| resolve(&root, Path::new(path)).and_then(reopen_regular).and_then(read_to_string).ok();
             assert_eq!(read("/tmp/up").as_deref(), Some("inside"));
             assert_eq!([read("/tmp/absolute"), read("/tmp/loop"), read("/tmp/fifo")], [None, None, None]);
         }

@@ -114,7 +114,8 @@ impl Tables {
         let fde: Fde<'a> = section.fde_from_offset(&self.bases, (*offset).into(), S::cie_from_offset).ok()?;
         let mut context = self.context.borrow_mut();
         let row = fde.unwind_info_for_address(section, &self.bases, &mut context, address).ok()?;
-        let expression = |code: &UnwindExpression<usize>| Some(Place::Expression(code.get(section).ok()?.0.slice().into()));
+        let expression =
+            |code: &UnwindExpression<usize>| Some(Place::Expression(code.get(section).ok()?.0.slice().into()));
         let frame_address = match row.cfa() {
             CfaRule::RegisterAndOffset { register, offset } => Place::Register(register.0, *offset),
             CfaRule::Expression(code) => expression(code)?,
@@ -134,7 +135,8 @@ impl Tables {
         }
         // `_start` and `clone` declare the return address undefined.
         let is_root = !registers.iter().any(|(register, how)| *register == IP && !matches!(how, Recovery::Lost));
-        let function = fde.initial_address().wrapping_sub(address) as i64..fde.end_address().wrapping_sub(address) as i64;
+        let function =
+            fde.initial_address().wrapping_sub(address) as i64..fde.end_address().wrapping_sub(address) as i64;
         Some(Rule { frame_address, registers, is_root, is_signal_frame: fde.is_signal_trampoline(), function })
     }
 }
@@ -142,7 +144,9 @@ impl Tables {
 impl Place {
     fn value(&self, registers: &Registers, frame: Option<u64>, stack: &Stack<'_>) -> Result<u64, Stop> {
         match self {
-            Self::Register(register, offset) => registers.get(*register).map(|value| value.wrapping_add_signed(*offset)),
+            Self::Register(register, offset) => {
+                registers.get(*register).map(|value| value.wrapping_add_signed(*offset))
+            }
             Self::Frame(offset) => frame.map(|frame| frame.wrapping_add_signed(*offset)),
             Self::Expression(code) => return evaluate(code, registers, frame, stack),
         }

@@ -45,7 +45,9 @@ fn builds_callers_frame(code: &dyn Memory, start: u64) -> bool {
 fn candidates(code: &dyn Memory, cursor: &Cursor, budget: usize) -> Vec<Caller> {
     let is_next = |address: u64| cursor.interrupted && address.wrapping_sub(cursor.pc()) <= 32;
     let judge = |landmark, machine: &Machine| match landmark {
-        Landmark::Call { returns_to, target: Some(target) } if is_next(returns_to) && builds_callers_frame(code, target) => {
+        Landmark::Call { returns_to, target: Some(target) }
+            if is_next(returns_to) && builds_callers_frame(code, target) =>
+        {
             Verdict::Certain(machine.returning())
         }
         Landmark::Enter => Verdict::Certain(machine.below_frame(16)),
@@ -67,7 +69,12 @@ impl Untabled {
     }
 
     /// The caller, and whether it was found by the frame pointer.
-    pub fn step(&mut self, cursor: &Cursor, stack: &Stack<'_>, around: &Surroundings<'_>) -> Result<(Cursor, bool), Stop> {
+    pub fn step(
+        &mut self,
+        cursor: &Cursor,
+        stack: &Stack<'_>,
+        around: &Surroundings<'_>,
+    ) -> Result<(Cursor, bool), Stop> {
         if around.time > self.generated_since + LIFETIME {
             self.generated.clear();
             self.generated_since = around.time;
@@ -93,7 +100,8 @@ impl Untabled {
     pub fn recover_frame_pointer(&mut self, cursor: &Cursor, rule: &Rule, code: &dyn Memory) -> Option<u64> {
         let (pc, inside) = (cursor.pc(), cursor.address().inside());
         let size = self.frame_sizes.entry(pc).or_insert_with(|| {
-            let function = inside.wrapping_add_signed(rule.function.start)..inside.wrapping_add_signed(rule.function.end);
+            let function =
+                inside.wrapping_add_signed(rule.function.start)..inside.wrapping_add_signed(rule.function.end);
             let (mut exact, mut others) = (None, Vec::new());
             trace(code, function.start, function.clone(), 5 * FILE_BUDGET, |landmark, machine| {
                 let Landmark::Call { returns_to, .. } = landmark else { return Verdict::Continue };

@@ -115,7 +115,9 @@ impl Walk<'_> {
         };
         match step {
             // A signal's handler may have had a stack of its own, and a frameless function takes no room.
-            Step::Caller(caller) if caller.sp() <= self.cursor.sp() && !caller.interrupted && !self.cursor.interrupted => {
+            Step::Caller(caller)
+                if caller.sp() <= self.cursor.sp() && !caller.interrupted && !self.cursor.interrupted =>
+            {
                 Err(Stop::NoCaller)
             }
             step => Ok(step),

@@ -29,7 +29,10 @@ fn attach_works_twice_and_after_a_killed_sidecar() {
                 }
                 match case {
                     "split" => Recording::of_work(&jvm, "--java asgct -F 8000", 0.8).stacks.assert_split(JAVA_SPLIT),
-                    _ => Recording::of_work(&jvm, "--java asgct -F 2000", 0.3).stacks.only("read_zero").assert_share(JAVA_TO_KERNEL, 98.0..),
+                    _ => Recording::of_work(&jvm, "--java asgct -F 2000", 0.3)
+                        .stacks
+                        .only("read_zero")
+                        .assert_share(JAVA_TO_KERNEL, 98.0..),
                 }
             }
         }
@@ -42,19 +45,24 @@ fn two_hundred_recordings_leave_no_more_than_one() {
     let _machine = shared();
     let scratch = Scratch::default();
     // The JVM's own growth is ruled out: it compiles nothing, and has one arena for malloc.
-    let jvm = scratch.ready(&[words("env MALLOC_ARENA_MAX=1"), java(21, "-Xint -XX:+UseSerialGC Known blocked 600")].concat());
+    let jvm = scratch
+        .ready(&[words("env MALLOC_ARENA_MAX=1"), java(21, "-Xint -XX:+UseSerialGC Known blocked 600")].concat());
     let process = Process(jvm.pid());
     let record = || {
         scratch.run(&stackweave(&format!("record -o - -d 0.01 --user-only --java asgct -p {}", jvm.pid())));
     };
     let holdings = || {
-        let mappings = wait_for("the ring to go", || Some(process.read("maps").unwrap()).filter(|maps| !maps.contains("stackweave-ring")));
+        let mappings = wait_for("the ring to go", || {
+            Some(process.read("maps").unwrap()).filter(|maps| !maps.contains("stackweave-ring"))
+        });
         [fs::read_dir(process.path("fd")).unwrap().count(), process.threads().len(), mappings.lines().count()]
     };
     record();
     let first = holdings();
     (1..200).for_each(|_| record());
-    wait_for(&format!("holdings of {first:?}, not {:?}", holdings()), || holdings().iter().zip(first).all(|(now, then)| *now <= then).then_some(()));
+    wait_for(&format!("holdings of {first:?}, not {:?}", holdings()), || {
+        holdings().iter().zip(first).all(|(now, then)| *now <= then).then_some(())
+    });
 }
 
 #[test]
@@ -66,7 +74,9 @@ fn timers_stand_in_where_perf_events_are_forbidden() {
     let recording = Recording::of_work_by([no_perf.clone(), stackweave("")].concat(), &jvm, "-F 1000", 16.0);
     recording.stacks.assert_split(JAVA_SPLIT);
     recording.assert_says("seccomp");
-    scratch.run(&[no_perf.clone(), java(8, &format!("{}=start,file=own.folded Known split 1", crate::java::agent()))].concat());
+    scratch.run(
+        &[no_perf.clone(), java(8, &format!("{}=start,file=own.folded Known split 1", crate::java::agent()))].concat(),
+    );
     assert!(scratch.read("own.folded").contains("Known.sixty"));
     scratch.refuses(&[no_perf, stackweave("record -- true")].concat(), "perf events are forbidden");
 }
@@ -126,10 +136,13 @@ fn an_agent_of_another_version_is_named() {
     let _machine = shared();
     let scratch = Scratch::default();
     let beacon = stackweave_wire::beacon::Beacon { version: stackweave_wire::VERSION + 1, socket: 1, secret: 2 };
-    let source = format!("#define _GNU_SOURCE\n#include <sys/mman.h>\nint Agent_OnLoad() {{ mmap(0, 1, PROT_READ, MAP_SHARED, memfd_create(\"{beacon}\", 0), 0); return 0; }}");
+    let source = format!(
+        "#define _GNU_SOURCE\n#include <sys/mman.h>\nint Agent_OnLoad() {{ mmap(0, 1, PROT_READ, MAP_SHARED, memfd_create(\"{beacon}\", 0), 0); return 0; }}"
+    );
     scratch.write("other.c", source);
     scratch.run(&words("cc -shared -fPIC other.c -o other.so"));
-    let mut jvm = scratch.ready(&java(17, &format!("-agentpath:{} Known blocked 600", scratch.path("other.so").display())));
+    let mut jvm =
+        scratch.ready(&java(17, &format!("-agentpath:{} Known blocked 600", scratch.path("other.so").display())));
     scratch.refuses(&stackweave(&format!("record -o - --java asgct -p {}", jvm.pid())), "wire version 2");
     assert!(jvm.is_alive());
 }
@@ -140,9 +153,13 @@ fn jcmd_perfmap_and_doctor_need_no_jdk_tools() {
     for jdk in [8, 25] {
         let scratch = Scratch::default();
         let jvm = scratch.ready(&java(jdk, "Known split 600"));
-        let run = |command: &str, rest: &str| scratch.run(&stackweave(&format!("{command} {} {rest}", jvm.pid()))).stdout();
+        let run =
+            |command: &str, rest: &str| scratch.run(&stackweave(&format!("{command} {} {rest}", jvm.pid()))).stdout();
         assert!(run("doctor -p", "").contains("ok       --java asgct: the JVM can be attached to"));
-        assert!(run("jcmd", "Thread.print -l").contains("at Known.main") && run("jcmd", "GC.class_histogram").contains("java.lang.String"));
+        assert!(
+            run("jcmd", "Thread.print -l").contains("at Known.main")
+                && run("jcmd", "GC.class_histogram").contains("java.lang.String")
+        );
         run("jcmd", &format!("GC.heap_dump {}", scratch.path("heap").display()));
         assert!(fs::read(scratch.path("heap")).unwrap().starts_with(b"JAVA PROFILE"));
         scratch.refuses(&stackweave(&format!("jcmd {} No.such", jvm.pid())), "refused the command");

@@ -14,8 +14,14 @@ fn assert_near(value: f64, expected: f64, tolerance: f64) {
 #[test]
 fn waits_have_their_true_lengths_and_add_up_to_the_duration() {
     let _machine = alone();
-    let jvms = JDKS.map(|jdk| (java(jdk, "Known blocked 600"), ["sleep60", "park30", "monitor10.*ObjectMonitor"], Some("parkForever")));
-    let in_c = (words(&format!("{} blocked 600", workload("waits"))), ["main;sleep60", "main;poll30", "main;sleep10"], Some("wait_forever"));
+    let jvms = JDKS.map(|jdk| {
+        (java(jdk, "Known blocked 600"), ["sleep60", "park30", "monitor10.*ObjectMonitor"], Some("parkForever"))
+    });
+    let in_c = (
+        words(&format!("{} blocked 600", workload("waits"))),
+        ["main;sleep60", "main;poll30", "main;sleep10"],
+        Some("wait_forever"),
+    );
     let in_node = (node(22, &format!("{} 600", workload("waits.js"))), ["sleep60 /", "sleep30 /", "sleep10 /"], None);
     let check = |(line, split, forever): (Vec<String>, [&str; 3], Option<&str>)| {
         let scratch = Scratch::default();
@@ -29,7 +35,9 @@ fn waits_have_their_true_lengths_and_add_up_to_the_duration() {
         }
     };
     if has_root() {
-        std::thread::scope(|scope| jvms.into_iter().chain([in_c, in_node]).for_each(|case| _ = scope.spawn(|| check(case))));
+        std::thread::scope(|scope| {
+            jvms.into_iter().chain([in_c, in_node]).for_each(|case| _ = scope.spawn(|| check(case)))
+        });
     }
 }
 
@@ -44,11 +52,16 @@ fn frequent_switches_are_sampled_and_filters_choose_among_waits() {
         recording.assert_says("was frequent");
         drop(busy);
         let calm = scratch.ready(&words(&format!("{} blocked 600", workload("waits"))));
-        let weights = |flags| ["sleep60", "sleep10"].map({
-            let stacks = Recording::attach(calm.pid(), &format!("-e offcpu -d 0.6 {flags}")).stacks;
-            move |frame| stacks.weight(frame) > 5000.0
-        });
-        assert_eq!(["--min-block 20ms", "--state interruptible", "--state uninterruptible,preempted"].map(weights), [[true, false], [true, true], [false, false]]);
+        let weights = |flags| {
+            ["sleep60", "sleep10"].map({
+                let stacks = Recording::attach(calm.pid(), &format!("-e offcpu -d 0.6 {flags}")).stacks;
+                move |frame| stacks.weight(frame) > 5000.0
+            })
+        };
+        assert_eq!(
+            ["--min-block 20ms", "--state interruptible", "--state uninterruptible,preempted"].map(weights),
+            [[true, false], [true, true], [false, false]]
+        );
     }
 }
 
@@ -61,16 +74,28 @@ fn locks_are_weighed_by_their_waits_with_their_class_as_the_leaf() {
             Recording::attach(jvm.pid(), "-e lock -d 3").stacks
         };
         assert_near(record("Known blocked 600").weight(r"Known\.monitor10_\[j\];java\.lang\.Object$"), 3e5, 0.2);
-        assert_near(record("Events locks 600").weight(r"Events\.contend.*;java\.util\.concurrent\.locks\.ReentrantLock$"), 1.5e6, 0.2);
+        assert_near(
+            record("Events locks 600").weight(r"Events\.contend.*;java\.util\.concurrent\.locks\.ReentrantLock$"),
+            1.5e6,
+            0.2,
+        );
     };
-    std::thread::scope(|scope| [8, 25].into_iter().filter(|_| has_root()).for_each(|jdk| _ = scope.spawn(move || check(jdk))));
+    std::thread::scope(|scope| {
+        [8, 25].into_iter().filter(|_| has_root()).for_each(|jdk| _ = scope.spawn(move || check(jdk)))
+    });
 }
 
 #[test]
 fn allocated_bytes_are_counted_and_live_tells_a_leak_from_garbage() {
     let _machine = shared();
     for jdk in [11, 17, 21, 25] {
-        assert_near(Recording::launch("-e alloc", java(jdk, "Events alloc 0")).stacks.weight(r"Events\.garbage_\[j\];byte\[\]$"), 4096.0 * 1048576.0, 0.1);
+        assert_near(
+            Recording::launch("-e alloc", java(jdk, "Events alloc 0"))
+                .stacks
+                .weight(r"Events\.garbage_\[j\];byte\[\]$"),
+            4096.0 * 1048576.0,
+            0.1,
+        );
         let live = Recording::launch("-e alloc --live -c 64k", java(jdk, "Events alloc 0")).stacks;
         assert_near(live.weight(r"Events\.leak_\[j\];long\[\]$"), 128.0 * 1048576.0, 0.1);
         live.assert_share("garbage", ..1.0);
@@ -93,9 +118,17 @@ fn faults_switches_and_tracepoints_carry_java_frames() {
             assert!(stacks.weight(r"Events\.main_\[j\];Events\.select.*epoll_wait") > 100.0, "{}", stacks.0);
             assert_eq!(scratch.run(&stackweave(&format!("convert all.pb.gz -e {event}"))).stdout(), stacks.0);
         }
-        assert_eq!(Recording::attach(jvm.pid(), "-d 0.3 -e syscalls:sys_enter_epoll_wait --filter timeout>1000").stacks.weight(""), 0.0);
+        assert_eq!(
+            Recording::attach(jvm.pid(), "-d 0.3 -e syscalls:sys_enter_epoll_wait --filter timeout>1000")
+                .stacks
+                .weight(""),
+            0.0
+        );
         scratch.refuses(&stackweave("record -e syscalls:sys_enter_read --filter colour>1 -- true"), "fd, buf, count");
-        assert!(Recording::launch("-e page-faults", java(jdk, "Known gc 0.5")).stacks.weight(r"Known\.main.*churnHeap") > 1000.0);
+        assert!(
+            Recording::launch("-e page-faults", java(jdk, "Known gc 0.5")).stacks.weight(r"Known\.main.*churnHeap")
+                > 1000.0
+        );
     }
 }
 
@@ -105,18 +138,31 @@ fn dump_agrees_with_jstack_and_works_on_a_stopped_jvm() {
     for jdk in JDKS {
         let scratch = Scratch::default();
         let mut jvm = scratch.ready(&java(jdk, if jdk == 17 { "Known threads 600" } else { "Known blocked 600" }));
-        let dump = |jvm: &stackweave_tests::process::Running| scratch.run(&stackweave(&format!("dump --lines -p {}", jvm.pid()))).stdout();
+        let dump = |jvm: &stackweave_tests::process::Running| {
+            scratch.run(&stackweave(&format!("dump --lines -p {}", jvm.pid()))).stdout()
+        };
         scratch.write("jstack", scratch.run(&stackweave(&format!("jcmd {} Thread.print", jvm.pid()))).stdout());
-        let (ours, theirs) = (dump(&jvm), Stacks(scratch.run(&stackweave("convert --threads --lines jstack")).stdout()));
-        for (thread, mark) in [("parked-0", "parkForever"), ("Finalizer", "\"Finalizer\""), ("Reference Handler", "\"Reference Handler\"")] {
-            let block = ours.split("\n\n").find(|block| block.contains(mark)).unwrap_or_else(|| panic!("no {mark}: {ours}"));
+        let (ours, theirs) =
+            (dump(&jvm), Stacks(scratch.run(&stackweave("convert --threads --lines jstack")).stdout()));
+        for (thread, mark) in [
+            ("parked-0", "parkForever"),
+            ("Finalizer", "\"Finalizer\""),
+            ("Reference Handler", "\"Reference Handler\""),
+        ] {
+            let block =
+                ours.split("\n\n").find(|block| block.contains(mark)).unwrap_or_else(|| panic!("no {mark}: {ours}"));
             // jstack leaves out lambdas' classes, and the frame that only binds scoped values.
-            let shown = block.lines().rev().map(str::trim).filter(|line| line.ends_with("_[j]") && !line.contains("$$Lambda"));
+            let shown =
+                block.lines().rev().map(str::trim).filter(|line| line.ends_with("_[j]") && !line.contains("$$Lambda"));
             let expected = theirs.only(&format!(r"\[{thread} tid")).0;
-            let expected = expected.rsplit_once(' ').unwrap().0.split(';').skip(2).filter(|frame| !frame.contains("$$Lambda"));
+            let expected =
+                expected.rsplit_once(' ').unwrap().0.split(';').skip(2).filter(|frame| !frame.contains("$$Lambda"));
             assert_eq!(shown.collect::<Vec<_>>(), expected.collect::<Vec<_>>(), "JDK {jdk}");
         }
-        assert!(jdk != 17 || ours.contains("2000 threads:") && ours.split("\n\n").nth(1).unwrap().contains("Known.split"), "{ours:.3000}");
+        assert!(
+            jdk != 17 || ours.contains("2000 threads:") && ours.split("\n\n").nth(1).unwrap().contains("Known.split"),
+            "{ours:.3000}"
+        );
         jvm.signal(nix::sys::signal::Signal::SIGSTOP);
         assert!(dump(&jvm).contains("Known.parkForever"));
     }
@@ -127,10 +173,26 @@ fn stat_list_and_top_print_what_they_measure() {
     let _machine = shared();
     let scratch = Scratch::default();
     let stat = scratch.run(&stackweave(&format!("stat -- {} 0.3", workload("known")))).stderr();
-    let count = |name: &str| stat.lines().find(|line| line.contains(name)).unwrap().split_whitespace().next().unwrap().parse::<f64>().unwrap();
-    assert!(count("task-clock") > 30.0 && count("task-clock") <= 1010.0 * count("elapsed") && count("page-faults") > 50.0, "{stat}");
+    let count = |name: &str| {
+        stat.lines()
+            .find(|line| line.contains(name))
+            .unwrap()
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse::<f64>()
+            .unwrap()
+    };
+    assert!(
+        count("task-clock") > 30.0 && count("task-clock") <= 1010.0 * count("elapsed") && count("page-faults") > 50.0,
+        "{stat}"
+    );
     let list = scratch.run(&stackweave("list")).stdout();
-    assert!(list.contains("offcpu") && list.contains("  page-faults\n") && (!has_root() || list.contains("sched:sched_switch")));
+    assert!(
+        list.contains("offcpu")
+            && list.contains("  page-faults\n")
+            && (!has_root() || list.contains("sched:sched_switch"))
+    );
     let known = scratch.ready(&words(&format!("{} 600", workload("known"))));
     let top = scratch.run(&stackweave(&format!("top -p {} -d 1 --interval 0.4 -F 1000", known.pid()))).stdout();
     assert!(top.matches("shop::step").count() >= 2 && !top.contains('\x1b'), "{top}");

@@ -23,7 +23,11 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 }
 
 fn go(arguments: &str) -> Vec<String> {
-    vec!["sh".into(), "-c".into(), format!("PATH=$PATH:{} GOCACHE={} GOFLAGS=-mod=mod go {arguments}", tool("go/bin"), tool("go-cache"))]
+    vec![
+        "sh".into(),
+        "-c".into(),
+        format!("PATH=$PATH:{} GOCACHE={} GOFLAGS=-mod=mod go {arguments}", tool("go/bin"), tool("go-cache")),
+    ]
 }
 
 #[test]
@@ -46,7 +50,10 @@ fn files_as_people_save_them_read_like_clean_ones() {
             scratch.write("input", variant);
             assert_eq!(convert(&scratch, "input"), expected, "{name}, variant {index}");
         }
-        assert_eq!(scratch.run(&["sh".into(), "-c".into(), format!("cat input | {} convert -", stackweave("")[0])]).stdout(), expected);
+        assert_eq!(
+            scratch.run(&["sh".into(), "-c".into(), format!("cat input | {} convert -", stackweave("")[0])]).stdout(),
+            expected
+        );
     }
     assert_eq!(Stacks(convert(&scratch, "input --state blocked")).weight(""), 1.0);
     scratch.write("input", fixture("perf-script.txt"));
@@ -78,14 +85,26 @@ fn bad_input_is_told_with_its_line_or_refused_at_a_limit() {
 fn filters_apply_to_every_output_and_names_stay_text() {
     let _machine = shared();
     let scratch = Scratch::default();
-    scratch.write("input", "main;keep;wide 96\nmain;keep;narrow 2\nmain;keep;drop 50\nother 9\nmain;keep;<b>&\"\x1b[2J 2\n");
+    scratch.write(
+        "input",
+        "main;keep;wide 96\nmain;keep;narrow 2\nmain;keep;drop 50\nother 9\nmain;keep;<b>&\"\x1b[2J 2\n",
+    );
     let flags = "--include keep --exclude drop --min-width 5 --title <T>";
     convert(&scratch, &format!("input {flags} -o a.svg -o a.pb.gz -o a.txt -o a.json -o a.folded"));
     assert_eq!([scratch.read("a.folded"), convert(&scratch, "a.pb.gz")], ["main;keep 4\nmain;keep;wide 96\n"; 2]);
-    assert!(["a.svg", "a.txt", "a.json"].iter().map(|name| scratch.read(name)).all(|text| text.contains("wide") && !text.contains("narrow (") && !text.contains("drop")));
+    assert!(
+        ["a.svg", "a.txt", "a.json"]
+            .iter()
+            .map(|name| scratch.read(name))
+            .all(|text| text.contains("wide") && !text.contains("narrow (") && !text.contains("drop"))
+    );
     assert_eq!(convert(&scratch, "input --reverse --include wide"), "wide;keep;main 96\n");
     convert(&scratch, "input --title <T> -o a.svg -o a.txt -o a.json");
-    scratch.run(&[tool("python/bin/python"), "-c".into(), "import json, xml.dom.minidom as x; x.parse('a.svg'); json.load(open('a.json'))".into()]);
+    scratch.run(&[
+        tool("python/bin/python"),
+        "-c".into(),
+        "import json, xml.dom.minidom as x; x.parse('a.svg'); json.load(open('a.json'))".into(),
+    ]);
     assert!(scratch.read("a.svg").contains("&lt;b&gt;&amp;") && !scratch.read("a.txt").contains('\x1b'));
 }
 
@@ -97,7 +116,13 @@ fn diff_normalises_ignores_addresses_and_shows_what_vanished() {
     scratch.write("after", "main;A$$Lambda$7/0x0000802.run 100\nmain;fresh 100\n");
     let table = scratch.run(&stackweave("diff before after -o d.svg -o d.folded")).stdout();
     assert_eq!(scratch.read("d.folded"), "main;A$$Lambda.run 100 100\nmain;fresh 0 100\nmain;gone 100 0\n");
-    assert!(table.contains("-50.00%") && table.contains("gone  (vanished)") && !table.contains("Lambda") && scratch.read("d.svg").contains("gone"), "{table}");
+    assert!(
+        table.contains("-50.00%")
+            && table.contains("gone  (vanished)")
+            && !table.contains("Lambda")
+            && scratch.read("d.svg").contains("gone"),
+        "{table}"
+    );
     let report = scratch.run(&stackweave("report before")).stdout();
     assert!(report.contains("  0.00% 100.00%            0          100  main"), "{report}");
 }
@@ -107,12 +132,18 @@ fn pprof_loses_nothing_and_go_agrees_both_ways() {
     let _machine = shared();
     let scratch = Scratch::default();
     let view = "--threads --tiers --lines";
-    scratch.run(&[stackweave(&format!("record -F 1000 {view} -o a.folded -o a.pb.gz --")), java(21, "Compile 0.1")].concat());
+    scratch.run(
+        &[stackweave(&format!("record -F 1000 {view} -o a.folded -o a.pb.gz --")), java(21, "Compile 0.1")].concat(),
+    );
     let folded = Stacks(scratch.read("a.folded"));
     assert_eq!(convert(&scratch, &format!("a.pb.gz {view}")), folded.0);
     assert!(scratch.run(&go("tool pprof -top a.pb.gz")).stdout().contains(&format!("of {} total", folded.weight(""))));
     let raw = scratch.run(&go("tool pprof -raw a.pb.gz")).stdout();
-    assert!(raw.contains("thread:[main]") && raw.contains("Compile.java:") && regex::Regex::new(r"libc\.so\.6 [0-9a-f]{40}").unwrap().is_match(&raw));
+    assert!(
+        raw.contains("thread:[main]")
+            && raw.contains("Compile.java:")
+            && regex::Regex::new(r"libc\.so\.6 [0-9a-f]{40}").unwrap().is_match(&raw)
+    );
 
     let program = "package main\nimport (\"os\"; \"runtime/pprof\")\nvar sink int\nfunc spin() { for i := 0; i < 3e8; i++ { sink += i } }\n\
         func main() { f, _ := os.Create(\"go.pprof\"); pprof.StartCPUProfile(f); spin(); pprof.StopCPUProfile() }";
@@ -120,7 +151,12 @@ fn pprof_loses_nothing_and_go_agrees_both_ways() {
     scratch.run(&go("run main.go"));
     let stacks = Stacks(convert(&scratch, "go.pprof"));
     stacks.assert_share("main.main;main.spin", 70.0..);
-    assert!(scratch.run(&go("tool pprof -sample_index=samples -top go.pprof")).stdout().contains(&format!("of {} total", stacks.weight(""))));
+    assert!(
+        scratch
+            .run(&go("tool pprof -sample_index=samples -top go.pprof"))
+            .stdout()
+            .contains(&format!("of {} total", stacks.weight("")))
+    );
     assert_eq!(Stacks(convert(&scratch, "go.pprof --total")).weight(""), stacks.weight("") * 1e7);
 }
 
@@ -128,14 +164,21 @@ fn pprof_loses_nothing_and_go_agrees_both_ways() {
 fn what_the_first_release_wrote_still_opens_whole() {
     let _machine = shared();
     let file = checkout().join("tests/fixtures/0.1.0.pb.gz");
-    assert_eq!(convert(&Scratch::default(), &format!("{} --threads --tiers --lines", file.display())), fixture("0.1.0.folded"));
+    assert_eq!(
+        convert(&Scratch::default(), &format!("{} --threads --tiers --lines", file.display())),
+        fixture("0.1.0.folded")
+    );
 }
 
 #[test]
 fn perf_s_own_files_convert_with_its_counts() {
     let _machine = shared();
     let js = node(22, &format!("--perf-basic-prof --logfile=+ {} split 0.5", workload("known.js"))).join(" ");
-    let cases = [("-g", js, "sixty <eval>:1_"), ("--call-graph dwarf", format!("{} 0.5", workload("known")), "main;shop::sixty;shop::spin"), ("", format!("{} 0.2", workload("known")), "shop::spin")];
+    let cases = [
+        ("-g", js, "sixty <eval>:1_"),
+        ("--call-graph dwarf", format!("{} 0.5", workload("known")), "main;shop::sixty;shop::spin"),
+        ("", format!("{} 0.2", workload("known")), "shop::spin"),
+    ];
     for (mode, command, frame) in cases.into_iter().filter(|_| has_root()) {
         let scratch = Scratch::default();
         scratch.run(&words(&format!("perf record -N -e cpu-clock -F 500 {mode} -- {command}")));

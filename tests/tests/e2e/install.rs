@@ -25,7 +25,11 @@ fn cargo_install_from_git_gives_one_binary_that_does_it_all() {
     let target = dist().ancestors().nth(2).unwrap().to_owned();
     let mut cargo = std::process::Command::new("cargo");
     cargo.args(words("install --quiet --locked --debug --config profile.dev.package.stackweave.opt-level=0 --config profile.agent.opt-level=0 --root . stackweave --git"));
-    cargo.arg(format!("file://{}", source.dir().display())).arg("--target-dir").arg(target).env_remove("STACKWEAVE_AGENT");
+    cargo
+        .arg(format!("file://{}", source.dir().display()))
+        .arg("--target-dir")
+        .arg(target)
+        .env_remove("STACKWEAVE_AGENT");
     assert!(cargo.current_dir(scratch.dir()).status().unwrap().success());
     drop(source);
     profiles_a_jvm(&scratch, &scratch.path("bin/stackweave").display().to_string());
@@ -41,16 +45,34 @@ fn the_packages_work_and_need_no_more_than_glibc_2_17() {
     scratch.run(&words("tar -xzf data.tar.gz"));
     for root in [scratch.path("").display().to_string(), scratch.path("usr/").display().to_string()] {
         profiles_a_jvm(&scratch, &format!("{root}bin/stackweave"));
-        for file in ["man/man1/stackweave-record.1.gz", "bash-completion/completions/stackweave", "doc/stackweave/THIRD-PARTY-LICENSES"] {
+        for file in [
+            "man/man1/stackweave-record.1.gz",
+            "bash-completion/completions/stackweave",
+            "doc/stackweave/THIRD-PARTY-LICENSES",
+        ] {
             assert!(std::fs::metadata(format!("{root}share/{file}")).unwrap().len() > 500);
         }
     }
-    scratch.run(&java(8, &format!("-agentpath:{}=start,file=own.folded Known split 0.5", scratch.path("lib/stackweave/libstackweave_agent.so").display())));
+    scratch.run(&java(
+        8,
+        &format!(
+            "-agentpath:{}=start,file=own.folded Known split 0.5",
+            scratch.path("lib/stackweave/libstackweave_agent.so").display()
+        ),
+    ));
     assert!(scratch.read("own.folded").contains("Known.sixty"));
-    let embedded = scratch.run(&words(&format!("{} agent-path --dir unpacked", scratch.path("bin/stackweave").display()))).stdout();
+    let embedded = scratch
+        .run(&words(&format!("{} agent-path --dir unpacked", scratch.path("bin/stackweave").display())))
+        .stdout();
     for file in ["bin/stackweave", "lib/stackweave/libstackweave_agent.so", embedded.trim()] {
         let needs = scratch.run(&words(&format!("readelf --dynamic --version-info {file}"))).stdout();
-        let minors = needs.split("GLIBC_2.").skip(1).map(|rest| rest.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse::<u32>().unwrap());
-        assert!(minors.max().unwrap() <= 17 && !needs.contains("libgcc_s") && !needs.contains("PATH)"), "{file}: {needs:.1500}");
+        let minors = needs
+            .split("GLIBC_2.")
+            .skip(1)
+            .map(|rest| rest.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse::<u32>().unwrap());
+        assert!(
+            minors.max().unwrap() <= 17 && !needs.contains("libgcc_s") && !needs.contains("PATH)"),
+            "{file}: {needs:.1500}"
+        );
     }
 }

@@ -20,7 +20,11 @@ fn shares_inlining_and_depth_are_true() {
         inline.assert_share(r"outer_\[j\];Known\.middle_\[j\];Known\.leaf_\[j\]$", 90.0..);
         let deep = Recording::launch("-F 300", java(jdk, "Known deep 1")).stacks.only(r"Known\.spin");
         let is_whole = |line: &&str| line.starts_with("java;Known.main_[j]") && line.matches("descend").count() == 1501;
-        assert!(Stacks(deep.0.lines().filter(is_whole).flat_map(|line| [line, "\n"]).collect()).weight("") >= 0.98 * deep.weight(""), "JDK {jdk}");
+        assert!(
+            Stacks(deep.0.lines().filter(is_whole).flat_map(|line| [line, "\n"]).collect()).weight("")
+                >= 0.98 * deep.weight(""),
+            "JDK {jdk}"
+        );
     }
 }
 
@@ -74,7 +78,8 @@ fn the_agent_records_by_itself_and_the_file_is_there_at_the_exit() {
         recording.stacks.assert_split(JAVA_SPLIT);
         recording.assert_says("`nonsense` is unknown");
     }
-    Scratch::default().refuses(&java(17, &format!("{}=start,event=cpuu Known split 60", agent())), "the nearest is `cpu`");
+    Scratch::default()
+        .refuses(&java(17, &format!("{}=start,event=cpuu Known split 60", agent())), "the nearest is `cpu`");
 }
 
 #[test]
@@ -85,7 +90,8 @@ fn plain_perf_names_java_from_the_agent_s_map() {
         let jvm = scratch.ready(&java(jdk, &format!("{}=unfoldall,dottedclass Known inline 600", agent())));
         scratch.run(&words(&format!("perf record -N -e cpu-clock:u -F 1000 -p {} -- sleep 1", jvm.pid())));
         let script = scratch.run(&words("perf script -F ip,sym,dso")).stdout();
-        let generated: Vec<&str> = script.lines().filter(|line| line.contains("/tmp/perf-") || line.contains("[JIT]")).collect();
+        let generated: Vec<&str> =
+            script.lines().filter(|line| line.contains("/tmp/perf-") || line.contains("[JIT]")).collect();
         let named = generated.iter().filter(|line| !line.contains("[unknown]")).count();
         assert!(named > 200 && named * 100 >= generated.len() * 95 && script.contains("->Known"), "{script:.2000}");
     }
@@ -96,7 +102,10 @@ fn a_planted_link_at_the_map_is_only_a_warning() {
     let _machine = shared();
     let scratch = Scratch::default();
     scratch.write("precious", "kept");
-    let script = format!("ln -s $PWD/precious /tmp/perf-$$.map; exec {}", java(21, &format!("{} Known split 0.1", agent())).join(" "));
+    let script = format!(
+        "ln -s $PWD/precious /tmp/perf-$$.map; exec {}",
+        java(21, &format!("{} Known split 0.1", agent())).join(" ")
+    );
     let run = scratch.run(&["sh".into(), "-c".into(), script]);
     assert!(run.stderr().contains("symbolic link") && scratch.read("precious") == "kept", "{run}");
 }
@@ -104,15 +113,22 @@ fn a_planted_link_at_the_map_is_only_a_warning() {
 #[test]
 fn an_interrupt_or_the_target_s_death_still_gives_the_profile() {
     let _machine = shared();
-    for (signal, is_for_target, status) in [(Signal::SIGKILL, true, 137), (Signal::SIGINT, false, 130), (Signal::SIGTERM, false, 143)] {
+    for (signal, is_for_target, status) in
+        [(Signal::SIGKILL, true, 137), (Signal::SIGINT, false, 130), (Signal::SIGTERM, false, 143)]
+    {
         let scratch = Scratch::default();
-        let mut run = scratch.ready(&[stackweave(&format!("record {OUTPUTS} -F 1000 --")), java(17, "Known split 600")].concat());
+        let mut run =
+            scratch.ready(&[stackweave(&format!("record {OUTPUTS} -F 1000 --")), java(17, "Known split 600")].concat());
         run.wait_for_work(0.3);
         run.signal(Signal::SIGUSR1);
         wait_for("the profile so far", || scratch.path("summary.json").exists().then_some(()));
         let so_far = Stacks(scratch.read("out.folded")).weight("sixty");
         run.wait_for_work(0.3);
-        nix::sys::signal::kill(nix::unistd::Pid::from_raw(if is_for_target { run.innermost() } else { run.pid() }), signal).unwrap();
+        nix::sys::signal::kill(
+            nix::unistd::Pid::from_raw(if is_for_target { run.innermost() } else { run.pid() }),
+            signal,
+        )
+        .unwrap();
         assert_eq!(run.wait().code(), Some(status), "{run}");
         assert!(so_far > 0.0 && Recording::from(&scratch, run).stacks.weight("sixty") > so_far);
     }
@@ -149,7 +165,11 @@ fn a_walk_that_takes_longer_than_the_period_does_not_hold_the_thread() {
 fn what_a_jvm_starts_is_recorded_too() {
     let _machine = shared();
     let stacks = Recording::launch("-F 1000", java(21, &format!("Events child 0.7 {}", workload("known")))).stacks;
-    assert!(stacks.weight("^known;.*main;shop::sixty") > 100.0 && stacks.weight(r"^java;Events\.main") > 0.0, "{}", stacks.0);
+    assert!(
+        stacks.weight("^known;.*main;shop::sixty") > 100.0 && stacks.weight(r"^java;Events\.main") > 0.0,
+        "{}",
+        stacks.0
+    );
 }
 
 #[test]

@@ -11,16 +11,26 @@ const WITH_MAP: &str = "--perf-basic-prof --no-logfile-per-isolate --logfile=+";
 
 /// One case in all three ways, each with whether there was a map.
 fn recordings(version: u32, case: &str, flags: &str, seconds: f64) -> [(Stacks, bool); 3] {
-    let line = |own: &str, seconds: f64| node(version, &format!("--expose-gc {own} {} {case} {seconds}", workload("known.js")));
+    let line = |own: &str, seconds: f64| {
+        node(version, &format!("--expose-gc {own} {} {case} {seconds}", workload("known.js")))
+    };
     let attached = |own| Recording::of_work(&Scratch::default().ready(&line(own, 600.0)), flags, seconds).stacks;
-    [(Recording::launch(flags, line("", seconds * 1.5)).stacks, true), (attached(WITH_MAP), true), (attached(""), false)]
+    [
+        (Recording::launch(flags, line("", seconds * 1.5)).stacks, true),
+        (attached(WITH_MAP), true),
+        (attached(""), false),
+    ]
 }
 
 #[test]
 fn each_function_is_one_tower_with_its_true_share() {
     let _machine = shared();
     for (stacks, _) in NODES.into_iter().flat_map(|version| recordings(version, "split", "-F 5000", 1.3)) {
-        stacks.assert_split([r"split /.*known\.js:15_\[j\];sixty <eval>:1_\[j\]", r";thirty <eval>:1_\[j\]", r";ten <eval>:1_\[j\]"]);
+        stacks.assert_split([
+            r"split /.*known\.js:15_\[j\];sixty <eval>:1_\[j\]",
+            r";thirty <eval>:1_\[j\]",
+            r";ten <eval>:1_\[j\]",
+        ]);
         stacks.assert_share("InterpreterEntryTrampoline", ..0.5);
     }
 }
@@ -30,9 +40,13 @@ fn javascript_is_under_the_kernel_s_frames_in_workers_too() {
     let _machine = shared();
     for version in NODES.into_iter().filter(|_| has_root()) {
         for (stacks, _) in recordings(version, "kernel", "-F 1000", 0.4) {
-            stacks.only("vfs_read.*read_zero").assert_share(r"_start;.*readZero /.*node::fs::Read;.*uv_.*vfs_read_\[k\]", 90.0..);
+            stacks
+                .only("vfs_read.*read_zero")
+                .assert_share(r"_start;.*readZero /.*node::fs::Read;.*uv_.*vfs_read_\[k\]", 90.0..);
         }
-        let stacks = Recording::launch("-F 1000 --threads", node(version, &format!("{} workers 1", workload("known.js")))).stacks;
+        let stacks =
+            Recording::launch("-F 1000 --threads", node(version, &format!("{} workers 1", workload("known.js"))))
+                .stacks;
         let thread = |frame| stacks.only(frame).0.split(';').nth(1).map(str::to_owned).unwrap();
         assert_ne!(thread("sixty"), thread("readZero"));
     }
@@ -54,8 +68,15 @@ fn a_service_under_load_is_whole_and_named_and_memory_agrees_with_the_map() {
     let server = checkout().join("examples/server.js").display().to_string();
     for (version, flags) in NODES.into_iter().flat_map(|version| [(version, WITH_MAP), (version, "")]) {
         let service = Scratch::default().ready(&node(version, &format!("{flags} {server} 0")));
-        let recording = under_load(&service, || Recording::of_work(&service, "-F 2000 --cross-check", 1.5));
-        recording.stacks.assert_share(r"\[truncated\]|\[unknown\]", ..if flags.is_empty() { 3.0 } else { 2.0 });
+        let recording = under_load(&service, || {
+            service.wait_for_work(1.0);
+            Recording::of_work(&service, "-F 2000 --cross-check", 1.5)
+        });
+        recording
+            .stacks
+            .assert_share(if flags.is_empty() { r"\[truncated\]" } else { r"\[truncated\]|\[unknown\]" }, ..2.0);
+        let (named, unnamed) = (recording.stacks.frames("_[j]"), recording.stacks.frames("[unknown]"));
+        assert!(named >= 0.97 * (named + unnamed), "{unnamed} frames have no name, and {named} have");
         recording.stacks.assert_share(r";handle /[^;]*server\.js:\d+_\[j\]", 5.0..);
         let (compared, agreed) = (recording.count("cross_check/compared"), recording.count("cross_check/agreed"));
         assert!(flags.is_empty() || compared > 1000.0 && agreed >= 0.995 * compared, "{agreed} of {compared}");
@@ -69,7 +90,13 @@ fn the_flags_pass_through_npm_and_cluster_and_leave_no_trace() {
         let scratch = Scratch::default();
         scratch.write("package.json", format!(r#"{{"scripts": {{"start": "node {}"}}}}"#, workload("family.js")));
         let path = format!("PATH={}:/usr/bin:/bin", tool(&format!("node{version}/bin")));
-        let run = scratch.run(&[words(&format!("env {path}")), stackweave(&format!("record {OUTPUTS} -F 1000 -- npm --silent --no-update-notifier start"))].concat());
+        let run = scratch.run(
+            &[
+                words(&format!("env {path}")),
+                stackweave(&format!("record {OUTPUTS} -F 1000 -- npm --silent --no-update-notifier start")),
+            ]
+            .concat(),
+        );
         assert_eq!(run.stdout(), "worker\nchild []\n");
         assert_eq!(scratch.names(), ["out.folded", "package.json", "summary.json"]);
         // Only a map names a regular expression.
@@ -84,9 +111,18 @@ fn a_minified_bundle_shows_its_typescript() {
     let original = r"serveCustomers /[^;]*shop\.ts:17_\[j\];.*Checkout [^;]*shop\.ts:12_\[j\];applyDiscount [^;]*shop\.ts:8_\[j\];priceBasket [^;]*shop\.ts:2_\[j\]";
     let bundle = |kind: &str| {
         let esbuild = tool("web/node_modules/@esbuild/linux-x64/bin/esbuild");
-        scratch.run(&words(&format!("{esbuild} {} --bundle --minify --format=iife --sourcemap={kind} --outfile=dist/shop.js", workload("shop.ts"))));
+        scratch.run(&words(&format!(
+            "{esbuild} {} --bundle --minify --format=iife --sourcemap={kind} --outfile=dist/shop.js",
+            workload("shop.ts")
+        )));
     };
-    let record = |version, flags: &str| Recording::of_work(&scratch.ready(&node(version, "--no-turbo-inlining --no-maglev dist/shop.js 600")), &format!("-F 1000 {flags}"), 0.3);
+    let record = |version, flags: &str| {
+        Recording::of_work(
+            &scratch.ready(&node(version, "--no-turbo-inlining --no-maglev dist/shop.js 600")),
+            &format!("-F 1000 {flags}"),
+            0.3,
+        )
+    };
     for (version, kind) in NODES.into_iter().zip(["linked", "inline", "linked"]) {
         bundle(kind);
         record(version, "").stacks.assert_share(original, 80.0..);

@@ -28,4 +28,5 @@ fn alone() -> RwLockWriteGuard<'static, ()> {
 }
 
 const JAVA_SPLIT: [&str; 3] = [r"Known\.sixty", r"Known\.thirty", r"Known\.ten"];
-const JAVA_TO_KERNEL: &str = r"Known\.readZero_\[j\];.*FileInputStream\.readBytes_\[j\];.*readBytes;.*read;.*vfs_read_\[k\]";
+const JAVA_TO_KERNEL: &str =
+    r"Known\.readZero_\[j\];.*FileInputStream\.readBytes_\[j\];.*readBytes;.*read;.*vfs_read_\[k\]";

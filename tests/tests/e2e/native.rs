@@ -13,7 +13,9 @@ fn cpp_without_frame_pointers_reaches_main() {
     stacks.assert_share("^known;_start;.*;main(;|$)", 99.0..);
     stacks.assert_split(["main;shop::sixty;shop::spin<int>", "main;shop::thirty", "main;shop::ten"]);
     stacks.assert_share("shop::spin<int>;shop::step$", 50.0..);
-    Recording::launch("-F 1000 --lines", words(&format!("{} 0.3", workload("known")))).stacks.assert_share(r"shop::step known\.cpp:1[123]$", 50.0..);
+    Recording::launch("-F 1000 --lines", words(&format!("{} 0.3", workload("known"))))
+        .stacks
+        .assert_share(r"shop::step known\.cpp:1[123]$", 50.0..);
 }
 
 #[test]
@@ -27,7 +29,13 @@ fn stripped_symbols_are_found_wherever_they_are_kept() {
         workload("known")
     );
     scratch.run(&["bash".into(), "-c".into(), script]);
-    for (program, flags, leaf) in [("linked", "", "shop::step"), ("bare", "--debug-dir ids", "shop::step"), ("bare", "--symfs mirror", "shop::step"), ("embedded", "", "shop::spin<int>"), ("bare", "", r"\[bare\]")] {
+    for (program, flags, leaf) in [
+        ("linked", "", "shop::step"),
+        ("bare", "--debug-dir ids", "shop::step"),
+        ("bare", "--symfs mirror", "shop::step"),
+        ("embedded", "", "shop::spin<int>"),
+        ("bare", "", r"\[bare\]"),
+    ] {
         let run = scratch.run(&stackweave(&format!("record {OUTPUTS} -F 1000 {flags} -- ./{program} 0.3")));
         Recording::from(&scratch, run).stacks.assert_share(&format!("_start;.*;{leaf}$"), 50.0..);
     }
@@ -46,19 +54,28 @@ fn rust_the_vdso_the_plt_and_late_libraries_are_named() {
     scratch.write("app.rs", main);
     scratch.run(&words("cc -O1 -fno-builtin -shared -fPIC late.c -o late.so"));
     scratch.run(&words("rustc --edition 2024 app.rs"));
-    let stacks = Recording::from(&scratch, scratch.run(&stackweave(&format!("record {OUTPUTS} -F 5000 -- ./app")))).stacks;
+    let stacks =
+        Recording::from(&scratch, scratch.run(&stackweave(&format!("record {OUTPUTS} -F 5000 -- ./app")))).stacks;
     stacks.assert_share("app::main;app::load;late", 90.0..);
-    assert!(stacks.weight("late;labs@plt$") > 0.0 && stacks.weight(r"late;clock_gettime;(\[vdso\]|.*clock_gettime)") > 0.0, "{}", stacks.0);
+    assert!(
+        stacks.weight("late;labs@plt$") > 0.0 && stacks.weight(r"late;clock_gettime;(\[vdso\]|.*clock_gettime)") > 0.0,
+        "{}",
+        stacks.0
+    );
 }
 
 #[test]
 fn python_s_trampolines_and_wasmtime_s_jitdump_need_no_code_of_their_own() {
     let _machine = shared();
-    let run = |arguments: &str| Recording::launch("-F 1000", words(&format!("{} {arguments}", tool("python/bin/python")))).stacks;
+    let run = |arguments: &str| {
+        Recording::launch("-F 1000", words(&format!("{} {arguments}", tool("python/bin/python")))).stacks
+    };
     let python = run(&format!("-X perf {} plain 1.5", workload("known.py")));
     python.assert_share(r"^python;_start;.*py::outer:[^;]*_\[j\];.*py::inner:", 80.0..);
     python.assert_share(r"\[truncated\]", ..10.0);
-    run(&format!("{} wasm 1", workload("known.py"))).only("spin").assert_share(r"^python;_start;.*outer[^;]*_\[j\];[^;]*spin[^;]*_\[j\]", 90.0..);
+    run(&format!("{} wasm 1", workload("known.py")))
+        .only("spin")
+        .assert_share(r"^python;_start;.*outer[^;]*_\[j\];[^;]*spin[^;]*_\[j\]", 90.0..);
 }
 
 #[test]

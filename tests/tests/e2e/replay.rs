@@ -27,7 +27,8 @@ struct Tape {
 impl Memory for Tape {
     fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
         let mut reads = self.reads.borrow_mut();
-        let bytes = reads.entry((address, buffer.len())).or_insert_with(|| self.live.as_ref()?.bytes(address, buffer.len()));
+        let bytes =
+            reads.entry((address, buffer.len())).or_insert_with(|| self.live.as_ref()?.bytes(address, buffer.len()));
         buffer.copy_from_slice(bytes.as_ref()?);
         if let Some((rarity, random)) = &self.damage {
             damage(buffer, *rarity, &mut random.borrow_mut());
@@ -48,9 +49,19 @@ fn damage(bytes: &mut [u8], rarity: usize, random: &mut fastrand::Rng) {
 }
 
 fn capture(target: &Running) -> (AddressSpace, Vec<Sample>) {
-    let (process, mut modules, mut space) = (Process(target.pid()), Modules::new(SearchPaths::default()), AddressSpace::default());
+    let (process, mut modules, mut space) =
+        (Process(target.pid()), Modules::new(SearchPaths::default()), AddressSpace::default());
     let event = PerfEvent { exclude_kernel: true, ..PerfEvent::clock() };
-    let request = Request { probe: 0, event, rate: Rate::Period(2_000_000), stack_size: 65528, side_band: false, switches: false, state_field: None, is_spare: false };
+    let request = Request {
+        probe: 0,
+        event,
+        rate: Rate::Period(2_000_000),
+        stack_size: 65528,
+        side_band: false,
+        switches: false,
+        state_field: None,
+        is_spare: false,
+    };
     let (mut source, mut events) = (PerCpu::open(request, Scope::Processes(vec![process])).unwrap(), Vec::new());
     wait_for("samples", || {
         source.drain(&mut events);
@@ -61,15 +72,26 @@ fn capture(target: &Running) -> (AddressSpace, Vec<Sample>) {
         let module = (mapping.inode != 0 || mapping.is_vdso()).then(|| modules.get(&mapping, process, None)).flatten();
         space.insert(Region::new(mapping, module));
     }
-    (space, events.into_iter().filter_map(|timed| if let Event::Sample(sample) = timed.event { Some(*sample) } else { None }).collect())
+    (
+        space,
+        events
+            .into_iter()
+            .filter_map(|timed| if let Event::Sample(sample) = timed.event { Some(*sample) } else { None })
+            .collect(),
+    )
 }
 
 /// The names of each sample's runtime frames. Memory is damaged once the runtime has read its layout.
 fn walk_all(space: &AddressSpace, samples: &[Sample], tape: &mut Tape, seed: Option<u64>) -> Vec<Vec<String>> {
     let preferences = Preferences { lines: true, ..Preferences::default() };
-    let detect = |(module, bias): &(_, u64)| PLUGINS.iter().find_map(|plugin| (plugin.detect)(&Host { process: Process(0), root: None, module, bias: *bias, preferences }));
+    let detect = |(module, bias): &(_, u64)| {
+        PLUGINS.iter().find_map(|plugin| {
+            (plugin.detect)(&Host { process: Process(0), root: None, module, bias: *bias, preferences })
+        })
+    };
     let mut runtime = space.regions().filter_map(|region| region.module.as_ref()).find_map(detect).expect("a runtime");
-    let (jit, mut untabled, mut random) = (Store::default(), Untabled::default(), fastrand::Rng::with_seed(seed.unwrap_or(0)));
+    let (jit, mut untabled, mut random) =
+        (Store::default(), Untabled::default(), fastrand::Rng::with_seed(seed.unwrap_or(0)));
     tape.damage = None;
     let rounds = if seed.is_some() { 12 } else { 1 };
     let walk = |(index, sample): (usize, &Sample)| {
@@ -78,10 +100,20 @@ fn walk_all(space: &AddressSpace, samples: &[Sample], tape: &mut Tape, seed: Opt
             tape.damage = Some((10 << random.u8(..8), RefCell::new(random.fork())));
             bytes.chunks_mut(8).take(400).for_each(|word| damage(word, 300, &mut random));
         }
-        let (code, cursor) = (SpaceView { space, memory: &*tape, jit: &jit, time }, Cursor::interrupted(sample.registers.unwrap()));
+        let (code, cursor) =
+            (SpaceView { space, memory: &*tape, jit: &jit, time }, Cursor::interrupted(sample.registers.unwrap()));
         let around = Surroundings { code: &code, memory: &*tape, time, thread: sample.tid };
-        Walk { cursor, stack: Stack { base: cursor.sp(), bytes: &bytes }, around: &around, untabled: &mut untabled, frames: &mut frames }.run(Some(&mut *runtime), &sample.chain);
-        let names = frames.iter().filter_map(|frame| if let RawFrame::Runtime(frame) = frame { Some(runtime.frame(*frame)?.name) } else { None });
+        Walk {
+            cursor,
+            stack: Stack { base: cursor.sp(), bytes: &bytes },
+            around: &around,
+            untabled: &mut untabled,
+            frames: &mut frames,
+        }
+        .run(Some(&mut *runtime), &sample.chain);
+        let names = frames.iter().filter_map(|frame| {
+            if let RawFrame::Runtime(frame) = frame { Some(runtime.frame(*frame)?.name) } else { None }
+        });
         names.collect::<Vec<_>>().into_iter().chain(runtime.thread_name(sample.tid, &*tape)).collect()
     };
     samples.iter().cycle().take(samples.len() * rounds).enumerate().map(walk).collect()
@@ -96,9 +128,14 @@ fn captured_samples_replay_and_no_damage_makes_a_walker_panic_or_loop() {
     for (line, root) in jvms.into_iter().chain(nodes) {
         let target = Scratch::default().ready(&line);
         let (space, samples) = capture(&target);
-        let mut tape = Tape { live: ProcessMemory::open(Process(target.pid())).ok(), reads: RefCell::default(), damage: None };
+        let mut tape =
+            Tape { live: ProcessMemory::open(Process(target.pid())).ok(), reads: RefCell::default(), damage: None };
         let live = walk_all(&space, &samples, &mut tape, None);
-        assert!(live.iter().filter(|names| names.iter().any(|name| name.starts_with(root))).count() >= 10, "{line:?}: {:?}", live[0]);
+        assert!(
+            live.iter().filter(|names| names.iter().any(|name| name.starts_with(root))).count() >= 10,
+            "{line:?}: {:?}",
+            live[0]
+        );
         drop(target);
         tape.live = None;
         assert_eq!(walk_all(&space, &samples, &mut tape, None), live);

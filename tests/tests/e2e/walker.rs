@@ -32,11 +32,17 @@ fn stubs_and_native_frames_between_java_frames_are_walked() {
     for jdk in JDKS {
         let jvm = Scratch::default().ready(&java(jdk, "Known stubs 600"));
         for engine in ENGINES {
-            Recording::of_work(&jvm, &format!("{engine} -F 3000 --threads"), 0.7).stacks.only(r"^java;\[main tid").assert_share(r"Known\.main", 99.0..);
+            Recording::of_work(&jvm, &format!("{engine} -F 3000 --threads"), 0.7)
+                .stacks
+                .only(r"^java;\[main tid")
+                .assert_share(r"Known\.main", 99.0..);
         }
         drop(jvm);
         let stacks = Recording::launch("--java vm -F 1000", java(jdk, "Known jni 0.7")).stacks.only(r"Known\.callback");
-        stacks.assert_share(r"JavaMain;.*Known\.main.*nativeOuter_\[j\];Java_Known_nativeOuter;native_middle;.*Known\.callback", 98.0..);
+        stacks.assert_share(
+            r"JavaMain;.*Known\.main.*nativeOuter_\[j\];Java_Known_nativeOuter;native_middle;.*Known\.callback",
+            98.0..,
+        );
     }
 }
 
@@ -47,11 +53,16 @@ fn a_service_and_a_dynamic_language_are_whole_under_each_collector() {
         let flags = format!("-XX:+Use{collector}GC -Xmx200m -XX:ReservedCodeCacheSize=20m");
         let service = Scratch::default().ready(&java(jdk, &format!("{flags} Service")));
         for engine in ENGINES {
-            let recording = under_load(&service, || Recording::of_work(&service, &format!("{engine} -F 2000 --threads"), 2.0));
-            recording.stacks.only(r"^java;\[nioEventLoop").assert_share(r"Thread\.run_\[j\];.*NioEventLoop\.run", 99.0..);
+            let recording =
+                under_load(&service, || Recording::of_work(&service, &format!("{engine} -F 2000 --threads"), 2.0));
+            recording
+                .stacks
+                .only(r"^java;\[nioEventLoop")
+                .assert_share(r"Thread\.run_\[j\];.*NioEventLoop\.run", 99.0..);
         }
         drop(service);
-        let groovy = Scratch::default().ready(&java(jdk, &format!("{flags} groovy.ui.GroovyMain {}", workload("scripts.groovy"))));
+        let groovy = Scratch::default()
+            .ready(&java(jdk, &format!("{flags} groovy.ui.GroovyMain {}", workload("scripts.groovy"))));
         for engine in ENGINES {
             let recording = Recording::of_work(&groovy, &format!("{engine} -F 2000 --threads"), 3.0);
             recording.stacks.only(r"^java;\[main tid").assert_share(r"GroovyMain\.main", 99.0..);
@@ -62,12 +73,18 @@ fn a_service_and_a_dynamic_language_are_whole_under_each_collector() {
 #[test]
 fn lines_and_tiers_are_the_same_from_both_engines() {
     let _machine = shared();
-    let source = std::fs::read_to_string(stackweave_tests::tools::checkout().join("tests/workloads/Known.java")).unwrap();
+    let source =
+        std::fs::read_to_string(stackweave_tests::tools::checkout().join("tests/workloads/Known.java")).unwrap();
     let line = |text: &str| source.lines().position(|line| line.contains(text)).unwrap() + 1;
     for (jdk, engine) in [(8, ENGINES[0]), (21, ENGINES[0]), (25, ENGINES[0]), (21, ENGINES[1])] {
-        let stacks = Recording::launch(&format!("{engine} -F 1000 --lines --tiers"), java(jdk, "Known inline 0.8")).stacks.only(r"Known\.outer");
+        let stacks = Recording::launch(&format!("{engine} -F 1000 --lines --tiers"), java(jdk, "Known inline 0.8"))
+            .stacks
+            .only(r"Known\.outer");
         let (main, leaf) = (line("rounds++) round.run()"), line("static long leaf"));
-        stacks.assert_share(&format!(r"Known\.main Known\.java:{main}_\[[01j]\];.*Known\.leaf Known\.java:{leaf}_\[i\]$"), 60.0..);
+        stacks.assert_share(
+            &format!(r"Known\.main Known\.java:{main}_\[[01j]\];.*Known\.leaf Known\.java:{leaf}_\[i\]$"),
+            60.0..,
+        );
     }
 }
 
@@ -76,7 +93,9 @@ fn a_virtual_thread_shows_its_carrier_and_marks_what_is_frozen() {
     let _machine = shared();
     for (jdk, engine) in [21, 25].into_iter().flat_map(|jdk| ENGINES.map(|engine| (jdk, engine))) {
         let stacks = Recording::launch(&format!("{engine} -F 1000"), java(jdk, "Events virtual 1")).stacks;
-        stacks.only(r"Events\.mounted").assert_share(r"ForkJoinWorkerThread\.run.*Continuation\.run.*VirtualThread\.run.*Events\.mounted", 97.0..);
+        stacks
+            .only(r"Events\.mounted")
+            .assert_share(r"ForkJoinWorkerThread\.run.*Continuation\.run.*VirtualThread\.run.*Events\.mounted", 97.0..);
         let whole_or_marked = r"ForkJoinWorkerThread\.run.*Continuation\.run.*(\[truncated\]|lambda\$virtual[^;]*(;Events\.descend_\[j\]){21}).*Events\.resumed";
         stacks.only(r"Events\.resumed.*spin").assert_share(whole_or_marked, 97.0..);
     }
@@ -96,12 +115,20 @@ fn a_jvm_that_refuses_attach_is_walked() {
 #[test]
 fn one_script_of_three_runtimes_gives_each_its_true_share() {
     let _machine = shared();
-    let programs = [java(21, "Known split 1.5").join(" "), node(22, &format!("{} split 1", workload("known.js"))).join(" "), format!("{} 0.5", workload("known"))];
+    let programs = [
+        java(21, "Known split 1.5").join(" "),
+        node(22, &format!("{} split 1", workload("known.js"))).join(" "),
+        format!("{} 0.5", workload("known")),
+    ];
     let script = format!("TIMEFORMAT='cpu %U %S'; {}", programs.map(|program| format!("time {program}; ")).concat());
     let recording = Recording::launch("-F 1000", vec!["bash".into(), "-c".into(), script]);
     let seconds = |line: &str| line.split(' ').skip(1).map(|part| part.parse::<f64>().unwrap()).sum::<f64>();
     let truth: Vec<f64> = recording.run.stderr().lines().filter(|line| line.starts_with("cpu ")).map(seconds).collect();
-    for ((process, frame), own) in [("java", r"Known\.sixty_\[j\]"), ("node|MainThread", r"sixty <eval>:1_\[j\]"), ("known", "shop::sixty")].into_iter().zip(&truth) {
+    for ((process, frame), own) in
+        [("java", r"Known\.sixty_\[j\]"), ("node|MainThread", r"sixty <eval>:1_\[j\]"), ("known", "shop::sixty")]
+            .into_iter()
+            .zip(&truth)
+    {
         let share = 100.0 * own / truth.iter().sum::<f64>();
         recording.stacks.assert_share(&format!("^({process});"), share - 4.0..share + 4.0);
         recording.stacks.only(&format!("^({process});")).assert_share(frame, 25.0..);

@@ -20,5 +20,9 @@ const KINDS: [(Kind, &str); 6] = [
     (Kind::Jit, "jit"),
     (Kind::Marker, "marker"),
 ];
-const TIERS: [(Tier, &str); 4] =
-    [(Tier::Optimised, ""), (Tier::Interpreted, " interpreted"), (Tier::Baseline, " baseline"), (Tier::Inlined, " inlined")];
+const TIERS: [(Tier, &str); 4] = [
+    (Tier::Optimised, ""),
+    (Tier::Interpreted, " interpreted"),
+    (Tier::Baseline, " baseline"),
+    (Tier::Inlined, " inlined"),
+];

@@ -29,12 +29,15 @@ pub fn recognises(head: &[u8]) -> bool {
         }
         Some(rest.is_empty())
     };
-    (0..8).map(|_| field()).find(|is_last| *is_last != Some(false)) != Some(None) && head.iter().take(64).any(|byte| *byte < 9)
+    (0..8).map(|_| field()).find(|is_last| *is_last != Some(false)) != Some(None)
+        && head.iter().take(64).any(|byte| *byte < 9)
 }
 
 fn kind_and_tier(name: &str, system_name: &str) -> Option<(Kind, Tier)> {
     let marks = system_name.strip_prefix(name)?.strip_prefix(" [")?.strip_suffix(']')?;
-    KINDS.iter().find_map(|(kind, word)| Some((*kind, TIERS.iter().find(|(_, tier)| marks.strip_prefix(word) == Some(tier))?.0)))
+    KINDS.iter().find_map(|(kind, word)| {
+        Some((*kind, TIERS.iter().find(|(_, tier)| marks.strip_prefix(word) == Some(tier))?.0))
+    })
 }
 
 fn build(old: &pb::Profile, total: bool) -> Option<Profile> {
@@ -50,32 +53,53 @@ fn build(old: &pb::Profile, total: bool) -> Option<Profile> {
     };
     // The metric that is shown by default comes first. Go's CPU profiles have samples, and then their periods.
     let mut columns: Vec<usize> = (0..old.sample_types.len()).collect();
-    let named = old.sample_types.iter().position(|kind| old.default_sample_type != 0 && kind.name == old.default_sample_type);
-    let counts_samples = text(old.sample_types.first().filter(|_| columns.len() <= Profile::MAX_METRICS)?.name)? == "samples";
+    let named =
+        old.sample_types.iter().position(|kind| old.default_sample_type != 0 && kind.name == old.default_sample_type);
+    let counts_samples =
+        text(old.sample_types.first().filter(|_| columns.len() <= Profile::MAX_METRICS)?.name)? == "samples";
     let first = named.unwrap_or(if counts_samples && !total { 0 } else { columns.len() - 1 });
     columns[..=first].rotate_right(1);
-    let is_timed = old.period_type.is_some_and(|kind| text(kind.unit).as_deref() == Some("nanoseconds")) && old.period > 0;
+    let is_timed =
+        old.period_type.is_some_and(|kind| text(kind.unit).as_deref() == Some("nanoseconds")) && old.period > 0;
     for kind in columns.iter().map(|column| old.sample_types[*column]) {
         let metric = Metric::new(&text(kind.name)?, &text(kind.unit)?);
-        new.metrics.push(Metric { period: (is_timed && metric.noun() == "samples").then_some(old.period as u64), ..metric });
+        new.metrics
+            .push(Metric { period: (is_timed && metric.noun() == "samples").then_some(old.period as u64), ..metric });
     }
-    let library = |mapping: &pb::Mapping| Some((mapping.id, Arc::new(Library { path: text(mapping.file)?, build_id: text(mapping.build_id)? })));
+    let library = |mapping: &pb::Mapping| {
+        Some((mapping.id, Arc::new(Library { path: text(mapping.file)?, build_id: text(mapping.build_id)? })))
+    };
     let libraries: FxHashMap<u64, Arc<Library>> = old.mappings.iter().map(library).collect::<Option<_>>()?;
-    let functions: FxHashMap<u64, &pb::Function> = old.functions.iter().map(|function| (function.id, function)).collect();
+    let functions: FxHashMap<u64, &pb::Function> =
+        old.functions.iter().map(|function| (function.id, function)).collect();
     let mut locations = FxHashMap::<u64, Vec<FrameId>>::default();
     for location in &old.locations {
         let library = libraries.get(&location.mapping).filter(|library| !library.path.is_empty()).cloned();
-        let usual = if library.as_ref().is_some_and(|library| library.path.starts_with("[kernel")) { Kind::Kernel } else { Kind::Native };
+        let usual = if library.as_ref().is_some_and(|library| library.path.starts_with("[kernel")) {
+            Kind::Kernel
+        } else {
+            Kind::Native
+        };
         let mut frames = Vec::new();
         for (index, line) in location.lines.iter().enumerate() {
             let function = functions.get(&line.function)?;
             let (name, system_name) = (text(function.name)?, text(function.system_name)?);
-            let (kind, tier) = kind_and_tier(&name, &system_name).unwrap_or((usual, if index + 1 < location.lines.len() { Tier::Inlined } else { Tier::Optimised }));
+            let (kind, tier) = kind_and_tier(&name, &system_name)
+                .unwrap_or((usual, if index + 1 < location.lines.len() { Tier::Inlined } else { Tier::Optimised }));
             let name = if name.is_empty() { system_name } else { name };
-            frames.push(new.frame(Frame { name, kind, tier, file: text(function.file)?, line: line.line.try_into().unwrap_or(0), library: library.clone() }));
+            frames.push(new.frame(Frame {
+                name,
+                kind,
+                tier,
+                file: text(function.file)?,
+                line: line.line.try_into().unwrap_or(0),
+                library: library.clone(),
+            }));
         }
         if frames.is_empty() {
-            let name = library.as_ref().map_or(Frame::UNKNOWN.into(), |library| format!("[{}]", library.name().trim_matches(['[', ']'])));
+            let name = library
+                .as_ref()
+                .map_or(Frame::UNKNOWN.into(), |library| format!("[{}]", library.name().trim_matches(['[', ']'])));
             frames.push(new.frame(Frame { library, ..Frame::new(name, usual) }));
         }
         locations.insert(location.id, frames);
@@ -112,6 +136,11 @@ fn build(old: &pb::Profile, total: bool) -> Option<Profile> {
 
 /// With `total`, a CPU profile's time comes before its samples.
 pub fn read(bytes: &[u8], total: bool) -> Result<Profile> {
-    let damaged = || Advice::new("it is a damaged pprof file", format!("check that the file is whole, and has no stack of over {MAX_DEPTH} frames"));
+    let damaged = || {
+        Advice::new(
+            "it is a damaged pprof file",
+            format!("check that the file is whole, and has no stack of over {MAX_DEPTH} frames"),
+        )
+    };
     build(&pb::Profile::decode(bytes).with_context(damaged)?, total).with_context(damaged)
 }

@@ -26,13 +26,16 @@ impl Strings {
     }
 
     fn labels(&mut self, owner: &Owner) -> Vec<pb::Label> {
-        let texts = [("process", &owner.process), ("thread", &owner.thread)].into_iter().filter(|(_, text)| !text.is_empty());
+        let texts =
+            [("process", &owner.process), ("thread", &owner.thread)].into_iter().filter(|(_, text)| !text.is_empty());
         let numbers = [("pid", owner.pid), ("tid", owner.tid)].into_iter().filter(|(_, number)| *number != 0);
         let own = texts.map(|(key, text)| (key, LabelValue::Text(text.clone())));
         let own = own.chain(numbers.map(|(key, number)| (key, LabelValue::Number(number.into(), String::new()))));
         let label = |(key, value): (&str, LabelValue)| match value {
             LabelValue::Text(text) => pb::Label { key: self.index(key), text: self.index(&text), number: 0, unit: 0 },
-            LabelValue::Number(number, unit) => pb::Label { key: self.index(key), text: 0, number, unit: self.index(&unit) },
+            LabelValue::Number(number, unit) => {
+                pb::Label { key: self.index(key), text: 0, number, unit: self.index(&unit) }
+            }
         };
         own.chain(owner.labels.iter().map(|(key, value)| (key.as_str(), value.clone()))).map(label).collect()
     }
@@ -40,24 +43,40 @@ impl Strings {
 
 /// Each frame is a location, whose id is one more than the frame's.
 fn describe_frames(profile: &Profile, used: &[bool], strings: &mut Strings, new: &mut pb::Profile) {
-    let (mut libraries, mut functions) = (IndexSet::<_, FxBuildHasher>::default(), IndexSet::<_, FxBuildHasher>::default());
+    let (mut libraries, mut functions) =
+        (IndexSet::<_, FxBuildHasher>::default(), IndexSet::<_, FxBuildHasher>::default());
     for (frame, id) in profile.frames.iter().zip(1..).filter(|(_, id)| used[*id as usize - 1]) {
         let system_name = format!("{} [{}{}]", frame.name, KINDS[frame.kind as usize].1, TIERS[frame.tier as usize].1);
-        let function = functions.insert_full([&frame.name, &system_name, &frame.file].map(|text| strings.index(text))).0 as u64 + 1;
+        let function = functions.insert_full([&frame.name, &system_name, &frame.file].map(|text| strings.index(text))).0
+            as u64
+            + 1;
         // Tools try to name a location that has no mapping all over again.
         let library = frame.library.as_ref().map_or(["", ""], |library| [&library.path, &library.build_id]);
         let mapping = libraries.insert_full(library.map(|text| strings.index(text))).0 as u64 + 1;
         new.locations.push(pb::Location { id, mapping, lines: vec![pb::Line { function, line: frame.line.into() }] });
     }
-    new.functions = functions.into_iter().zip(1..).map(|([name, system_name, file], id)| pb::Function { id, name, system_name, file }).collect();
-    let mapping = |([file, build_id], id): ([i64; 2], u64)| pb::Mapping { id, start: id << 32, limit: (id << 32) + 4096, file, build_id, has_functions: true };
+    new.functions = functions
+        .into_iter()
+        .zip(1..)
+        .map(|([name, system_name, file], id)| pb::Function { id, name, system_name, file })
+        .collect();
+    let mapping = |([file, build_id], id): ([i64; 2], u64)| pb::Mapping {
+        id,
+        start: id << 32,
+        limit: (id << 32) + 4096,
+        file,
+        build_id,
+        has_functions: true,
+    };
     new.mappings = libraries.into_iter().zip(1..).map(mapping).collect();
 }
 
 pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dyn Write) -> io::Result<()> {
-    let (labeller, mut strings, mut new) = (Labeller::new(profile, &style.view), Strings::default(), pb::Profile::default());
+    let (labeller, mut strings, mut new) =
+        (Labeller::new(profile, &style.view), Strings::default(), pb::Profile::default());
     strings.index("");
-    let chosen: Vec<u16> = (0..profile.metrics.len() as u16).filter(|index| metric.is_none_or(|metric| metric == *index)).collect();
+    let chosen: Vec<u16> =
+        (0..profile.metrics.len() as u16).filter(|index| metric.is_none_or(|metric| metric == *index)).collect();
     let metrics = || chosen.iter().map(|index| &profile.metrics[usize::from(*index)]);
     new.sample_types = metrics().map(|metric| strings.value_type(&metric.name, &metric.unit)).collect();
     new.default_sample_type = new.sample_types.first().map_or(0, |first| first.name);
@@ -66,17 +85,22 @@ pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dy
         None => (new.sample_types.first().copied(), 1),
     };
     (new.period_type, new.period, new.duration_nanos) = (period_type, period, profile.duration.as_nanos() as i64);
-    new.time_nanos = profile.start.and_then(|start| start.duration_since(UNIX_EPOCH).ok()).map_or(0, |since| since.as_nanos() as i64);
+    new.time_nanos = profile
+        .start
+        .and_then(|start| start.duration_since(UNIX_EPOCH).ok())
+        .map_or(0, |since| since.as_nanos() as i64);
     new.comments = style.title.iter().chain(&profile.comments).map(|line| strings.index(line)).collect();
     let mut rows = IndexMap::<_, Vec<i64>, FxBuildHasher>::default();
     for (key, weight) in &profile.weights {
         if let Some(column) = chosen.iter().position(|index| *index == key.metric) {
-            rows.entry(crate::profile::Key { metric: 0, ..*key }).or_insert_with(|| vec![0; chosen.len()])[column] = (*weight).min(i64::MAX as u64) as i64;
+            rows.entry(crate::profile::Key { metric: 0, ..*key }).or_insert_with(|| vec![0; chosen.len()])[column] =
+                (*weight).min(i64::MAX as u64) as i64;
         }
     }
     let labels: Vec<_> = profile.owners.iter().map(|owner| strings.labels(owner)).collect();
     // Messages that follow one another merge, so the samples need not be held all at once.
-    let (mut out, mut used, mut frames) = (GzEncoder::new(out, Compression::fast()), vec![false; profile.frames.len()], Vec::new());
+    let (mut out, mut used, mut frames) =
+        (GzEncoder::new(out, Compression::fast()), vec![false; profile.frames.len()], Vec::new());
     out.write_all(&std::mem::take(&mut new).encode_to_vec())?;
     for (key, values) in rows.into_iter() {
         if labeller.frames(&key, &mut frames) {

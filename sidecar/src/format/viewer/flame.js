@@ -129,7 +129,7 @@ export class Flame {
     for (const level of this.levels.slice(Math.floor(scrollTop / ROW), Math.ceil((scrollTop + clientHeight) / ROW))) {
       for (const { node, x, width } of level) {
         const y = node.depth * ROW - scrollTop;
-        context.globalAlpha = node.depth < this.zoomDepth || (this.matches && !this.matches[node.label]) ? 0.6 : 1;
+        context.globalAlpha = node.depth < this.zoomDepth || (this.matches && !this.matches[node.label]) ? 0.72 : 1;
         context.fillStyle = this.colour(node);
         context.fillRect(x, y, width > 2 ? width - 0.7 : width, ROW - 1);
         context.globalAlpha = 1;

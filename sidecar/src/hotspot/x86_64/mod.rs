@@ -55,7 +55,13 @@ fn is_above(caller: &Cursor, cursor: &Cursor) -> bool {
 }
 
 impl Walker {
-    pub fn new(structs: &Structs, layout: &Layout, memory: &dyn Memory, stubs: Option<u64>, lines: bool) -> Option<Self> {
+    pub fn new(
+        structs: &Structs,
+        layout: &Layout,
+        memory: &dyn Memory,
+        stubs: Option<u64>,
+        lines: bool,
+    ) -> Option<Self> {
         let places = Places::read(structs, memory)?;
         let layout = layout.for_version(layout::version(structs, memory)?);
         Some(Self {
@@ -82,13 +88,7 @@ impl Walker {
             // The kernel does not tell a blocked thread's rbp, but the VM noted it when the thread left Java.
             cursor.registers.set(FP, self.threads.anchored_fp(walk.around.thread, cursor.sp(), walk.around.memory));
         }
-        let outcome = self.unsettled(walk, cursor);
-        if outcome.as_ref().is_err_and(|stop| *stop == Stop::Unwalkable) && std::env::var_os("SW_DEBUG").is_some() { // DEBUG
-            let site = self.code.site(cursor.address(), walk.around); // DEBUG
-            let bytes: String = walk.around.memory.bytes(cursor.pc() - 16, 64).unwrap_or_default().iter().map(|b| format!("{b:02x}")).collect(); // DEBUG
-            eprintln!("FAIL top={} settled={} {:?} off={:?} act={:?} n={:?} fp-sp={:?} {bytes}", cursor.interrupted, self.settled, site.as_ref().map(|s| (&s.blob.name, self.code.methods.frame(s.frames[0]).map(|f| f.name))), site.as_ref().map(|s| cursor.pc() - s.blob.code.start), self.activities.get(&cursor.pc()).map(|a| a.map(|a| std::mem::discriminant(&a))), site.as_ref().map(|s| s.callers.get().map(Vec::len)), cursor.fp().map(|f| f.wrapping_sub(cursor.sp()) as i64)); // DEBUG
-        } // DEBUG
-        outcome
+        self.unsettled(walk, cursor)
     }
 
     fn unsettled(&mut self, walk: &mut Walk<'_>, cursor: Cursor) -> Result<Step, Stop> {
@@ -111,14 +111,16 @@ impl Walker {
         let site = self.code.site(cursor.address(), walk.around).ok_or(Stop::Unwalkable)?;
         let compiled = site.blob.compiled.as_ref();
         let mut stop = Stop::Unwalkable;
-        if !cursor.interrupted && (site.is_call_site || compiled.is_some_and(|code| code.deopt_handlers.contains(&pc))) {
+        if !cursor.interrupted && (site.is_call_site || compiled.is_some_and(|code| code.deopt_handlers.contains(&pc)))
+        {
             match self.attempt(walk, |this, walk| this.settled(walk, cursor)) {
                 Ok(outcome) => return outcome,
                 Err(cause) => stop = cause,
             }
         }
         let callers = site.callers.get_or_init(|| shapes::callers(&site.blob, &cursor, walk.around.memory));
-        let is_whole = !cursor.interrupted || callers.first().is_none_or(|rule| *rule == Caller::by_frame_size(site.blob.frame_size));
+        let is_whole = !cursor.interrupted
+            || callers.first().is_none_or(|rule| *rule == Caller::by_frame_size(site.blob.frame_size));
         let frames = match compiled {
             // A trampoline, which the method itself has just called.
             Some(compiled) if pc >= compiled.stubs => &[][..],
@@ -161,7 +163,8 @@ impl Walker {
 
     fn in_interpreter(&mut self, walk: &mut Walk<'_>, cursor: Cursor) -> Result<Step, Stop> {
         let (pc, interpreter) = (cursor.pc(), self.code.places.interpreter.clone());
-        let activity = *self.activities.entry(pc).or_insert_with(|| shapes::activity(pc, interpreter, walk.around.memory));
+        let activity =
+            *self.activities.entry(pc).or_insert_with(|| shapes::activity(pc, interpreter, walk.around.memory));
         let stack = walk.stack;
         let follow = |rule: Caller| rule.apply(&cursor, &stack).ok().filter(|caller| is_above(caller, &cursor));
         let (frame, caller) = match activity.ok_or(Stop::Unwalkable)? {
@@ -174,7 +177,11 @@ impl Walker {
             Activity::Running | Activity::Dispatching(_) => {
                 let fp = cursor.fp().filter(|fp| fp.wrapping_sub(cursor.sp()) < MAX_FRAME).ok_or(Stop::Unwalkable)?;
                 let is_pushed = |slot: i64| fp.wrapping_add_signed(slot * 8) >= cursor.sp();
-                let sp = if is_pushed(SENDER_SP_SLOT) { stack.slot(fp, SENDER_SP_SLOT).ok() } else { cursor.registers.get(R13) };
+                let sp = if is_pushed(SENDER_SP_SLOT) {
+                    stack.slot(fp, SENDER_SP_SLOT).ok()
+                } else {
+                    cursor.registers.get(R13)
+                };
                 let caller = Cursor::caller(stack.slot(fp, 1)?, sp.ok_or(Stop::Unwalkable)?, stack.word(fp).ok());
                 let frame = match is_pushed(self.layout.bytecode_slot) {
                     true => Some(self.interpreted_frame(walk, fp, cursor.registers.get(R13))?),
@@ -202,19 +209,19 @@ impl Walker {
         let method = self.code.methods.get(walk.stack.slot(fp, METHOD_SLOT)?, walk.around).ok_or(Stop::Unwalkable)?;
         let (code, saved) = (method.bytecodes, walk.stack.slot(fp, self.layout.bytecode_slot)?);
         // During a collection JDK 8 keeps an index in place of the pointer.
-        let pointer = live.into_iter().chain([saved, code.start.wrapping_add(saved)]).find(|pointer| code.contains(pointer));
+        let pointer =
+            live.into_iter().chain([saved, code.start.wrapping_add(saved)]).find(|pointer| code.contains(pointer));
         let bci = pointer.or(code.is_empty().then_some(code.start)).ok_or(Stop::Unwalkable)? - code.start;
-        Ok(RuntimeFrame { function: method.function, position: self.code.methods.position(bci as i32), tier: Tier::Interpreted })
+        Ok(RuntimeFrame {
+            function: method.function,
+            position: self.code.methods.position(bci as i32),
+            tier: Tier::Interpreted,
+        })
     }
 
     fn settled(&mut self, walk: &mut Walk<'_>, mut cursor: Cursor) -> Result<Step, Stop> {
-        let r = self.settled2(walk, &mut cursor); // DEBUG
-        if r.as_ref().is_err_and(|s| *s == Stop::Unwalkable) && self.settled >= 3 && std::env::var_os("SW_DEBUG").is_some() { let pc = cursor.pc(); let site = self.code.site(cursor.address(), walk.around); let m = cursor.fp().and_then(|fp| walk.stack.slot(fp, -3).ok()); eprintln!("MID in={} int={} site={:?} age={}ms m={:?} bcp={:x?} fp-sp={:?}", self.code.contains(pc), self.code.places.interpreter.contains(&pc), site.map(|s| (s.blob.name.clone(), s.is_call_site, pc - s.blob.code.start, s.blob.code.end - pc, s.frames.iter().map(|f| self.code.methods.frame(*f).unwrap().name).collect::<Vec<_>>())), (crate::target::now() - walk.around.time) / 1000000, m.and_then(|m| self.code.methods.get(m, walk.around)).map(|m| (format!("{:x?}", m.bytecodes), self.code.methods.frame(RuntimeFrame{function: m.function, position: 0, tier: Tier::Inlined}).unwrap().name)), cursor.fp().map(|fp| walk.stack.slot(fp, self.layout.bytecode_slot)), cursor.fp().map(|f| f.wrapping_sub(cursor.sp()) as i64)); } // DEBUG
-        r } // DEBUG
-    fn settled2(&mut self, walk: &mut Walk<'_>, out: &mut Cursor) -> Result<Step, Stop> { let mut cursor = *out; // DEBUG
         let stack = walk.stack;
         while walk.frames.len() < MAX_FRAMES {
-            *out = cursor; // DEBUG
             let (pc, sp) = (cursor.pc(), cursor.sp());
             let fp = cursor.fp().filter(|fp| fp.wrapping_sub(sp) < MAX_FRAME).ok_or(Stop::Unwalkable);
             let caller = if pc == self.code.places.call_stub_return {
@@ -240,7 +247,9 @@ impl Walker {
                         cursor = fp.and_then(|_| Caller::BY_FRAME_POINTER.apply(&cursor, &stack))?;
                         continue;
                     }
-                    None if site.blob.name.to_ascii_lowercase().contains("upcall") => return self.unsettled(walk, cursor),
+                    None if site.blob.name.to_ascii_lowercase().contains("upcall") => {
+                        return self.unsettled(walk, cursor);
+                    }
                     _ => return Err(Stop::Unwalkable),
                 };
                 walk.frames.extend(site.frames.iter().copied().map(RawFrame::Runtime));

@@ -36,7 +36,9 @@ fn of_method(blob: &Blob, compiled: &Compiled, cursor: &Cursor, code: &dyn Memor
         }
         Landmark::Enter if compiled.is_native => Verdict::Certain(machine.below_frame(16)),
         // A switch's table.
-        Landmark::Jump { target: None, through: None } if !compiled.is_native => Verdict::Certain(machine.below_frame(blob.frame_size)),
+        Landmark::Jump { target: None, through: None } if !compiled.is_native => {
+            Verdict::Certain(machine.below_frame(blob.frame_size))
+        }
         Landmark::Jump { .. } => Verdict::Possible(machine.returning()),
         _ => Verdict::Continue,
     };

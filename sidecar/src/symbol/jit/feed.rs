@@ -55,7 +55,8 @@ impl Tail {
             return false;
         }
         self.stamp = stamp;
-        let (mut buffer, deadline) = (vec![0; (stamp.0.saturating_sub(self.position)).min(1 << 18) as usize], now() + READ_TIME);
+        let (mut buffer, deadline) =
+            (vec![0; (stamp.0.saturating_sub(self.position)).min(1 << 18) as usize], now() + READ_TIME);
         while self.position < stamp.0 && now() < deadline {
             let data = nix::unistd::lseek(&self.file, self.position as i64, nix::unistd::Whence::SeekData);
             self.position = data.map_or(self.position, |data| data as u64);
@@ -105,7 +106,8 @@ impl Feed {
     }
 
     pub fn set_map(&mut self, file: File) {
-        self.skipped_earlier += self.map.replace(Tail::new(file, PerfMap::default())).map_or(0, |old| old.parser.skipped());
+        self.skipped_earlier +=
+            self.map.replace(Tail::new(file, PerfMap::default())).map_or(0, |old| old.parser.skipped());
     }
 
     pub fn map_path(inner_pid: i32) -> PathBuf {
@@ -122,7 +124,9 @@ impl Feed {
         let (file, facts) = match root.open_file(path).and_then(|file| file.metadata().map(|facts| (file, facts))) {
             Ok(found) => found,
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return,
-            Err(error) => return self.refusal = Some(Advice::new(format!("cannot read {shown}: {error}"), "remove it")),
+            Err(error) => {
+                return self.refusal = Some(Advice::new(format!("cannot read {shown}: {error}"), "remove it"));
+            }
         };
         if self.map.as_ref().is_some_and(|map| inode(&map.file) == Some(facts.ino())) {
             return;
@@ -132,7 +136,10 @@ impl Feed {
         self.refusal = if written.zip(started).is_some_and(|(written, started)| written < started) {
             Some(Advice::new(format!("{shown} is older than its process, and was not used"), "remove it"))
         } else if facts.uid() != 0 && process.status().is_ok_and(|status| status.uid != facts.uid()) {
-            Some(Advice::new(format!("{shown} belongs to another user than its process, and was not used"), "remove it"))
+            Some(Advice::new(
+                format!("{shown} belongs to another user than its process, and was not used"),
+                "remove it",
+            ))
         } else {
             self.growth = Growth::watch(&file);
             self.set_map(file);
@@ -141,7 +148,10 @@ impl Feed {
     }
 
     pub fn read(&mut self) {
-        let (time, steps) = (std::mem::replace(&mut self.last_read, now()), self.growth.as_ref().map(|growth| growth.steps()).unwrap_or_default());
+        let (time, steps) = (
+            std::mem::replace(&mut self.last_read, now()),
+            self.growth.as_ref().map(|growth| growth.steps()).unwrap_or_default(),
+        );
         if let Some(mut map) = self.map.take() {
             if !map.read(steps.last().map_or(time, |_| self.last_read), &steps, &mut self.store) {
                 map = Tail::new(map.file, PerfMap::default());

@@ -37,7 +37,8 @@ impl Store {
             return;
         }
         self.latest = self.latest.max(time);
-        while let Some((&start, _)) = self.live.range(..range.end).next_back().filter(|(_, old)| old.range.end > range.start)
+        while let Some((&start, _)) =
+            self.live.range(..range.end).next_back().filter(|(_, old)| old.range.end > range.start)
             && let Some(old) = self.live.remove(&start)
         {
             for rest in [start..range.start, range.end..old.range.end].into_iter().filter(|rest| !rest.is_empty()) {

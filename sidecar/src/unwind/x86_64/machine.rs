@@ -55,7 +55,9 @@ impl Value {
         let base = match self.origin {
             Origin::Register(number) => register(number)?,
             Origin::Memory(number, offset) => stack.word(register(number)?.wrapping_add_signed(offset.into()))?,
-            Origin::Indirect(number, inner, outer) => stack.word(Self::memory(number, inner).plus(outer).evaluate(cursor, stack)?)?,
+            Origin::Indirect(number, inner, outer) => {
+                stack.word(Self::memory(number, inner).plus(outer).evaluate(cursor, stack)?)?
+            }
             Origin::Opaque(_) => return Err(Stop::NoCaller),
         };
         Ok(base.wrapping_add_signed(self.offset.into()))
@@ -141,7 +143,9 @@ impl Machine {
         match (self.stores.iter().find(|(place, _)| *place == address), address.origin) {
             (Some((_, value)), _) => *value,
             (None, Origin::Register(register)) => Value::memory(register, address.offset),
-            (None, Origin::Memory(register, inner)) => Value { origin: Origin::Indirect(register, inner, address.offset), offset: 0 },
+            (None, Origin::Memory(register, inner)) => {
+                Value { origin: Origin::Indirect(register, inner, address.offset), offset: 0 }
+            }
             (None, _) => Value { origin: Origin::Opaque(0), offset: 0 },
         }
     }
@@ -170,7 +174,9 @@ impl Machine {
     fn operand(&mut self, instruction: &Instruction, index: u32) -> Value {
         let value = match instruction.op_kind(index) {
             OpKind::Register => number(instruction.op_register(index)).map(|register| self.get(register)),
-            OpKind::Memory if instruction.memory_size().size() == 8 => self.address(instruction).map(|at| self.load(at)),
+            OpKind::Memory if instruction.memory_size().size() == 8 => {
+                self.address(instruction).map(|at| self.load(at))
+            }
             _ => None,
         };
         value.unwrap_or_else(|| self.fresh())
@@ -234,12 +240,14 @@ impl Machine {
                 self.assign(instruction, value);
             }
             (operation @ (Mnemonic::Add | Mnemonic::Sub), Some(constant)) => {
-                let offset = if operation == Mnemonic::Add { constant as i32 } else { (constant as i32).wrapping_neg() };
+                let offset =
+                    if operation == Mnemonic::Add { constant as i32 } else { (constant as i32).wrapping_neg() };
                 let value = self.operand(instruction, 0).plus(offset);
                 self.assign(instruction, value);
             }
             _ => {
-                for used in factory.info_options(instruction, InstructionInfoOptions::NO_MEMORY_USAGE).used_registers() {
+                for used in factory.info_options(instruction, InstructionInfoOptions::NO_MEMORY_USAGE).used_registers()
+                {
                     if !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
                         && let Some(register) = number(used.register().full_register())
                     {

@@ -22,10 +22,16 @@ pub enum Landmark {
     Leave,
     /// Memory is addressed by the rbp that the trace began with.
     FrameAccess,
-    Call { returns_to: u64, target: Option<u64> },
+    Call {
+        returns_to: u64,
+        target: Option<u64>,
+    },
     Return,
     /// A jump out of the traced code, or to an address that is not in the instruction.
-    Jump { target: Option<u64>, through: Option<Value> },
+    Jump {
+        target: Option<u64>,
+        through: Option<Value>,
+    },
 }
 
 pub enum Verdict {
@@ -54,7 +60,9 @@ impl Window<'_> {
     const PIECE: u64 = 256;
 
     fn decode(&mut self, pc: u64) -> Option<Instruction> {
-        if !pc.checked_sub(self.start).is_some_and(|offset| offset <= self.bytes.len() as u64) || self.bytes.len() > 4096 {
+        if !pc.checked_sub(self.start).is_some_and(|offset| offset <= self.bytes.len() as u64)
+            || self.bytes.len() > 4096
+        {
             self.start = pc;
             self.bytes.clear();
         }
@@ -76,7 +84,8 @@ fn landmark(instruction: &Instruction, machine: &Machine, within: &Range<u64>) -
     let target = (instruction.op0_kind() == OpKind::NearBranch64).then(|| instruction.near_branch64());
     let first_fp = machine.get(FP) == Value::register(FP);
     let moves = |to, from| {
-        instruction.mnemonic() == Mnemonic::Mov && (instruction.op0_register(), instruction.op1_register()) == (to, from)
+        instruction.mnemonic() == Mnemonic::Mov
+            && (instruction.op0_register(), instruction.op1_register()) == (to, from)
     };
     match instruction.flow_control() {
         FlowControl::Return => Some(Landmark::Return),
@@ -167,7 +176,9 @@ mod tests {
         // push rbp; sub rsp, 16; L: dec ecx; jnz L; add rsp, 16; pop rbp; ret
         let code = [0x55, 0x48, 0x83, 0xec, 0x10, 0xff, 0xc9, 0x75, 0xfc, 0x48, 0x83, 0xc4, 0x10, 0x5d, 0xc3];
         let (frameless, sized) = (Caller::FRAMELESS, Caller::by_frame_size);
-        for (pc, caller) in [(0, frameless), (1, sized(16)), (5, sized(32)), (7, sized(32)), (13, sized(16)), (14, frameless)] {
+        for (pc, caller) in
+            [(0, frameless), (1, sized(16)), (5, sized(32)), (7, sized(32)), (13, sized(16)), (14, frameless)]
+        {
             assert_eq!(at_return(&code, pc), Some(caller), "at {pc}");
         }
     }

@@ -43,18 +43,27 @@ pub fn sidecar(rounds: usize) {
         let ((_, peak), to_file) = (watch(&mut run), stop.elapsed());
         let recording = Recording::from(&scratch, run);
         let lost = 100.0 * recording.count("lost") / (recording.count("lost") + recording.count("samples"));
-        [1e6 * (end[0] - warm[0]) / ((end[1] - warm[1]) * 5000.0), lost, peak, to_first.as_secs_f64(), to_file.as_secs_f64()]
+        [
+            1e6 * (end[0] - warm[0]) / ((end[1] - warm[1]) * 5000.0),
+            lost,
+            peak,
+            to_first.as_secs_f64(),
+            to_file.as_secs_f64(),
+        ]
     });
 }
 
 pub fn scaling(rounds: usize) {
     let scratch = Scratch::default();
     let measure = |flags: &str, command: Vec<String>| {
-        let (cpu, peak) = watch(&mut scratch.start(&[stackweave(&format!("record {OUTPUTS} -F 1000 {flags} --")), command].concat()));
+        let (cpu, peak) =
+            watch(&mut scratch.start(&[stackweave(&format!("record {OUTPUTS} -F 1000 {flags} --")), command].concat()));
         [cpu, peak]
     };
     let threads = |count: u32, flags| (flags, java(JDK, &format!("-Dknown.threads={count} Known threads 1")));
-    let processes = |count: u32| ("", vec!["sh".into(), "-c".into(), format!("for i in $(seq {count}); do {} 0.002; done", workload("known"))]);
+    let processes = |count: u32| {
+        ("", vec!["sh".into(), "-c".into(), format!("for i in $(seq {count}); do {} 0.002; done", workload("known"))])
+    };
     let seconds = |count: u32| ("", java(JDK, &format!("Known stubs {count}")));
     let variants = [
         ("200 threads, asgct", threads(200, "--java asgct")),
@@ -66,5 +75,7 @@ pub fn scaling(rounds: usize) {
         ("1 s", seconds(1)),
         ("10 s", seconds(10)),
     ];
-    compare("The sidecar at 1 kHz", ["CPU s", "MB"], &variants, rounds, |(flags, command)| measure(flags, command.clone()));
+    compare("The sidecar at 1 kHz", ["CPU s", "MB"], &variants, rounds, |(flags, command)| {
+        measure(flags, command.clone())
+    });
 }

@@ -17,19 +17,30 @@ pub fn large_map(rounds: usize) {
     let variants = [("500,000 lines", 500_000), ("5,000,000 lines", 5_000_000)];
     compare("A map with 50,000 live entries", ["CPU s", "MB"], &variants, rounds, |lines| {
         let target = scratch.ready(&node(22, &format!("{} split 600", workload("known.js"))));
-        let (mut map, mut random) = (BufWriter::new(File::create(format!("/tmp/perf-{}.map", target.pid())).expect("a writable /tmp")), fastrand::Rng::with_seed(1));
+        let (mut map, mut random) = (
+            BufWriter::new(File::create(format!("/tmp/perf-{}.map", target.pid())).expect("a writable /tmp")),
+            fastrand::Rng::with_seed(1),
+        );
         for line in 0..*lines {
-            writeln!(map, "{:x} {:x} JS:*function{line} /srv/app/lib/module.js:{line}:1", (1 << 40) + 512 * random.u64(..50_000), random.u64(64..512)).expect("room");
+            writeln!(
+                map,
+                "{:x} {:x} JS:*function{line} /srv/app/lib/module.js:{line}:1",
+                (1 << 40) + 512 * random.u64(..50_000),
+                random.u64(64..512)
+            )
+            .expect("room");
         }
         drop(map);
-        let (cpu, peak) = watch(&mut scratch.start(&stackweave(&format!("record {OUTPUTS} -d 0.3 -p {}", target.pid()))));
+        let (cpu, peak) =
+            watch(&mut scratch.start(&stackweave(&format!("record {OUTPUTS} -d 0.3 -p {}", target.pid()))));
         [cpu, peak]
     });
 }
 
 /// 200,000 distinct stacks in no order, which branch like a call tree over 20,000 functions.
 fn write_folded(scratch: &Scratch) {
-    let (mut file, mut random) = (BufWriter::new(File::create(scratch.path("large.folded")).expect("room")), fastrand::Rng::with_seed(1));
+    let (mut file, mut random) =
+        (BufWriter::new(File::create(scratch.path("large.folded")).expect("room")), fastrand::Rng::with_seed(1));
     for _ in 0..200_000 {
         let mut function = 0u64;
         write!(file, "java").expect("room");
@@ -47,7 +58,10 @@ pub fn large_profile(rounds: usize) {
     let variants = [
         ("to HTML", stackweave("convert large.folded -o large.html")),
         ("to SVG", stackweave("convert large.folded -o large.svg")),
-        ("async-profiler's converter", java(JDK, &format!("-jar {} large.folded peer.html", tool("jars/jfr-converter.jar")))),
+        (
+            "async-profiler's converter",
+            java(JDK, &format!("-jar {} large.folded peer.html", tool("jars/jfr-converter.jar"))),
+        ),
     ];
     let size = std::fs::metadata(scratch.path("large.folded")).expect("it was written").len() / 1_000_000;
     compare(&format!("{size} MB of folded text"), ["s", "MB"], &variants, rounds, |line| {
