@@ -100,7 +100,7 @@ fn profile(bytes: &[u8]) {
         && !input.profile.metrics.is_empty()
     {
         let (_, format) = Format::EXTENSIONS[bytes.len() % Format::EXTENSIONS.len()];
-        let style = Style { min_width: (bytes.len() % 3 == 0).then_some(10.0), ..Style::default() };
+        let style = Style { min_width: bytes.len().is_multiple_of(3).then_some(10.0), ..Style::default() };
         format.write(&input.profile, None, &style, &mut std::io::sink()).expect("what was read can be written");
     }
 }

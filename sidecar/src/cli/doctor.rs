@@ -111,7 +111,7 @@ fn of_jvm(process: Process) -> Vec<Check> {
             .map_err(|error| Advice::of(&error)),
     };
     let is_precise = jvm.as_ref().is_none_or(|jvm| jvm.flags(["DebugNonSafepoints"]) != [Some(false)])
-        || link::beacon(process).is_some();
+        || crate::hotspot::launch::began_with_agent(process);
     let cure = "start the JVM with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints";
     let precision = holds(
         is_precise,

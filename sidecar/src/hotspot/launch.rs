@@ -4,7 +4,8 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 
-use crate::bundle::Bundle;
+use crate::bundle::{AGENT_NAME, Bundle};
+use crate::target::Process;
 use crate::target::launch::Launch;
 
 /// Without them the compilers describe only safepoints, and an inlined method's time shows in a neighbour.
@@ -38,4 +39,9 @@ pub fn with_agent(launch: &mut Launch) -> Result<()> {
     flag.push(format!("=launcher={}", std::process::id()));
     add(launch, PRECISION.map(Into::into).into_iter().chain([flag]).collect());
     Ok(())
+}
+
+/// The agent turns `DebugNonSafepoints` on without changing the flag.
+pub fn began_with_agent(process: Process) -> bool {
+    ["cmdline", "environ"].iter().any(|file| process.read(file).is_ok_and(|text| text.contains(AGENT_NAME)))
 }

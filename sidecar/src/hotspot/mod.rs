@@ -50,6 +50,7 @@ fn detect(host: &Host<'_>) -> Option<Box<dyn Runtime>> {
         next_try: 0,
         notes: Vec::new(),
         java_only: false,
+        began_with_agent: launch::began_with_agent(host.process),
     }))
 }
 
@@ -69,6 +70,7 @@ struct HotSpot {
     next_try: u64,
     notes: Vec<Advice>,
     java_only: bool,
+    began_with_agent: bool,
 }
 
 impl HotSpot {
@@ -84,7 +86,9 @@ impl HotSpot {
         if let State::Starting(structs, layout) = &self.state
             && let Some(walker) = Walker::new(structs, layout, memory, self.stub_list, self.preferences.lines)
         {
-            if flags::Flags::read(structs, memory).is_set("DebugNonSafepoints", memory) == Some(false) {
+            if !self.began_with_agent
+                && flags::Flags::read(structs, memory).is_set("DebugNonSafepoints", memory) == Some(false)
+            {
                 self.notes.push(Advice::new(
                     "time in code that a JVM compiled without DebugNonSafepoints can show in a neighbouring inlined method",
                     "start the JVM with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints, or with the idle agent",

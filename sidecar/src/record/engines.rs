@@ -201,7 +201,8 @@ impl<'a> Engines<'a> {
                 );
             }
         }
-        if jvms.is_empty() || !self.insists_on_agent() && !(self.wants_signals() && processes.len() == 1) {
+        let wants_agent = self.insists_on_agent() || self.wants_signals() && processes.len() == 1;
+        if jvms.is_empty() || !wants_agent {
             return self.open_scope(&Scope::Processes(processes.to_vec()));
         }
         for jvm in jvms {

@@ -95,8 +95,10 @@ fn of_unnamed(reason: &Unnamed) -> Advice {
     }
 }
 
-/// Greatest first.
-fn causes<K>(counts: &BTreeMap<K, u64>, advice: fn(&K) -> Advice) -> Vec<(u64, Advice)> {
+/// Each with its count, greatest first.
+type Causes = Vec<(u64, Advice)>;
+
+fn causes<K>(counts: &BTreeMap<K, u64>, advice: fn(&K) -> Advice) -> Causes {
     let mut causes: Vec<_> = counts.iter().map(|(key, count)| (*count, advice(key))).collect();
     causes.sort_by_key(|(count, _)| std::cmp::Reverse(*count));
     causes
@@ -109,7 +111,7 @@ impl Summary {
         }
     }
 
-    fn flaws(&self) -> [(&'static str, u64, Vec<(u64, Advice)>); 3] {
+    fn flaws(&self) -> [(&'static str, u64, Causes); 3] {
         let all = [
             ("lost", causes(&self.lost, of_loss)),
             ("truncated", causes(&self.truncated, of_stop)),

@@ -139,10 +139,9 @@ impl Weaver {
 
     fn tracked(&mut self, pid: Pid, time: u64) -> Option<&mut Tracked> {
         self.meet(Process(pid));
-        self.processes.get_mut(&pid).map(|tracked| {
-            tracked.last_seen = time;
-            tracked
-        })
+        let tracked = self.processes.get_mut(&pid)?;
+        tracked.last_seen = time;
+        Some(tracked)
     }
 
     fn replace(&mut self, mut tracked: Tracked, time: u64) {

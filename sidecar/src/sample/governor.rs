@@ -70,7 +70,8 @@ impl Governor {
             (Event::Lost(_, count), _) => self.events += count * self.period,
             (Event::Fork { tid, .. }, Rate::Period(_)) if self.is_clock => _ = self.births.insert(*tid, time),
             (Event::Exit { tid, .. }, Rate::Period(period)) => {
-                if self.births.remove(tid).is_some_and(|birth| time < birth + 5 * period) {
+                let lifetime = self.births.remove(tid).map_or(u64::MAX, |birth| time.saturating_sub(birth));
+                if lifetime < period.saturating_mul(5) {
                     self.brief = if time < self.last_brief + SECOND { self.brief + 1 } else { 1 };
                     self.last_brief = time;
                 }

@@ -166,9 +166,6 @@ pub fn online_cpus() -> Vec<usize> {
     };
     let listed: Vec<usize> = text.trim().split(',').filter_map(range).flatten().collect();
     // SAFETY: the call takes only a number.
-    if listed.is_empty() {
-        (0..unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as usize).collect()
-    } else {
-        listed
-    }
+    let configured = || unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as usize;
+    if listed.is_empty() { (0..configured()).collect() } else { listed }
 }

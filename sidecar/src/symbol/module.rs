@@ -116,11 +116,10 @@ impl Module {
     pub fn is_ready(&self) -> bool {
         let mut reader = self.reader.borrow_mut();
         if self.names.get().is_none() && reader.is_none() {
-            let start = || {
-                let (file, debug) = (self.file.try_clone()?, self.debug().and_then(Elf::try_clone));
+            *reader = self.file.try_clone().and_then(|file| {
+                let debug = self.debug().and_then(Elf::try_clone);
                 std::thread::Builder::new().name("names".into()).spawn(move || Names::read(&file, debug.as_ref())).ok()
-            };
-            *reader = start();
+            });
         }
         reader.as_ref().is_none_or(JoinHandle::is_finished)
     }

@@ -16,10 +16,13 @@ use stackweave_tests::tools::{JDKS, NODES, java, node, workload};
 
 use crate::shared;
 
+/// By address and length.
+type Reads = HashMap<(u64, usize), Option<Vec<u8>>>;
+
 /// Reads each place once from the process, and from then on from here.
 struct Tape {
     live: Option<ProcessMemory>,
-    reads: RefCell<HashMap<(u64, usize), Option<Vec<u8>>>>,
+    reads: RefCell<Reads>,
     /// One read in so many is damaged.
     damage: Option<(usize, RefCell<fastrand::Rng>)>,
 }

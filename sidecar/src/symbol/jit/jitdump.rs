@@ -82,8 +82,8 @@ impl Parser for Jitdump {
             let (size, needed) = self.sizes();
             if self.held.len() >= needed {
                 self.broken = size < needed;
-                let read = !self.broken && self.item(time, store).is_some() && !self.broken;
-                self.skipped += u64::from(!read);
+                let is_read = !self.broken && self.item(time, store).is_some();
+                self.skipped += u64::from(!is_read || self.broken);
                 self.to_pass = size.saturating_sub(needed) as u64;
                 self.held.clear();
             } else if bytes.is_empty() {

@@ -60,9 +60,7 @@ impl Window<'_> {
     const PIECE: u64 = 256;
 
     fn decode(&mut self, pc: u64) -> Option<Instruction> {
-        if !pc.checked_sub(self.start).is_some_and(|offset| offset <= self.bytes.len() as u64)
-            || self.bytes.len() > 4096
-        {
+        if pc.checked_sub(self.start).is_none_or(|offset| offset > self.bytes.len() as u64) || self.bytes.len() > 4096 {
             self.start = pc;
             self.bytes.clear();
         }

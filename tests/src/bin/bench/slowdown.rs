@@ -13,14 +13,14 @@ pub const JDK: u32 = 21;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Profiler {
     None,
-    AsyncProfiler,
+    Peer,
     Perf,
     Ours(&'static str),
 }
 
 pub const PROFILERS: [(&str, Profiler); 5] = [
     ("none", Profiler::None),
-    ("async-profiler", Profiler::AsyncProfiler),
+    ("async-profiler", Profiler::Peer),
     ("perf -g", Profiler::Perf),
     ("--java vm", Profiler::Ours("vm")),
     ("--java asgct", Profiler::Ours("asgct")),
@@ -30,7 +30,7 @@ impl Profiler {
     pub fn line(self, scratch: &Scratch, hertz: u64, arguments: &str) -> Line {
         match self {
             Self::None => java(JDK, arguments),
-            Self::AsyncProfiler => {
+            Self::Peer => {
                 let library = "linux-x64/libasyncProfiler.so";
                 if !scratch.path(library).exists() {
                     scratch.run(&words(&format!(
