@@ -78,11 +78,22 @@ fn is_prompt(line: &[u8]) -> bool {
         })
 }
 
+/// The frames by a 128-bit digest of their spelling. Comparing the spellings would miss the cache for each frame.
+#[derive(Default)]
+struct Spellings(FxHashMap<[u64; 2], FrameId>);
+
+impl Spellings {
+    fn frame(&mut self, spelt: &[u8], make: impl FnOnce() -> FrameId) -> FrameId {
+        let digest = twox_hash::XxHash3_128::oneshot(spelt);
+        *self.0.entry([digest as u64, (digest >> 64) as u64]).or_insert_with(make)
+    }
+}
+
 /// `head` is the start of the text.
 pub(super) fn read(head: &[u8], whole: impl BufRead, lines: &mut Lines<'_>) -> Result<Profile> {
     let mut profile = Profile { metrics: vec![Metric::unnamed()], ..Profile::default() };
     let (owner, roots) = (profile.owner(Owner::default()), roots(head));
-    let mut known = FxHashMap::<Box<[u8]>, FrameId>::default();
+    let mut known = Spellings::default();
     // Neighbouring lines mostly share their roots, so the last stack is kept with where each frame ended.
     let (mut last, mut stack, mut ends) = (Vec::new(), Vec::new(), Vec::new());
     lines.each(whole, |line, lines| {
@@ -111,12 +122,7 @@ pub(super) fn read(head: &[u8], whole: impl BufRead, lines: &mut Lines<'_>) -> R
             let name = spelt[std::mem::replace(&mut start, end + 1)..end].trim_ascii();
             // bcc puts a dash between the user's frames and the kernel's.
             if !name.is_empty() && name != b"-" {
-                stack.push(
-                    known
-                        .get(name)
-                        .copied()
-                        .unwrap_or_else(|| *known.entry(name.into()).or_insert(profile.frame(frame(&text(name))))),
-                );
+                stack.push(known.frame(name, || profile.frame(frame(&text(name)))));
                 ends.push(end);
                 lines.check_depth(stack.len())?;
             }

@@ -7,6 +7,7 @@ pub mod decode;
 pub mod event;
 mod governor;
 mod join;
+mod ledger;
 pub mod link;
 mod off_cpu;
 mod per_cpu;
@@ -22,7 +23,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use agent::{AgentProbes, AgentSource};
 pub use governor::Rate;
-pub use off_cpu::{Filter, OffCpu};
+pub use ledger::Filter;
+pub use off_cpu::OffCpu;
 pub use per_cpu::{PerCpu, Request, Scope};
 pub use pump::{Batch, Controls, Mark, Pump};
 pub use signals::Signals;

@@ -78,7 +78,10 @@ pub struct PerCpu {
     /// Each CPU, with an idle event that owns its ring.
     rings: Vec<(usize, Counter, PerfRing)>,
     info: RecordParseInfo,
-    counters: Vec<Counter>,
+    /// With the thread that each was opened on.
+    counters: Vec<(Counter, Pid)>,
+    /// The threads whose events others have inherited.
+    parents: FxHashSet<Pid>,
     origins: FxHashMap<u64, Origin>,
     /// A thread that starts while events are being opened may both inherit one and get its own. The first counts.
     roots: FxHashMap<Pid, (Pid, u64)>,
@@ -170,6 +173,7 @@ impl PerCpu {
             scope,
             rings,
             counters: Vec::new(),
+            parents: FxHashSet::default(),
             origins: FxHashMap::default(),
             roots: FxHashMap::default(),
             followed,
@@ -194,7 +198,8 @@ impl PerCpu {
                 .iter()
                 .map(|(counter, root)| (counter.id(), Origin { root: *root, period, valid: change..u64::MAX })),
         );
-        self.counters = opened.into_iter().map(|(counter, _)| counter).collect();
+        self.counters = opened;
+        self.parents.clear();
         self.governor.adopt(period);
         self.next_change = now() + 10 * (now() - start);
         Ok(())
@@ -287,6 +292,7 @@ impl PerCpu {
                 {
                     return;
                 }
+                self.parents.extend((origin.root != tid && origin.valid.end == u64::MAX).then_some(origin.root));
                 let root = self.roots.entry(tid).or_insert((origin.root, origin.valid.start));
                 if root.1 < origin.valid.start {
                     *root = (origin.root, origin.valid.start);
@@ -308,7 +314,8 @@ impl PerCpu {
     /// Keeps track of the processes, and tells whether an event is to be passed on.
     fn follow(&mut self, timed: &Timed) -> bool {
         let pid = match timed.event {
-            Event::Fork { pid, parent, .. } => {
+            Event::Fork { pid, parent, parent_tid, .. } => {
+                self.parents.insert(parent_tid);
                 if self.followed.contains(&parent) {
                     self.followed.insert(pid);
                 }
@@ -327,6 +334,7 @@ impl PerCpu {
             }
             Event::Exit { pid, tid } => {
                 self.roots.remove(&tid);
+                self.parents.remove(&tid);
                 pid
             }
             Event::Map { pid, .. } | Event::Switch { pid, .. } => pid,
@@ -338,6 +346,16 @@ impl PerCpu {
         }
         let is_repeated = matches!(timed.event, Event::Fork { .. } | Event::Name { .. });
         is_ours && (self.request.side_band || !is_repeated)
+    }
+
+    /// Turns one thread's events off, and tells whether that could be done without touching another's.
+    pub fn pause(&mut self, tid: Pid) -> bool {
+        let own = self.counters.iter_mut().filter(|(_, root)| *root == tid && !self.parents.contains(&tid));
+        own.filter_map(|(counter, _)| counter.disable().ok()).count() > 0
+    }
+
+    pub fn resume(&mut self, tid: Pid) {
+        self.counters.iter_mut().filter(|(_, root)| *root == tid).for_each(|(counter, _)| _ = counter.enable());
     }
 
     pub fn scope(&self) -> &Scope {

@@ -14,7 +14,7 @@ use crate::target::{MILLISECOND, Mapping, Process, Root, SECOND, now};
 /// Between looks at the map's path, for a map that has appeared or been replaced.
 const LOOK_INTERVAL: u64 = 10 * MILLISECOND;
 /// One file gets no longer than this at a time, so that a huge one cannot hold a recording up for good.
-const READ_TIME: u64 = 5 * SECOND;
+const READ_TIME: u64 = 30 * SECOND;
 const FINGERPRINT: u64 = 256;
 
 struct Tail {

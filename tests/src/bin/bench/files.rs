@@ -16,7 +16,8 @@ pub fn large_map(rounds: usize) {
     let scratch = Scratch::default();
     let variants = [("500,000 lines", 500_000), ("5,000,000 lines", 5_000_000)];
     compare("A map with 50,000 live entries", ["CPU s", "MB"], &variants, rounds, |lines| {
-        let target = scratch.ready(&node(22, &format!("{} split 600", workload("known.js"))));
+        let target =
+            scratch.ready(&words(&format!("{} -X perf {} plain 600", tool("python/bin/python"), workload("known.py"))));
         let (mut map, mut random) = (
             BufWriter::new(File::create(format!("/tmp/perf-{}.map", target.pid())).expect("a writable /tmp")),
             fastrand::Rng::with_seed(1),

@@ -154,17 +154,19 @@ pub fn off_cpu(rounds: usize) {
         |line| {
             scratch.write("out.folded", "");
             let mut run = scratch.ready(line);
-            let (pid, mut worked) = (run.innermost(), 0.0f64);
+            // By then the sidecar has read its symbols.
+            run.wait_for_work(1.0);
+            let (pid, mut worked, warm, start) = (run.innermost(), 0.0f64, cpu_seconds(run.pid()), Instant::now());
             while run.is_alive() && !run.stdout().contains("rounds") {
                 worked = worked.max(cpu_seconds(pid));
                 std::thread::sleep(std::time::Duration::from_millis(20));
             }
-            let own = cpu_seconds(run.pid());
+            let own = (cpu_seconds(run.pid()) - warm) / start.elapsed().as_secs_f64();
             run.wait();
             let own = if line[0] == "taskset" { 0.0 } else { own };
             [
                 2.0 * run.number_after("rounds") / seconds,
-                100.0 * own / seconds,
+                100.0 * own,
                 Stacks(scratch.read("out.folded")).weight(";pass;") / (2.0 * seconds - worked) / 1e4,
             ]
         },

@@ -17,7 +17,7 @@ pub fn compare<V, const N: usize>(
     println!("\n| {title} | {} |\n|{}", columns.join(" | "), "---|".repeat(N + 1));
     let row = |((name, _), results): (&(&str, V), Vec<[f64; N]>)| {
         let sorted: [Vec<f64>; N] = std::array::from_fn(|column| {
-            let mut values: Vec<f64> = results.iter().map(|result| result[column]).collect();
+            let mut values: Vec<f64> = results.iter().map(|result| result[column] + 0.0).collect();
             values.sort_by(f64::total_cmp);
             values
         });
