@@ -46,11 +46,13 @@ fn frequent_switches_are_sampled_and_filters_choose_among_waits() {
     let _machine = alone();
     if has_root() {
         let scratch = Scratch::default();
-        let busy = scratch.ready(&words(&format!("taskset -c 0 {} switches 600", workload("waits"))));
-        let recording = Recording::attach(busy.pid(), "-e wall -F 1000 -d 2");
-        assert_near(recording.stacks.weight(";pass(;|$)"), 2.0 * 2e6, 0.1);
+        let script = format!("TIMEFORMAT=$'cpu %U\\ncpu %S'; time taskset -c 0 {} switches 2", workload("waits"));
+        let recording = Recording::launch("-e offcpu", vec!["bash".into(), "-c".into(), script]);
+        let worked: f64 =
+            recording.run.stderr().lines().filter_map(|line| line.strip_prefix("cpu ")?.parse::<f64>().ok()).sum();
+        // Two threads for two seconds, less their time on the CPU.
+        assert_near(recording.stacks.weight(";pass;"), (4.0 - worked) * 1e6, 0.1);
         recording.assert_says("was frequent");
-        drop(busy);
         let calm = scratch.ready(&words(&format!("{} blocked 600", workload("waits"))));
         let weights = |flags| {
             ["sleep60", "sleep10"].map({
