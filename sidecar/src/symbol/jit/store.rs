@@ -41,11 +41,13 @@ impl Store {
             self.live.range(..range.end).next_back().filter(|(_, old)| old.range.end > range.start)
             && let Some(old) = self.live.remove(&start)
         {
-            for rest in [start..range.start, range.end..old.range.end].into_iter().filter(|rest| !rest.is_empty()) {
+            // Code that starts where other code did has replaced it. Any other overlap may be a part of it.
+            let end = if start == range.start { old.range.end.max(range.end) } else { range.end };
+            for rest in [start..range.start, end..old.range.end].into_iter().filter(|rest| !rest.is_empty()) {
                 self.live.insert(rest.start, Entry { range: rest, ..old.clone() });
             }
             if self.latest > old.since.max(self.horizon) {
-                let covered = start.max(range.start)..old.range.end.min(range.end);
+                let covered = start.max(range.start)..old.range.end.min(end);
                 self.retired.push_back((self.latest, Entry { range: covered, ..old }));
             }
         }
@@ -66,12 +68,12 @@ impl Store {
     /// Code can run before its name is written, so an address that had no name yet gets its first one.
     pub fn name(&self, address: u64, time: u64) -> Option<&Rc<str>> {
         let live = self.live.range(..=address).next_back().map(|(_, entry)| entry);
-        let live = live.filter(|entry| entry.range.contains(&address))?;
-        if live.since <= time {
+        let live = live.filter(|entry| entry.range.contains(&address));
+        if let Some(live) = live.filter(|live| live.since <= time) {
             return Some(&live.name);
         }
         let later = self.retired.range(self.retired.partition_point(|(until, _)| *until <= time)..);
-        let then = later.map(|(_, entry)| entry).find(|entry| entry.range.contains(&address)).unwrap_or(live);
+        let then = later.map(|(_, entry)| entry).find(|entry| entry.range.contains(&address)).or(live)?;
         (time >= self.horizon || then.since <= time).then_some(&then.name)
     }
 }
@@ -87,9 +89,12 @@ mod tests {
 
         #[test]
         fn it_answers_like_a_list_of_all_entries(
-            entries in prop::collection::vec((0..60u64, 0..20u64), 0..40),
+            starts in Just((0..30u64).collect::<Vec<_>>()).prop_shuffle(),
+            sizes in prop::collection::vec(0..10u64, 0..30),
             horizon in 0..40u64,
         ) {
+            // No entry starts where another, or the rest of one, does.
+            let entries: Vec<(u64, u64)> = starts.iter().zip(sizes).map(|(start, size)| (2 * start, 2 * size + 1)).collect();
             let mut store = Store::default();
             for (time, (start, size)) in (1..).zip(&entries) {
                 store.insert(*start..start + size, &time.to_string(), time);
@@ -108,7 +113,8 @@ mod tests {
     #[test]
     fn superseded_entries_are_let_go() {
         let mut store = Store::default();
-        (1..10_000).for_each(|time| store.insert(0..16, "f", time));
+        (1..10_000).for_each(|time| store.insert(0..20_000 - time, &time.to_string(), time));
+        assert_eq!([5, 6].map(|time| store.name(19_994, time).map(|name| &**name)), [Some("5"), None]);
         store.forget_before(10_000);
         assert_eq!((store.live.len(), store.retired.len()), (1, 0));
     }

@@ -63,7 +63,8 @@ fn print_ratios(speeds: &[f64]) {
 
 pub fn workloads(rounds: usize) {
     let scratch = Scratch::default();
-    for (hertz, case) in [(5000, "Known split 2"), (5000, "Known deep 2"), (5000, "Compile 5"), (99, "Known split 2")] {
+    for (hertz, case) in [(5000, "Known split 2"), (5000, "Known deep 2"), (5000, "Compile 40"), (99, "Known split 2")]
+    {
         let medians =
             compare(&format!("{case} at {hertz} Hz"), ["rounds", "JVM's MB"], &PROFILERS, rounds, |profiler| {
                 let (mut run, mut peak) = (scratch.ready(&profiler.line(&scratch, hertz, case)), 0.0f64);
