@@ -43,7 +43,7 @@ fn the_collector_s_threads_have_named_frames() {
     let _machine = shared();
     for jdk in JDKS {
         let stacks = Recording::launch("-F 1000 --threads", java(jdk, "-XX:+UseG1GC -Xmx200m Known gc 1")).stacks;
-        stacks.assert_share("start_thread;.*G1", 10.0..);
+        stacks.assert_share("(thread_native_entry|java_start);.*G1", 10.0..);
         stacks.only("G1").assert_share(r"\[truncated\]|\[libjvm", ..2.0);
         stacks.only("churnHeap").assert_share(r"^java;\[main tid=\d+\]", 100.0..);
     }
