@@ -73,8 +73,13 @@ impl Methods {
     }
 
     pub fn get(&mut self, address: u64, around: &Surroundings<'_>) -> Option<Method> {
+        self.get_kept(address, around.time, around)
+    }
+
+    /// A method that has been kept alive since `time`, as compiled code keeps all that it has inlined.
+    pub fn get_kept(&mut self, address: u64, time: u64, around: &Surroundings<'_>) -> Option<Method> {
         match self.known.get(&address) {
-            Some((method, read_at)) if around.time < read_at + LIFETIME => return Some(method.clone()),
+            Some((method, read_at)) if time < read_at + LIFETIME => return Some(method.clone()),
             // The process has ended, and what we know of it is the last word.
             Some((method, _)) if around.memory.u64(address).is_none() => return Some(method.clone()),
             _ => {}

@@ -7,6 +7,8 @@
 //! stack with that. The other way in is the agent, which [`attach`] and [`deliver`] bring into a running VM.
 
 pub mod attach;
+mod blob;
+mod calls;
 mod code;
 pub mod deliver;
 mod flags;
@@ -16,6 +18,7 @@ mod layout;
 pub mod locks;
 mod methods;
 pub mod names;
+mod places;
 mod stream;
 mod structs;
 mod threads;

@@ -3,12 +3,15 @@
 use stackweave_wire::control::VmHints;
 
 use super::LIBRARY;
-use super::code::Places;
 use super::flags::Flags;
 use super::layout::{self, Layout};
+use super::places::Places;
 use super::structs::{Exports, Structs};
 use crate::symbol::Elf;
 use crate::target::{Mapping, Memory, Process, ProcessMemory};
+
+/// More than lies before the call in the call stub.
+const CALL_STUB_SIZE: u64 = 1024;
 
 pub struct Jvm {
     pub process: Process,
@@ -58,6 +61,8 @@ impl Jvm {
     pub fn hints(&self) -> Option<VmHints> {
         let (layout, places) = (Layout::new(&self.structs).ok()?, Places::read(&self.structs, self.fresh())?);
         let last_java_sp = layout.thread_anchor.checked_add(layout.anchor[0])?.try_into().ok()?;
-        Some(VmHints { code_cache: places.all, interpreter: places.interpreter, last_java_sp })
+        // `AsyncGetCallTrace` is not safe in the call stub. Only stubs lie between it and the interpreter.
+        let start = places.interpreter.start.min(places.call_stub_return.saturating_sub(CALL_STUB_SIZE));
+        Some(VmHints { code_cache: places.all, interpreter: start..places.interpreter.end, last_java_sp })
     }
 }

@@ -16,7 +16,7 @@ use crate::sample::{Controls, Event, Mark, Pump, Scope};
 use crate::target::launch::{Child, Launch};
 use crate::target::{self, MILLISECOND, Pid, Process, cgroup, find, now};
 
-const LOOK_INTERVAL: u64 = 20 * MILLISECOND;
+const LOOK_INTERVAL: u64 = 50 * MILLISECOND;
 /// Between searches for a service that has ended.
 const SEARCH_INTERVAL: u64 = 250 * MILLISECOND;
 

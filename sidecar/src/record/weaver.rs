@@ -218,10 +218,8 @@ impl Weaver {
                     (Some(name).filter(|name| !name.is_empty()), None, time);
             }
             Event::Methods { pid, names } => {
-                match (self.tracked(pid, now()).map(|tracked| &mut tracked.names.methods), names) {
-                    (Some([methods, _]), Some(names)) => methods.extend(names),
-                    (Some([methods, older]), None) => *older = std::mem::take(methods),
-                    _ => {}
+                if let Some(tracked) = self.tracked(pid, now()) {
+                    tracked.names.agent.learn(names);
                 }
             }
             Event::Lost(loss, count) => *self.summary.lost.entry(loss).or_default() += count,

@@ -6,9 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 use linux_perf_event_reader::{ContextSwitchRecord, CpuMode, EventRecord, Mmap2FileId, RawData, RawEventRecord};
 use linux_perf_event_reader::{SampleRecord, TaskWasPreempted};
 
+use super::x86_64::below_descriptor;
 use super::{Event, Loss, Sample, State};
 use crate::target::Mapping;
-use crate::unwind::x86_64::{PERF_NUMBERS, Registers};
+use crate::unwind::x86_64::{PERF_NUMBERS, Registers, SP};
 
 /// A call chain has these marks before its parts. Others lie between them and the top.
 const CONTEXT_KERNEL: u64 = -128i64 as u64;
@@ -18,6 +19,7 @@ const FIRST_CONTEXT: u64 = -4095i64 as u64;
 pub fn sample(record: &SampleRecord<'_>) -> Sample {
     let mut sample =
         Sample { pid: record.pid.unwrap_or(0), tid: record.tid.unwrap_or(0), weight: 1, ..Sample::default() };
+    sample.chain.reserve(record.callchain.as_ref().map_or(0, |chain| chain.len()));
     let mut context = 0;
     for address in record.callchain.iter().flat_map(|chain| (0..chain.len()).filter_map(|index| chain.get(index))) {
         match context {
@@ -36,8 +38,21 @@ pub fn sample(record: &SampleRecord<'_>) -> Sample {
         registers
     });
     let used = record.user_stack.and_then(|(stack, size)| stack.get(0..stack.len().min(size as usize)));
-    sample.stack = used.map(|stack| stack.as_slice().into_owned()).unwrap_or_default();
+    let sp = sample.registers.and_then(|registers| registers.get(SP)).unwrap_or(0);
+    sample.stack = used.map(|stack| own_stack(stack, sp)).unwrap_or_default();
     sample
+}
+
+fn own_stack(copy: RawData<'_>, sp: u64) -> Vec<u8> {
+    let (first, second) = match copy {
+        RawData::Single(all) => (all, &[][..]),
+        RawData::Split(first, second) => (first, second),
+    };
+    if let Some(length) = below_descriptor(first, sp) {
+        return first[..length].to_vec();
+    }
+    let length = below_descriptor(second, sp.wrapping_add(first.len() as u64));
+    [first, &second[..length.unwrap_or(second.len())]].concat()
 }
 
 /// Any record but a sample.

@@ -17,6 +17,7 @@ mod ring;
 mod signals;
 mod tids;
 mod tracefs;
+mod x86_64;
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};

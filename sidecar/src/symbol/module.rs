@@ -124,6 +124,11 @@ impl Module {
         reader.as_ref().is_none_or(JoinHandle::is_finished)
     }
 
+    /// The start of the function at an address, if all of it is known to have the same [`Self::frames`].
+    pub fn plain_function(&self, address: u64) -> Option<u64> {
+        self.names.get().filter(|names| names.dwarf.is_none())?.tables.first()?.0.start(address)
+    }
+
     /// The function at an address, after those that are inlined there. Empty if it has no name.
     pub fn frames(&self, address: u64) -> Vec<Frame> {
         let mut frames = self.names().dwarf.as_ref().map(|dwarf| dwarf.frames(address)).unwrap_or_default();

@@ -56,11 +56,19 @@ impl Table {
         Some(Self { entries: entries.collect(), strings: strings.clone() })
     }
 
+    /// The innermost come first.
+    fn covering(&self, address: u64) -> impl Iterator<Item = &Entry> {
+        let before = &self.entries[..self.entries.partition_point(|entry| entry.start <= address)];
+        before.iter().rev().take(MAX_ALIASES).filter(move |entry| address - entry.start < entry.size.into())
+    }
+
+    pub fn start(&self, address: u64) -> Option<u64> {
+        self.covering(address).next().map(|entry| entry.start)
+    }
+
     /// Of several names for one function, the one that a programmer would have written.
     pub fn name(&self, file: &Elf, address: u64) -> Option<String> {
-        let before = &self.entries[..self.entries.partition_point(|entry| entry.start <= address)];
-        let mut covering =
-            before.iter().rev().take(MAX_ALIASES).filter(|entry| address - entry.start < entry.size.into()).peekable();
+        let mut covering = self.covering(address).peekable();
         let start = covering.peek()?.start;
         let names = covering.take_while(|entry| entry.start == start);
         let names = names.filter_map(|entry| file.string(&self.strings, entry.name)).filter(|name| !name.is_empty());

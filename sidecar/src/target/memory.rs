@@ -14,6 +14,11 @@ pub trait Memory {
     /// Fills all of `buffer`, or fails.
     fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()>;
 
+    /// For bytes whose neighbours will not be wanted.
+    fn read_once(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        self.read(address, buffer)
+    }
+
     fn u8(&self, address: u64) -> Option<u8> {
         array(self, address).map(u8::from_le_bytes)
     }
@@ -109,9 +114,13 @@ impl ProcessMemory {
 }
 
 impl Memory for ProcessMemory {
+    fn read_once(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        (self.read_some(address, buffer) == buffer.len()).then_some(())
+    }
+
     fn read(&self, mut address: u64, mut buffer: &mut [u8]) -> Option<()> {
         if buffer.len() > BLOCK {
-            return self.file.read_exact_at(buffer, address).ok();
+            return self.read_once(address, buffer);
         }
         if self.blocks.borrow().len() >= MAX_BLOCKS {
             self.forget();

@@ -38,7 +38,11 @@ enum Recovery {
 #[derive(Debug)]
 pub struct Rule {
     frame_address: Place,
-    registers: Vec<(u16, Recovery)>,
+    /// Nearly every rule only has registers that were pushed. For each, the words from the frame's address to it, or 0.
+    pushed: [i8; IP as usize + 1],
+    /// A bit for each of those.
+    pushed_mask: u32,
+    others: Box<[(u16, Recovery)]>,
     is_root: bool,
     is_signal_frame: bool,
     /// The function's extent, relative to the address that was looked up.
@@ -137,7 +141,17 @@ impl Tables {
         let is_root = !registers.iter().any(|(register, how)| *register == IP && !matches!(how, Recovery::Lost));
         let function =
             fde.initial_address().wrapping_sub(address) as i64..fde.end_address().wrapping_sub(address) as i64;
-        Some(Rule { frame_address, registers, is_root, is_signal_frame: fde.is_signal_trampoline(), function })
+        let (mut pushed, mut pushed_mask) = ([0; IP as usize + 1], 0);
+        registers.retain(|(register, recovery)| match recovery {
+            Recovery::SavedAt(Place::Frame(offset @ -1024..0)) if offset % 8 == 0 => {
+                pushed[usize::from(*register)] = (offset / 8) as i8;
+                pushed_mask |= 1 << register;
+                false
+            }
+            _ => true,
+        });
+        let (others, is_signal_frame) = (registers.into(), fde.is_signal_trampoline());
+        Some(Rule { frame_address, pushed, pushed_mask, others, is_root, is_signal_frame, function })
     }
 }
 
@@ -195,17 +209,31 @@ impl Rule {
         let frame = self.frame_address.value(own, None, stack)?;
         let mut registers = own.only(CALLEE_SAVED);
         registers.set(SP, Some(frame));
-        for (register, recovery) in &self.registers {
+        // An epilogue has popped it already. Compilers leave the rule in force until the return.
+        let is_popped = |register, slot| slot < cursor.sp() && cursor.interrupted && register != IP;
+        let mut set = |register, value: Result<u64, Stop>| {
+            registers.set(register, if register == IP { Some(value?) } else { value.ok() });
+            Ok(())
+        };
+        let mut left = self.pushed_mask;
+        while left != 0 {
+            let register = left.trailing_zeros() as u16;
+            left &= left - 1;
+            let slot = frame.wrapping_add_signed(8 * i64::from(self.pushed[usize::from(register)]));
+            if !is_popped(register, slot) {
+                set(register, stack.word(slot))?;
+            }
+        }
+        for (register, recovery) in &self.others {
             let value = match recovery {
                 Recovery::Lost => Err(Stop::NoCaller),
                 Recovery::Is(place) => place.value(own, Some(frame), stack),
                 Recovery::SavedAt(place) => match place.value(own, Some(frame), stack) {
-                    // An epilogue has popped it already. Compilers leave the rule in force until the return.
-                    Ok(slot) if slot < cursor.sp() && cursor.interrupted && *register != IP => continue,
+                    Ok(slot) if is_popped(*register, slot) => continue,
                     slot => slot.and_then(|slot| stack.word(slot)),
                 },
             };
-            registers.set(*register, if *register == IP { Some(value?) } else { value.ok() });
+            set(*register, value)?;
         }
         Ok(Step::Caller(Cursor { registers, interrupted: self.is_signal_frame }))
     }

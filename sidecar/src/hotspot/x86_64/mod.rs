@@ -18,8 +18,9 @@ mod shapes;
 use rustc_hash::FxHashMap;
 
 use self::shapes::Activity;
-use super::code::{CodeCache, Places};
+use super::code::CodeCache;
 use super::layout::{self, Layout};
+use super::places::Places;
 use super::structs::Structs;
 use super::threads::Threads;
 use crate::target::Memory;
@@ -108,16 +109,15 @@ impl Walker {
         if self.code.places.interpreter.contains(&pc) {
             return self.in_interpreter(walk, cursor);
         }
-        let site = self.code.site(cursor.address(), walk.around).ok_or(Stop::Unwalkable)?;
-        let compiled = site.blob.compiled.as_ref();
         let mut stop = Stop::Unwalkable;
-        if !cursor.interrupted && (site.is_call_site || compiled.is_some_and(|code| code.deopt_handlers.contains(&pc)))
-        {
+        if !cursor.interrupted && self.is_settled(&cursor, walk) {
             match self.attempt(walk, |this, walk| this.settled(walk, cursor)) {
                 Ok(outcome) => return outcome,
                 Err(cause) => stop = cause,
             }
         }
+        let site = self.code.site(cursor.address(), walk.around).ok_or(stop)?;
+        let compiled = site.blob.compiled.as_ref();
         let callers = site.callers.get_or_init(|| shapes::callers(&site.blob, &cursor, walk.around.memory));
         let is_whole = !cursor.interrupted
             || callers.first().is_none_or(|rule| *rule == Caller::by_frame_size(site.blob.frame_size));
@@ -142,6 +142,31 @@ impl Walker {
             }
         }
         Err(stop)
+    }
+
+    fn is_settled(&mut self, caller: &Cursor, walk: &Walk<'_>) -> bool {
+        let pc = caller.pc();
+        self.code.call(pc, walk.around).is_some()
+            || self.code.site(caller.address(), walk.around).is_some_and(|site| {
+                site.is_call_site || site.blob.compiled.as_ref().is_some_and(|code| code.deopt_handlers.contains(&pc))
+            })
+    }
+
+    /// Passes all the frames at known call sites that follow each other, with no more than three words of state.
+    fn known_calls(&mut self, walk: &mut Walk<'_>, cursor: &mut Cursor) -> Result<(), Stop> {
+        let (mut pc, mut sp) = (cursor.pc(), cursor.sp());
+        while walk.frames.len() < MAX_FRAMES
+            && let Some((frame_size, frames)) = self.code.call(pc, walk.around)
+        {
+            walk.frames.extend(frames.iter().copied().map(RawFrame::Runtime));
+            sp = sp.checked_add_signed(frame_size.into()).filter(|top| *top > sp).ok_or(Stop::Unwalkable)?;
+            pc = walk.stack.slot(sp, -1)?;
+            self.settled += 1;
+        }
+        if sp != cursor.sp() {
+            *cursor = Cursor::caller(pc, sp, walk.stack.slot(sp, -2).ok());
+        }
+        Ok(())
     }
 
     /// Runs a part of the walk. The outer error means that it was not believed, and has been undone.
@@ -222,6 +247,7 @@ impl Walker {
     fn settled(&mut self, walk: &mut Walk<'_>, mut cursor: Cursor) -> Result<Step, Stop> {
         let stack = walk.stack;
         while walk.frames.len() < MAX_FRAMES {
+            self.known_calls(walk, &mut cursor)?;
             let (pc, sp) = (cursor.pc(), cursor.sp());
             let fp = cursor.fp().filter(|fp| fp.wrapping_sub(sp) < MAX_FRAME).ok_or(Stop::Unwalkable);
             let caller = if pc == self.code.places.call_stub_return {

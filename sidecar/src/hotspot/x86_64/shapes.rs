@@ -1,10 +1,15 @@
 //! The shape of a frame that may be half built or half torn down, read from the code that lies ahead of its pc.
 
-use super::super::code::{Blob, Compiled};
+use std::ops::Range;
+
+use super::super::blob::{Blob, Compiled};
 use crate::target::Memory;
 use crate::unwind::Cursor;
-use crate::unwind::x86_64::{Caller, FP, Landmark, Machine, R13, R15, RDX, SP, Value, Verdict, trace};
+use crate::unwind::x86_64::{
+    Caller, FP, Landmark, Machine, R13, R15, RDX, RunEnd, SP, Value, Verdict, in_prologue, steady_run, trace,
+};
 
+const MAX_RUNS: usize = 12;
 const METHOD_BUDGET: usize = 2000;
 /// Some intrinsics are long and straight.
 const STUB_BUDGET: usize = 30_000;
@@ -23,11 +28,43 @@ pub fn callers(blob: &Blob, cursor: &Cursor, code: &dyn Memory) -> Vec<Caller> {
     }
 }
 
+/// The quick way for most pcs: the code runs on to a call site or to the epilogue without moving the stack pointer.
+fn is_plainly_whole(blob: &Blob, compiled: &Compiled, mut pc: u64, code: &dyn Memory) -> bool {
+    let (body, mut runs) = (blob.code.start..blob.code.end.min(compiled.stubs), Vec::<Range<u64>>::new());
+    while runs.len() < MAX_RUNS && body.contains(&pc) && !runs.iter().any(|run| run.contains(&pc)) {
+        let known = compiled.next_whole(pc).map_or(u64::MAX, |stretch| stretch.start);
+        if known > pc {
+            let Some((run, end)) = steady_run(code, pc..known.min(body.end)) else { return false };
+            runs.push(run);
+            match end {
+                RunEnd::Call { returns_to } if blob.is_call_site(returns_to) => {}
+                RunEnd::Epilogue { frame_size } if frame_size == blob.frame_size => {}
+                RunEnd::Epilogue { .. } => return false,
+                RunEnd::Call { returns_to: next } | RunEnd::GoesOn(next) => {
+                    pc = next;
+                    continue;
+                }
+            }
+        }
+        runs.into_iter().for_each(|run| compiled.add_whole(run));
+        return true;
+    }
+    false
+}
+
 fn of_method(blob: &Blob, compiled: &Compiled, cursor: &Cursor, code: &dyn Memory) -> Vec<Caller> {
     let pc = cursor.pc();
     // The entry's first instruction may have been overwritten with a jump since.
     if cursor.interrupted && (pc == compiled.verified_entry || pc >= compiled.stubs) {
         return vec![Caller::FRAMELESS];
+    }
+    if !compiled.is_native {
+        if let Some(caller) = in_prologue(code, pc..compiled.frame_complete, blob.frame_size) {
+            return vec![caller];
+        }
+        if is_plainly_whole(blob, compiled, pc, code) {
+            return vec![Caller::by_frame_size(blob.frame_size)];
+        }
     }
     let judge = |landmark, machine: &Machine| match landmark {
         Landmark::Return => Verdict::Certain(machine.returning()),
@@ -101,7 +138,7 @@ pub enum Activity {
     Dispatching(Caller),
 }
 
-pub fn activity(pc: u64, interpreter: std::ops::Range<u64>, code: &dyn Memory) -> Option<Activity> {
+pub fn activity(pc: u64, interpreter: Range<u64>, code: &dyn Memory) -> Option<Activity> {
     let mut found = None;
     trace(code, pc, interpreter, INTERPRETER_BUDGET, |landmark, machine| {
         found = match landmark {

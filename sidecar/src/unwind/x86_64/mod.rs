@@ -1,9 +1,11 @@
 //! x86-64: its registers, and what its instructions do to the stack.
 
 mod machine;
+mod steady;
 mod trace;
 
 pub use machine::{Caller, Machine, Value};
+pub use steady::{RunEnd, in_prologue, steady_run};
 pub use trace::{Landmark, Traced, Verdict, trace};
 
 /// Registers go by DWARF's numbers.

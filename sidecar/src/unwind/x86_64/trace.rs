@@ -147,11 +147,11 @@ pub fn trace(
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::super::SP;
     use super::*;
 
-    struct Code<'a>(&'a [u8]);
+    pub struct Code<'a>(pub &'a [u8]);
 
     impl Memory for Code<'_> {
         fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
