@@ -28,7 +28,7 @@ pub enum Arrival {
 }
 
 pub enum Failure {
-    /// The options are wrong, and the sidecar has said why.
+    /// The sidecar tells why: the options are wrong, or it has attached to a VM that is still starting.
     Refused,
     Broken(String),
 }
@@ -77,7 +77,10 @@ pub fn load(vm: Vm, text: &str, arrival: Arrival) -> Result<(), Failure> {
 }
 
 fn create(vm: Vm, options: &Options, arrival: Arrival) -> Result<&'static Agent, Failure> {
-    let jvmti = vm.jvmti().ok_or(Failure::Broken("this JVM has no JVMTI".into()))?;
+    let jvmti = vm.jvmti().ok_or_else(|| match arrival {
+        Arrival::Startup => Failure::Broken("this JVM has no JVMTI".into()),
+        Arrival::Attach => Failure::Refused,
+    })?;
     for capability in [Capability::SourceFileName, Capability::LineNumbers, Capability::CompiledMethodLoadEvents] {
         jvmti.add_capability(capability)?;
     }
@@ -141,6 +144,7 @@ impl Agent {
 
 impl Handler for Agent {
     fn vm_init(&self) {
+        self.maps.vm_is_live();
         self.vm_is_live.store(true, SeqCst);
         let _ = self.bell.write(1);
         self.with_recording(Recording::start_java_events);

@@ -9,8 +9,10 @@ use std::sync::Mutex;
 use stackweave_jvmti::{Jni, Jvmti, Local, Method, Weak};
 use stackweave_wire::control::MethodName;
 
-use crate::lock;
+use crate::{handler, lock};
 
+/// JDK 8 searches all of a class loader's ids for each new one, and holds up safepoints meanwhile (JDK-8062116).
+const MAX_SLOW_IDS: usize = 20_000;
 const MAX_NAME_CHARS: usize = 1024;
 const MAX_LINES: usize = 4096;
 
@@ -26,10 +28,14 @@ struct Table {
     /// By first id.
     runs: BTreeMap<usize, Run>,
     size_after_sweep: usize,
+    methods: usize,
 }
 
-#[derive(Default)]
-pub struct Classes(Mutex<Table>);
+pub struct Classes {
+    table: Mutex<Table>,
+    /// Past so many methods, a VM whose stacks the sidecar can walk is asked for no more ids.
+    limit: usize,
+}
 
 /// Covers sorted ids with `(first, last, stride)` runs that hold no other id.
 fn runs(ids: &[usize]) -> impl Iterator<Item = (usize, usize, usize)> {
@@ -38,18 +44,32 @@ fn runs(ids: &[usize]) -> impl Iterator<Item = (usize, usize, usize)> {
 }
 
 impl Classes {
+    /// `needs_all` is for events whose stacks only the agent can take.
+    pub fn new(jvmti: Jvmti, needs_all: bool) -> Self {
+        let is_slow = jvmti.major_version().is_ok_and(|version| version < 9);
+        Self { table: Mutex::default(), limit: if is_slow && !needs_all { MAX_SLOW_IDS } else { usize::MAX } }
+    }
+
+    pub fn is_limited(&self) -> bool {
+        self.limit < usize::MAX
+    }
+
     pub fn add(&self, jvmti: Jvmti, jni: Jni<'_>, class: Local<'_>) {
+        if lock(&self.table).methods > self.limit && handler::has_walker() {
+            return handler::set_lacks_method_ids(true);
+        }
         let Ok(methods) = jvmti.class_methods(class) else { return };
+        lock(&self.table).methods += methods.len();
         let mut ids: Vec<usize> = methods.iter().map(|method| method.id()).collect();
         ids.sort_unstable();
         for (first, last, stride) in runs(&ids) {
             let Some(class) = jni.weak(class) else { return };
-            let replaced = lock(&self.0).runs.insert(first, Run { last, stride, class });
+            let replaced = lock(&self.table).runs.insert(first, Run { last, stride, class });
             replaced.into_iter().for_each(|run| jni.release(run.class));
         }
         if jvmti.class_signature(class).is_ok_and(|name| name == "Ljdk/internal/vm/Continuation;") {
             let is_entry = |method: &&Method<'_>| jvmti.method_name(**method).is_ok_and(|(name, _)| name == "run");
-            methods.iter().filter(is_entry).for_each(|method| crate::handler::set_continuation_entry(method.id()));
+            methods.iter().filter(is_entry).for_each(|method| handler::set_continuation_entry(method.id()));
         }
     }
 
@@ -60,7 +80,7 @@ impl Classes {
     pub fn name(&self, jvmti: Jvmti, jni: Jni<'_>, id: usize) -> Option<MethodName> {
         jni.frame(|jni| {
             let class = {
-                let table = lock(&self.0);
+                let table = lock(&self.table);
                 let (first, run) = table.runs.range(..=id).next_back()?;
                 (id <= run.last && (id - first).is_multiple_of(run.stride)).then(|| jni.upgrade(&run.class))??
             };
@@ -83,7 +103,7 @@ impl Classes {
     /// Forgets unloaded classes whenever the table has doubled.
     pub fn sweep(&self, jni: Jni<'_>) {
         let firsts: Vec<usize> = {
-            let table = lock(&self.0);
+            let table = lock(&self.table);
             if table.runs.len() < 2 * table.size_after_sweep.max(4096) {
                 return;
             }
@@ -91,7 +111,7 @@ impl Classes {
         };
         // The lock is taken for one run at a time, because threads that load classes need it.
         for first in firsts {
-            let mut table = lock(&self.0);
+            let mut table = lock(&self.table);
             if table.runs.get(&first).is_some_and(|run| !jni.is_alive(&run.class)) {
                 table.runs.remove(&first).into_iter().for_each(|run| jni.release(run.class));
             }
@@ -100,7 +120,7 @@ impl Classes {
     }
 
     pub fn clear(&self, jni: Jni<'_>) {
-        let table = std::mem::take(&mut *lock(&self.0));
+        let table = std::mem::take(&mut *lock(&self.table));
         table.runs.into_values().for_each(|run| jni.release(run.class));
     }
 }

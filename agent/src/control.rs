@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{self, AddressFamily, Backlog, ControlMessageOwned, MsgFlags, SockFlag, SockType, sockopt};
@@ -23,6 +23,7 @@ use crate::recording::Recording;
 
 /// Milliseconds between the chores of a recording, or looks at a sidecar that is ending.
 const TICK: u16 = 100;
+const WALKER_WAIT: Duration = Duration::from_millis(300);
 
 pub struct Connection(OwnedFd);
 
@@ -159,7 +160,8 @@ impl Server {
         let recording = active.1.clone();
         *lock(&self.agent.recording) = Some(recording.clone());
         recording.connection.send(&self.accepted());
-        while !self.agent.vm_is_live.load(SeqCst) {
+        let start = Instant::now();
+        while !self.agent.vm_is_live.load(SeqCst) || recording.awaits_walker() && start.elapsed() < WALKER_WAIT {
             if !self.step(&recording, None) {
                 return;
             }

@@ -51,6 +51,7 @@ static SILENCED: AtomicBool = AtomicBool::new(false);
 static THREADS: OnceLock<JavaThreads> = OnceLock::new();
 static HINTS: OnceLock<VmHints> = OnceLock::new();
 static CONTINUATION_ENTRY: AtomicUsize = AtomicUsize::new(usize::MAX);
+static LACKS_METHOD_IDS: AtomicBool = AtomicBool::new(false);
 static EARLIER_ACTION: OnceLock<libc::sigaction> = OnceLock::new();
 
 fn now() -> u64 {
@@ -71,6 +72,21 @@ pub fn set_hints(hints: VmHints) {
     let _ = HINTS.set(hints);
 }
 
+/// Whether the sidecar has said that it can walk this VM's stacks.
+pub fn has_walker() -> bool {
+    HINTS.get().is_some()
+}
+
+/// Until then it takes no Java frames.
+pub fn knows_threads() -> bool {
+    THREADS.get().is_some()
+}
+
+/// Leaves every stack to the walker, or not.
+pub fn set_lacks_method_ids(lacks: bool) {
+    LACKS_METHOD_IDS.store(lacks, SeqCst);
+}
+
 /// Names `Continuation.run`. `AsyncGetCallTrace` passes over a virtual thread's frozen frames in silence.
 pub fn set_continuation_entry(method: usize) {
     CONTINUATION_ENTRY.store(method, Relaxed);
@@ -78,7 +94,7 @@ pub fn set_continuation_entry(method: usize) {
 
 /// Finds the way to a `JNIEnv` from the current thread's, which must be attached.
 pub fn learn_threads(jvmti: Jvmti, jni: Jni<'_>) -> Result<(), &'static str> {
-    if THREADS.get().is_some() {
+    if knows_threads() {
         return Ok(());
     }
     let asgct = AsyncGetCallTrace::find().ok_or("this JVM has no AsyncGetCallTrace")?;
@@ -226,13 +242,21 @@ impl Sampler {
             self.ring.push([header.as_bytes()]);
             return;
         };
-        let (mut count, mut native_bytes) = (0, None);
-        if let Some((threads, thread)) = current_java_thread() {
+        let (had_walker, mut count, mut native_bytes, stack_size) = (has_walker(), 0, None, self.bounds.used(sp));
+        // The sidecar walks a copy at a tenth of what the walk of a deep stack costs the thread.
+        let is_for_walker = !self.always_copy
+            && had_walker
+            && stack_size.is_some_and(|size| past.is_deep(size) && size <= MAX_STACK && self.ring.has_plenty(size));
+        if let Some((threads, thread)) =
+            current_java_thread().filter(|(_, thread)| !is_for_walker && is_worth_asking(*thread, ip))
+        {
             // SAFETY: the environment is this thread's, and the context is untouched.
             count = unsafe { threads.asgct.call(thread + threads.env_offset, context, frames) }.max(0) as usize;
-            native_bytes = frames.get(..count).and_then(|frames| bytes_above_java(frames, thread, sp, ip));
+            native_bytes =
+                frames.get(..count).filter(|_| had_walker).and_then(|frames| bytes_above_java(frames, thread, sp, ip));
             let root = frames.get(count.wrapping_sub(1)).filter(|_| count < self.max_frames);
             native_bytes = native_bytes.filter(|_| root.is_none_or(|root| past.has_usual_root(root.method)));
+            past.count_frames(count, stack_size.filter(|_| count < self.max_frames));
         }
         let whole = self.always_copy || native_bytes.is_none();
         let flags = [
@@ -261,20 +285,35 @@ fn current_java_thread() -> Option<(&'static JavaThreads, usize)> {
     }
 }
 
-/// The size of the native frames on top of `frames`, if `frames` can be trusted.
-///
-/// `AsyncGetCallTrace` is right in the body of compiled code and under a native method. In an epilogue, the interpreter
-/// and calls into the VM it can follow a stale frame pointer or pick a neighbouring inlining scope, and give no sign.
+fn last_java_sp(thread: usize, hints: &VmHints) -> usize {
+    // SAFETY: the offset comes from the VM's own description of a `JavaThread`.
+    unsafe { word(thread + usize::from(hints.last_java_sp & !7)) }
+}
+
+/// `AsyncGetCallTrace` is right in the body of compiled code and under a native method. In an epilogue or the
+/// interpreter it can follow a stale frame pointer and give no sign, so it is not called there if there is a walker.
+fn is_worth_asking(thread: usize, ip: u64) -> bool {
+    let Some(hints) = HINTS.get() else { return true };
+    if LACKS_METHOD_IDS.load(Relaxed) {
+        return false;
+    }
+    let has_left_java = last_java_sp(thread, hints) != 0;
+    if !hints.code_cache.contains(&ip) {
+        return has_left_java;
+    }
+    // SAFETY: the thread was running at `ip`.
+    !has_left_java && !hints.interpreter.contains(&ip) && unsafe { is_in_body(ip) }
+}
+
+/// The size of the native frames on top of `frames`, if `frames` can be trusted. In a call into the VM,
+/// `AsyncGetCallTrace` can pick a neighbouring inlining scope.
 fn bytes_above_java(frames: &[CallFrame], thread: usize, sp: usize, ip: u64) -> Option<usize> {
     let (top, hints, continuation) = (frames.first()?, HINTS.get()?, CONTINUATION_ENTRY.load(Relaxed));
     if frames.iter().any(|frame| frame.method == 0 || frame.method == continuation) {
         return None;
     }
-    // SAFETY: the offset comes from the VM's own description of a `JavaThread`.
-    let last_java_sp = unsafe { word(thread + usize::from(hints.last_java_sp & !7)) };
     if hints.code_cache.contains(&ip) {
-        // SAFETY: the thread was running at `ip`.
-        return (last_java_sp == 0 && !hints.interpreter.contains(&ip) && unsafe { is_in_body(ip) }).then_some(0);
+        return Some(0);
     }
-    last_java_sp.checked_sub(sp).filter(|_| top.bci == CallFrame::NATIVE)
+    last_java_sp(thread, hints).checked_sub(sp).filter(|_| top.bci == CallFrame::NATIVE)
 }

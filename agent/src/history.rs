@@ -7,9 +7,13 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 const SLOTS: usize = 1024;
 /// A thread that has a new root for good is believed after about so many samples.
 const MAX_VOTES: u64 = 64;
+/// A stack with more frames is cheaper to copy than to walk, by far.
+const DEEP: usize = 256;
 
 #[derive(Default)]
 pub struct Past {
+    /// The size at which its stack is likely to be deep, or 0.
+    deep_size: AtomicUsize,
     root: AtomicUsize,
     votes: AtomicU64,
     last_cost: AtomicU64,
@@ -38,6 +42,16 @@ impl Past {
         let is_usual = self.root.load(Relaxed) == root;
         self.votes.store(if is_usual { (votes + 1).min(MAX_VOTES) } else { votes.saturating_sub(1) }, Relaxed);
         is_usual && votes >= 2
+    }
+
+    pub fn count_frames(&self, frames: usize, stack_size: Option<usize>) {
+        if frames > DEEP {
+            self.deep_size.store(stack_size.map_or(0, |size| size / frames * DEEP), Relaxed);
+        }
+    }
+
+    pub fn is_deep(&self, stack_size: usize) -> bool {
+        (1..=stack_size).contains(&self.deep_size.load(Relaxed))
     }
 
     /// A walk of a deep stack can take longer than the period, and the thread would never get out of the handler.

@@ -26,6 +26,8 @@ struct MapFile {
     live: BTreeMap<usize, (u64, u64)>,
     size: u64,
     dead: u64,
+    /// The lines of a VM that is starting. It makes a thousand stubs, and a write for each would show in its start.
+    early: Option<Vec<u8>>,
 }
 
 /// Anyone can plant a link or a FIFO in /tmp, so the file is checked before it is emptied.
@@ -40,7 +42,10 @@ fn open_own(path: &str) -> io::Result<File> {
     if !facts.is_file() || facts.nlink() != 1 || facts.uid() != nix::unistd::geteuid().as_raw() {
         return Err(io::Error::other("it is a link, a special file or another user's"));
     }
-    file.set_len(0)?;
+    // ext4 flushes a file that has been truncated when it is closed, which would delay the JVM's exit.
+    if facts.len() > 0 {
+        file.set_len(0)?;
+    }
     Ok(file)
 }
 
@@ -48,7 +53,11 @@ impl MapFile {
     fn create(path: String) -> Result<Self, String> {
         let file =
             open_own(&path).map_err(|error| format!("cannot write {path}: {error}; perf will lack Java names"))?;
-        Ok(Self { path, file, live: BTreeMap::new(), size: 0, dead: 0 })
+        Ok(Self { path, file, live: BTreeMap::new(), size: 0, dead: 0, early: None })
+    }
+
+    fn write_early_lines(&mut self) -> io::Result<()> {
+        self.early.take().map_or(Ok(()), |lines| self.file.write_all(&lines))
     }
 
     fn remove(&mut self, address: usize) {
@@ -57,13 +66,17 @@ impl MapFile {
 
     fn add(&mut self, address: usize, lines: &str) -> io::Result<()> {
         self.remove(address);
-        self.file.write_all(lines.as_bytes())?;
+        match &mut self.early {
+            Some(early) => early.extend(lines.as_bytes()),
+            None => self.file.write_all(lines.as_bytes())?,
+        }
         self.live.insert(address, (self.size, lines.len() as u64));
         self.size += lines.len() as u64;
         if self.dead > MAX_DEAD_BYTES.max(self.size - self.dead) { self.compact() } else { Ok(()) }
     }
 
     fn compact(&mut self) -> io::Result<()> {
+        self.write_early_lines()?;
         let fresh_path = format!("{}.new", self.path);
         let fresh = open_own(&fresh_path)?;
         let (mut writer, mut lines, mut size) = (BufWriter::new(&fresh), Vec::new(), 0);
@@ -128,13 +141,29 @@ impl Maps {
         existing.into_iter().try_for_each(|event| jvmti.generate_events(event)).map_err(|error| error.to_string())
     }
 
-    /// Keeps the map from the VM's start to its end.
+    /// Keeps the map from the VM's start to its end. The file is empty until [`Self::vm_is_live`].
     pub fn keep(&self, jvmti: Jvmti, style: MapStyle) -> Result<(), String> {
         if self.kept.swap(true, SeqCst) {
             return Ok(());
         }
         *lock(&self.namer) = Arc::new(Namer::new(style));
-        self.open(jvmti)
+        self.open(jvmti)?;
+        lock(&self.current).iter_mut().for_each(|map| map.early = Some(Vec::new()));
+        Ok(())
+    }
+
+    pub fn vm_is_live(&self) {
+        self.write(MapFile::write_early_lines);
+    }
+
+    fn write(&self, change: impl FnOnce(&mut MapFile) -> io::Result<()>) {
+        let mut current = lock(&self.current);
+        if let Some(map) = current.as_mut()
+            && let Err(error) = change(map)
+        {
+            warn(format_args!("stopped writing {}: {error}", map.path));
+            *current = None;
+        }
     }
 
     /// Keeps the map of a running VM until [`Self::release`].
@@ -174,13 +203,7 @@ impl Maps {
         }
         let namer = lock(&self.namer).clone();
         let lines = lines(&namer);
-        let mut current = lock(&self.current);
-        if let Some(map) = current.as_mut()
-            && let Err(error) = map.add(address, &lines)
-        {
-            warn(format_args!("stopped writing {}: {error}", map.path));
-            *current = None;
-        }
+        self.write(|map| map.add(address, &lines));
     }
 
     pub fn method_loaded(&self, jvmti: Jvmti, code: &CompiledMethod<'_>) {

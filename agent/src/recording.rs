@@ -34,11 +34,13 @@ impl Recording {
     pub fn start(jvmti: Jvmti, connection: Arc<Connection>, settings: Settings, ring: &File) -> Result<Self, String> {
         let memory = memmap2::MmapRaw::map_raw(ring).map_err(|error| format!("cannot map the ring: {error}"))?;
         let ring = Arc::new(Ring::new(memory).ok_or("the ring has a wrong size")?);
+        let classes = Classes::new(jvmti, settings.monitors || settings.alloc_interval.is_some());
         if settings.signals {
+            handler::set_lacks_method_ids(false);
             handler::activate(Sampler::new(ring.clone(), &settings)?)?;
         }
         let timers = settings.timer_period.map(Timers::start);
-        Ok(Self { jvmti, connection, settings, ring, classes: Classes::default(), timers, watched: Watched::default() })
+        Ok(Self { jvmti, connection, settings, ring, classes, timers, watched: Watched::default() })
     }
 
     /// Never waits.
@@ -70,6 +72,11 @@ impl Recording {
         if let Err(error) = start() {
             self.notify(&Notice::Failed(error.to_string()));
         }
+    }
+
+    /// Whether it is worth waiting to hear that the sidecar can walk stacks.
+    pub fn awaits_walker(&self) -> bool {
+        self.settings.signals && self.classes.is_limited() && !handler::has_walker() && !handler::knows_threads()
     }
 
     /// Does the slow part of the start on the control thread, in short calls that hold up no safepoint.

@@ -41,6 +41,11 @@ impl StackBounds {
         std::ptr::slice_from_raw_parts(spare.as_ptr(), copied.max(0) as usize)
     }
 
+    /// The bytes from `sp` to the stack's end, if that is known.
+    pub fn used(self, sp: usize) -> Option<usize> {
+        self.top_of_own_stack(sp).map(|top| top - sp)
+    }
+
     fn top_of_own_stack(self, sp: usize) -> Option<usize> {
         // SAFETY: every descriptor has the same size, and the two words were found inside one.
         let (descriptor, [start, size]) = unsafe {

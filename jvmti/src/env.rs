@@ -99,6 +99,13 @@ impl Jvmti {
         decode(&unsafe { self.take(text.cast::<u8>(), CStr::from_ptr(text).count_bytes() as jint) })
     }
 
+    /// 1 up to JDK 8, and the JDK's own from then on.
+    pub fn major_version(self) -> Result<u32> {
+        let mut version = 0;
+        // SAFETY: the types are those of `jvmti.h`.
+        unsafe { call!(self, GetVersionNumber, &mut version => *mut jint) }.map(|()| version as u32 >> 16 & 0xfff)
+    }
+
     pub fn add_capability(self, capability: Capability) -> Result<()> {
         // SAFETY: `jvmtiCapabilities` is 128 bits.
         unsafe { call!(self, AddCapabilities, &(1 << capability as u32) => &u128) }

@@ -37,6 +37,7 @@ numbered! {
         GetMethodDeclaringClass = 65 as "GetMethodDeclaringClass",
         GetLineNumberTable = 70 as "GetLineNumberTable",
         GetLoadedClasses = 78 as "GetLoadedClasses",
+        GetVersionNumber = 88 as "GetVersionNumber",
         GetThreadLocalStorage = 102 as "GetThreadLocalStorage",
         SetThreadLocalStorage = 103 as "SetThreadLocalStorage",
         GetStackTrace = 104 as "GetStackTrace",

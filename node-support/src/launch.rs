@@ -27,6 +27,8 @@ pub fn stand_in(dir: &str, preload: &str) -> String {
          node=$(PATH=$path; command -v node) || {{ echo 'node: command not found' >&2; exit 127; }}\n\
          # A version manager's own script looks for `node` again.\n\
          case $(head -c 2 \"$node\" 2>/dev/null) in '#!') PATH=$path;; esac\n\
+         # A Node with restricted permissions would refuse to read the preload.\n\
+         case \"$* $NODE_OPTIONS\" in *-permission*) exec \"$node\" \"$@\";; esac\n\
          exec \"$node\" {flags} \"$@\"\n",
         dir = quoted(dir),
         flags = flags.join(" "),

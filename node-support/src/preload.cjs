@@ -8,11 +8,14 @@ const last = process.execArgv.indexOf(`--require=${__filename}`);
 
 if (last >= FLAG_COUNT - 1) {
   const flags = process.execArgv.splice(last - FLAG_COUNT + 1, FLAG_COUNT);
-  /** @type {{spawn?: (options: {file: string, args?: string[]}) => unknown, pid?: number}} */
+  /** @type {{spawn?: (options: {file: string, args?: string[], envPairs?: string[]}) => unknown, pid?: number}} */
   const prototype = require('child_process').ChildProcess.prototype;
   const spawn = prototype.spawn;
   prototype.spawn = function (options) {
-    if (options.file === process.execPath) options.args?.splice(1, 0, ...flags);
+    // A Node with restricted permissions would refuse to read this file.
+    const words = [options.args, options.envPairs?.filter((pair) => pair.startsWith('NODE_OPTIONS='))].flat();
+    const isRestricted = words.some((word) => word?.includes('-permission'));
+    if (options.file === process.execPath && !isRestricted) options.args?.splice(1, 0, ...flags);
     return spawn?.call(this, options);
   };
 }

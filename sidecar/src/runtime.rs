@@ -13,6 +13,9 @@ use crate::unwind::{RuntimeFrame, RuntimeUnwinder, Surroundings};
 pub const PLUGINS: &[Plugin] = &[crate::hotspot::PLUGIN, crate::v8::PLUGIN];
 
 pub struct Plugin {
+    pub name: &'static str,
+    /// Whether a command is the runtime's own program.
+    pub is_command: fn(&Launch) -> bool,
     /// Recognises the runtime in a file that a process has mapped.
     pub detect: fn(&Host<'_>) -> Option<Box<dyn Runtime>>,
     /// Adds what makes the runtime easier to follow to a command that is about to start.
@@ -98,6 +101,11 @@ pub trait Runtime: RuntimeUnwinder {
 
     /// No number that it has given out will be asked about again.
     fn shed(&mut self);
+}
+
+/// The name of the runtime whose own program a command is.
+pub fn of_command(launch: &Launch) -> Option<&'static str> {
+    PLUGINS.iter().find(|plugin| (plugin.is_command)(launch)).map(|plugin| plugin.name)
 }
 
 /// The frame for a name in a perf map or a jitdump file.

@@ -15,7 +15,7 @@ use stackweave_node::{Function, launch};
 
 use crate::advice::Advice;
 use crate::bundle::Bundle;
-use crate::runtime::{Findings, Host, Plugin, Preferences, Runtime};
+use crate::runtime::{self, Findings, Host, Plugin, Preferences, Runtime};
 use crate::symbol::{Frame, Kind};
 use crate::target::Root;
 use crate::target::launch::{Launch, which};
@@ -23,7 +23,8 @@ use crate::unwind::{
     Code, Cursor, RawFrame, RuntimeFrame, RuntimeUnwinder, Step, Stop, Surroundings, Tier, Walk, frame_pointer_step,
 };
 
-pub const PLUGIN: Plugin = Plugin { detect, prepare, parse_name: |name| named(name, |_| None) };
+pub const PLUGIN: Plugin =
+    Plugin { name: "Node", is_command, detect, prepare, parse_name: |name| named(name, |_| None) };
 
 /// No file with V8 in it is smaller.
 const MIN_SIZE: u64 = 8 << 20;
@@ -31,8 +32,12 @@ const MAX_SOURCE_FILE: u64 = 128 << 20;
 const MAX_FUNCTIONS: usize = 1 << 16;
 const LOST: u32 = u32::MAX;
 
+fn is_command(command: &Launch) -> bool {
+    command.is_binary_named(&launch::PROGRAMS)
+}
+
 fn prepare(command: &mut Launch) -> Result<()> {
-    let is_node = command.is_binary_named(&launch::PROGRAMS);
+    let is_node = is_command(command);
     // Where the flags cannot be delivered, or Node would refuse to read the preload, its memory gives the names.
     let restricts = |word: &str| word.contains("-permission");
     let is_restricted = command
@@ -41,7 +46,7 @@ fn prepare(command: &mut Launch) -> Result<()> {
         .chain(&std::env::var_os("NODE_OPTIONS"))
         .any(|word| restricts(&word.to_string_lossy()));
     let wanted =
-        !is_restricted && !crate::hotspot::launch::is_java(command) && (is_node || which("node".as_ref()).is_some());
+        !is_restricted && (is_node || runtime::of_command(command).is_none() && which("node".as_ref()).is_some());
     let Some(bundle) = wanted.then(|| Bundle::standard()?.subdirectory("node")).and_then(Result::ok) else {
         return Ok(());
     };

@@ -1,13 +1,12 @@
 //! The fuzz targets. Whatever the bytes, none may panic or loop. The runtimes' walkers are fuzzed in the replay test.
 
-use std::io::Write;
 use std::rc::Rc;
 
 use stackweave::format::{Format, Style, input};
 use stackweave::symbol::jit::{Jitdump, Parser, PerfMap, Store};
 use stackweave::symbol::{AddressSpace, Elf, Module, Region, SpaceView};
 use stackweave::target::{Mapping, Memory};
-use stackweave::unwind::x86_64::Registers;
+use stackweave::unwind::x86_64::{Registers, in_prologue, steady_run};
 use stackweave::unwind::{Cursor, Stack, Surroundings, Untabled, Walk};
 use stackweave_wire::{record, ring};
 
@@ -32,14 +31,11 @@ fn names(mut parser: impl Parser, bytes: &[u8]) {
 }
 
 fn agent_ring(bytes: &[u8]) {
-    let mut file = tempfile::tempfile().expect("a temporary file");
+    let mut memory = memmap2::MmapMut::map_anon(3 * 4096).expect("memory");
     let (header, data) = bytes.split_at(bytes.len().min(136));
-    file.write_all(&[header, &vec![0; ring::HEADER - header.len()], data].concat())
-        .and_then(|()| file.set_len(3 * 4096))
-        .expect("room");
-    let mut reader = ring::Reader::new(
-        ring::Ring::new(memmap2::MmapRaw::map_raw(&file).expect("a mapping")).expect("a power of two"),
-    );
+    memory[..header.len()].copy_from_slice(header);
+    memory[ring::HEADER..].iter_mut().zip(data).for_each(|(to, from)| *to = *from);
+    let mut reader = ring::Reader::new(ring::Ring::new(memory.into()).expect("a power of two"));
     let mut payload = bytes.to_vec();
     for _ in 0..1000 {
         record::Record::parse(&payload).map(|record| record.frames().count());
@@ -73,6 +69,9 @@ fn walk(module: Option<Rc<Module>>, bytes: &[u8]) {
     let (around, mut untabled) =
         (Surroundings { code: &code, memory: &memory, time: 0, thread: 0 }, Untabled::default());
     for pc in (0..bytes.len().min(1024) as u64).step_by(67) {
+        let within = pc..bytes.len() as u64;
+        assert!(steady_run(&memory, within.clone()).is_none_or(|(run, _)| run.start == pc && !run.is_empty()));
+        in_prologue(&memory, within, 32);
         let cursor =
             Cursor::interrupted(Registers::all(std::array::from_fn(|register| if register == 16 { pc } else { 8 })));
         Walk {

@@ -1,3 +1,5 @@
+import java.io.ByteArrayOutputStream;
+import java.io.DataOutputStream;
 import java.nio.channels.Selector;
 import java.util.ArrayList;
 import java.util.List;
@@ -13,12 +15,18 @@ public class Events {
     static final ReentrantLock LOCK = new ReentrantLock();
 
     public static void main(String[] args) throws Exception {
+        if (args[0].equals("methods")) new Crowd().load(200);
         long end = System.nanoTime() + (long) (Double.parseDouble(args[1]) * 1e9);
         System.out.println("ready");
         switch (args[0]) {
             case "alloc": garbage(); leak(); break;
             case "select": for (Selector selector = Selector.open(); System.nanoTime() < end; ) select(selector); break;
             case "locks": while (System.nanoTime() < end) contend(); break;
+            case "methods": while (System.nanoTime() < end) Known.split(); break;
+            case "deepens":
+                for (long middle = (System.nanoTime() + end) / 2; System.nanoTime() < middle; ) Known.split();
+                while (System.nanoTime() < end) Known.sink = Known.descend(400);
+                break;
             case "virtual": virtual(end); break;
             case "child": new ProcessBuilder(args[2], args[1]).inheritIO().start().waitFor(); break;
             default: throw new IllegalArgumentException("unknown case " + args[0]);
@@ -30,6 +38,28 @@ public class Events {
 
     /** 128 MiB. */
     static void leak() { for (int i = 0; i < 128 << 10; i++) KEPT.add(new long[126]); }
+
+    /** As many methods in one loader as a large service has, in interfaces of a thousand each. */
+    static class Crowd extends ClassLoader {
+        static final List<Class<?>> LOADED = new ArrayList<>();
+
+        void load(int classes) throws Exception {
+            for (int number = 0; number < classes; number++) {
+                ByteArrayOutputStream bytes = new ByteArrayOutputStream();
+                DataOutputStream out = new DataOutputStream(bytes);
+                out.writeLong(0xCAFEBABE00000034L);
+                out.writeShort(6 + 1000);
+                for (String text : new String[] {"Wide" + number, "java/lang/Object", "()V"}) { out.write(1); out.writeUTF(text); }
+                for (int name = 1; name <= 2; name++) { out.write(7); out.writeShort(name); }
+                for (int method = 0; method < 1000; method++) { out.write(1); out.writeUTF("m" + method); }
+                // Flags, this class, its superclass, and the counts of interfaces, fields and methods.
+                for (int word : new int[] {0x601, 4, 5, 0, 0, 1000}) out.writeShort(word);
+                for (int method = 0; method < 1000; method++) for (int word : new int[] {0x401, 6 + method, 3, 0}) out.writeShort(word);
+                out.writeShort(0);
+                LOADED.add(Class.forName(defineClass(null, bytes.toByteArray(), 0, bytes.size()).getName(), true, this));
+            }
+        }
+    }
 
     static void select(Selector selector) throws Exception { selector.select(2); }
 

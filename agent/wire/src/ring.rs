@@ -103,8 +103,17 @@ impl Ring {
 
     /// Whether so little room is left that a writer should not bother to take a stack.
     pub fn is_full(&self) -> bool {
+        self.used() > self.capacity - 1024
+    }
+
+    /// Whether half of it would still be free after so many bytes.
+    pub fn has_plenty(&self, bytes: usize) -> bool {
+        self.used().saturating_add(bytes as u64) <= self.capacity / 2
+    }
+
+    fn used(&self) -> u64 {
         let tail = self.word(TAIL).load(Acquire);
-        self.word(HEAD).load(Relaxed).wrapping_sub(tail) > self.capacity - 1024
+        self.word(HEAD).load(Relaxed).wrapping_sub(tail)
     }
 }
 

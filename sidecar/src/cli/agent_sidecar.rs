@@ -11,7 +11,8 @@ use crate::advice::{Advice, refuse};
 use crate::fleet;
 use crate::format::output::Output;
 use crate::format::{Format, Style};
-use crate::record::{self, Options, Plan, Target};
+use crate::record::{self, OWN_EVENTS, Options, Plan, Target};
+use crate::sample::event::PerfEvent;
 use crate::target::{Pid, Process, cgroup};
 
 /// What a sidecar is expected to need.
@@ -103,7 +104,8 @@ impl Wishes {
     }
 }
 
-fn prepare(arguments: &Arguments) -> Result<(Options, Plan, Delivery)> {
+/// Its errors are the option string's, on any host.
+fn understand(arguments: &Arguments) -> Result<(Wishes, Vec<Output>)> {
     let mut wishes = Wishes::default();
     for option in arguments.options.split(',').map(str::trim).filter(|option| !option.is_empty()) {
         let (key, value) = option.split_once('=').map_or((option, None), |(key, value)| (key, Some(value)));
@@ -121,7 +123,17 @@ fn prepare(arguments: &Arguments) -> Result<(Options, Plan, Delivery)> {
     {
         wishes.files.push("-".into());
     }
+    // A tracepoint or a PMU's event may be there on one host and not on the next.
+    let own = OWN_EVENTS.map(|(name, _)| name);
+    for name in wishes.options.events.iter().filter(|name| !own.contains(&name.as_str()) && !name.contains([':', '/']))
+    {
+        PerfEvent::parse(name, &own)?;
+    }
     let outputs = wishes.files.iter().map(|file| wishes.output(file)).collect::<Result<_>>()?;
+    Ok((wishes, outputs))
+}
+
+fn prepare(arguments: &Arguments, wishes: Wishes, outputs: Vec<Output>) -> Result<(Options, Plan, Delivery)> {
     let mut options =
         Options { target: Target::Processes(vec![arguments.pid.to_string()]), is_for_agent: true, ..wishes.options };
     let plan = Plan::new(&options)?;
@@ -134,12 +146,30 @@ fn prepare(arguments: &Arguments) -> Result<(Options, Plan, Delivery)> {
     Ok((options, plan, delivery))
 }
 
+/// A JVM's files and sockets stay open across `exec`. Held here, they would never close.
+fn close_inherited(options: &str) {
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let open: Vec<i32> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for fd in open.into_iter().filter(|fd| *fd > 2 && !options.contains(&format!("/fd/{fd}"))) {
+        // SAFETY: nothing in this process has opened a descriptor yet, so none of these has an owner.
+        unsafe { libc::close(fd) };
+    }
+}
+
 pub fn run(arguments: &Arguments) -> Result<u8> {
-    let (options, mut plan, mut delivery) = match prepare(arguments) {
-        Ok(prepared) => prepared,
+    close_inherited(&arguments.options);
+    let (wishes, outputs) = match understand(arguments) {
+        Ok(understood) => understood,
         Err(error) => {
             Advice::of(&error).print("stackweave: error");
             return Ok(EXIT_REFUSED as u8);
+        }
+    };
+    let (options, mut plan, mut delivery) = match prepare(arguments, wishes, outputs) {
+        Ok(prepared) => prepared,
+        Err(error) => {
+            Advice::of(&error.context("the JVM runs on without a profile")).print("stackweave: error");
+            return Ok(1);
         }
     };
     delivery.be_quiet();

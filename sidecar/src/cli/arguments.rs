@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use regex::Regex;
 
-use crate::advice::refuse;
+use crate::advice::{Advice, refuse};
 use crate::format::input::{self, Input};
 use crate::format::{Style, jstack};
 use crate::profile::{Profile, View};
@@ -186,6 +186,19 @@ pub struct Reading {
     naming: Naming,
 }
 
+fn other_rate(all: &Profile, next: &Profile) -> Option<Advice> {
+    let pairs = all.metrics.iter().flat_map(|ours| next.metrics.iter().map(move |theirs| (ours, theirs)));
+    let mut periods =
+        pairs.filter(|(ours, theirs)| ours.is_like(theirs)).filter_map(|(ours, theirs)| ours.period.zip(theirs.period));
+    let (ours, theirs) = periods.find(|(ours, theirs)| ours.abs_diff(*theirs) > ours / 50)?;
+    Some(Advice::new(
+        format!(
+            "profiles with a sample every {ours} ns and every {theirs} ns are merged, and each sample counts the same"
+        ),
+        "merge recordings of one rate, or compare them with `diff`",
+    ))
+}
+
 impl Reading {
     /// Merges the files. Folded text is spelt already, so its tiers are kept through `style`.
     pub fn read(&self, paths: &[impl AsRef<Path>], style: &mut Style) -> Result<Profile> {
@@ -194,9 +207,20 @@ impl Reading {
             states: self.state.clone(),
             detail: Detail { timeline: true, ..self.naming.detail(true)? },
         };
-        let mut all: Option<Profile> = None;
+        let (mut all, mut empty, mut has_warned) = (None::<Profile>, Vec::new(), false);
         for path in paths {
-            let Input { profile, is_folded, warnings } = input::read(path.as_ref(), &settings)?;
+            // An idle window of a continuous recording is no reason to refuse the others.
+            let Input { profile, is_folded, warnings } = match input::read(path.as_ref(), &settings) {
+                Err(error) if input::is_for_emptiness(&error) => {
+                    empty.push(error);
+                    continue;
+                }
+                outcome => outcome?,
+            };
+            if let Some(note) = all.as_ref().filter(|_| !has_warned).and_then(|all| other_rate(all, &profile)) {
+                note.print("warning");
+                has_warned = true;
+            }
             warnings.iter().for_each(|warning| warning.print("warning"));
             style.view.tiers |=
                 is_folded && profile.frames.iter().any(|frame| frame.tier != crate::profile::Tier::Optimised);
@@ -205,6 +229,10 @@ impl Reading {
                 None => all = Some(profile),
             }
         }
+        if all.is_none() && !empty.is_empty() {
+            return Err(empty.swap_remove(0));
+        }
+        empty.iter().for_each(|error| Advice::fact(format!("{error:#}, and is left out")).print("warning"));
         Ok(all.unwrap_or_default())
     }
 

@@ -10,7 +10,7 @@ use super::arguments::{Reading, Showing};
 use crate::advice::refuse;
 use crate::format::output::{self, Occasion, Output};
 use crate::format::{Format, Style, html, report, svg};
-use crate::profile::{Comparison, Metric, View};
+use crate::profile::{Comparison, View};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -36,9 +36,10 @@ fn compare(arguments: &Arguments, style: &mut Style) -> Result<Comparison> {
         (arguments.reading.read(&[&arguments.before], style)?, arguments.reading.read(&[&arguments.after], style)?);
     let second = arguments.reading.metric(&after)?.unwrap_or(0);
     let wanted = &after.metrics[usize::from(second)];
-    let first = before.metrics.iter().position(|metric| metric.name == wanted.name).unwrap_or(0);
-    let (old, new) = (before.metrics[first].noun(), wanted.noun());
-    if old != new && before.metrics[first] != Metric::unnamed() && *wanted != Metric::unnamed() {
+    let same = before.metrics.iter().position(|metric| metric.name == wanted.name);
+    let first = same.or_else(|| before.metrics.iter().position(|metric| metric.is_like(wanted))).unwrap_or(0);
+    if !before.metrics[first].is_like(wanted) {
+        let [old, new] = [&before.metrics[first], wanted].map(|metric| format!("{} of {}", metric.noun(), metric.name));
         refuse!(
             "the first profile counts {old}, and the second {new}",
             "compare two recordings of one event, or choose it with -e"

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::arguments::{Reading, Showing};
-use crate::format::output;
+use super::convert::write_files;
+use crate::format::Format;
+use crate::format::output::Output;
 use crate::format::report::{self, Layout, Table};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -34,7 +36,7 @@ pub struct Arguments {
     limit: usize,
     /// Write the text here (repeatable)
     #[arg(short, long, value_name = "FILE", default_value = "-")]
-    output: Vec<PathBuf>,
+    output: Vec<String>,
     #[command(flatten)]
     reading: Reading,
     #[command(flatten)]
@@ -42,7 +44,11 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
-    arguments.output.iter().try_for_each(|path| output::check(path))?;
+    let open = |name: &String| match Output::new(name, None) {
+        Ok(output) if !output.is_stream() => Ok(output),
+        _ => Output::new(name, Some(Format::Report)),
+    };
+    let outputs = arguments.output.iter().map(open).collect::<Result<Vec<_>>>()?;
     let mut style = arguments.showing.style();
     let profile = arguments.reading.read(&arguments.inputs, &mut style)?;
     let metric = arguments.reading.metric(&profile)?;
@@ -54,14 +60,10 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     if arguments.tree || !arguments.by.is_empty() {
         (layout.tables, layout.tree) = (arguments.by, arguments.tree);
     }
-    for path in &arguments.output {
-        let format = output::Output::new(&path.to_string_lossy(), None)
-            .ok()
-            .filter(|output| !output.is_stream())
-            .map(|output| output.format);
-        output::write(path, |out| match format.filter(|format| *format != crate::format::Format::Report) {
-            Some(format) => format.write(&profile, metric, &style, out),
-            None => report::write(&profile, metric, &style, &layout, out),
+    for output in &outputs {
+        write_files(output, &profile, metric, |metric, out| match output.format {
+            Format::Report => report::write(&profile, metric, &style, &layout, out),
+            format => format.write(&profile, metric, &style, out),
         })?;
     }
     Ok(0)

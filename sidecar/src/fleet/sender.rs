@@ -147,6 +147,8 @@ impl Push {
     pub fn add(&self, profile: &Profile, style: &Style) -> Result<()> {
         let start = profile.start.and_then(|start| start.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
         let (from, until) = (start.as_secs(), (start + profile.duration).as_secs().max(start.as_secs() + 1));
+        // A series has no process and no thread for the filters to match.
+        let (profile, style) = (&profile.narrowed(&style.view, 0.0), &style.unfiltered());
         for series in labels::split(profile, self.service.as_deref(), &self.labels) {
             let mut body = Vec::new();
             Format::Pprof.write(&series.profile, None, style, &mut body)?;

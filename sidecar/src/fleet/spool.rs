@@ -5,9 +5,10 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
+use nix::fcntl::{Flock, FlockArg};
 use serde::{Deserialize, Serialize};
 
 use crate::advice::refuse;
@@ -15,6 +16,8 @@ use crate::advice::refuse;
 const EXTENSION: &str = "window";
 /// What is kept in memory while the disk is full.
 const MAX_UNWRITTEN: usize = 16 << 20;
+/// Another recording may share the spool, and its files count towards the limit.
+const LIST_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Window {
@@ -28,7 +31,7 @@ pub struct Window {
 
 /// The right to send a window. Another recording may share the spool, so a file is locked meanwhile.
 pub enum Claim {
-    File(PathBuf, #[expect(dead_code, reason = "it holds the lock")] nix::fcntl::Flock<File>),
+    File(PathBuf, #[expect(dead_code, reason = "it holds the lock")] Flock<File>),
     Memory,
 }
 
@@ -36,6 +39,19 @@ pub struct Spool {
     dir: PathBuf,
     limit: u64,
     unwritten: VecDeque<Window>,
+    /// Oldest first, with their sizes. An outage can leave a hundred thousand, too many to list for each.
+    queue: VecDeque<(PathBuf, u64)>,
+    size: u64,
+    listed_at: Instant,
+}
+
+/// `None` if the file is no window.
+fn take(path: &Path) -> io::Result<Option<(Window, Claim)>> {
+    let lock = Flock::lock(File::open(path)?, FlockArg::LockExclusiveNonblock).map_err(|(_, errno)| errno)?;
+    let bytes = fs::read(path)?;
+    let parse =
+        |at: usize| Some(Window { body: bytes[at + 1..].to_vec(), ..serde_json::from_slice(&bytes[..at]).ok()? });
+    Ok(memchr::memchr(b'\n', &bytes).and_then(parse).map(|window| (window, Claim::File(path.into(), lock))))
 }
 
 impl Spool {
@@ -55,7 +71,22 @@ impl Spool {
             );
         }
         crate::format::output::check(&dir.join(EXTENSION))?;
-        Ok(Self { dir: dir.into(), limit, unwritten: VecDeque::new() })
+        let (unwritten, queue) = Default::default();
+        let mut spool = Self { dir: dir.into(), limit, unwritten, queue, size: 0, listed_at: Instant::now() };
+        spool.list();
+        Ok(spool)
+    }
+
+    fn list(&mut self) {
+        self.queue = self.files().into();
+        (self.size, self.listed_at) = (self.queue.iter().map(|(_, size)| size).sum(), Instant::now());
+    }
+
+    /// Tells whether the file was still there.
+    fn remove(&mut self, index: usize) -> bool {
+        let Some((path, size)) = self.queue.remove(index) else { return false };
+        self.size -= size;
+        fs::remove_file(path).is_ok()
     }
 
     pub fn dir(&self) -> &Path {
@@ -80,11 +111,13 @@ impl Spool {
         self.files().len() + self.unwritten.len()
     }
 
-    fn write(&self, window: &Window) -> io::Result<()> {
+    fn write(&self, window: &Window) -> io::Result<(PathBuf, u64)> {
         let mut file = tempfile::NamedTempFile::new_in(&self.dir)?;
         file.write_all(&[&serde_json::to_vec(window)?, &b"\n"[..], &window.body].concat())?;
         let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-        Ok(file.persist(self.dir.join(format!("{time:020}-{}.{EXTENSION}", std::process::id()))).map(drop)?)
+        let path = self.dir.join(format!("{time:020}-{}.{EXTENSION}", std::process::id()));
+        let size = file.persist(&path)?.metadata()?.len();
+        Ok((path, size))
     }
 
     /// Returns what went wrong, if anything did.
@@ -93,7 +126,11 @@ impl Spool {
         let (mut failure, mut dropped) = (None, 0);
         while let Some(window) = self.unwritten.back().filter(|_| failure.is_none()) {
             match self.write(window) {
-                Ok(()) => _ = self.unwritten.pop_back(),
+                Ok((path, size)) => {
+                    self.unwritten.pop_back();
+                    self.queue.push_back((path, size));
+                    self.size += size;
+                }
                 Err(error) => {
                     failure = Some(format!(
                         "cannot write to the spool {}: {}; windows wait in memory",
@@ -106,12 +143,11 @@ impl Spool {
         while self.unwritten.iter().map(|window| window.body.len()).sum::<usize>() > MAX_UNWRITTEN {
             dropped += usize::from(self.unwritten.pop_front().is_some());
         }
-        let files = self.files();
-        let mut size: u64 = files.iter().map(|(_, size)| size).sum();
-        for (path, length) in &files[..files.len().saturating_sub(1)] {
-            if size > self.limit && fs::remove_file(path).is_ok() {
-                (size, dropped) = (size - length, dropped + 1);
-            }
+        if self.listed_at.elapsed() > LIST_INTERVAL {
+            self.list();
+        }
+        while self.size > self.limit && self.queue.len() > 1 {
+            dropped += usize::from(self.remove(0));
         }
         if dropped > 0 {
             Some(format!("the spool is full, and its {dropped} oldest windows were dropped"))
@@ -122,26 +158,27 @@ impl Spool {
 
     /// The oldest window. A file that is none is removed.
     pub fn claim(&mut self) -> Option<(Window, Claim)> {
-        let on_disk = self.files().into_iter().find_map(|(path, _)| {
-            let lock =
-                nix::fcntl::Flock::lock(File::open(&path).ok()?, nix::fcntl::FlockArg::LockExclusiveNonblock).ok()?;
-            let bytes = fs::read(&path).ok()?;
-            let parse = |at: usize| {
-                Some(Window { body: bytes[at + 1..].to_vec(), ..serde_json::from_slice(&bytes[..at]).ok()? })
-            };
-            let window = memchr::memchr(b'\n', &bytes).and_then(parse);
-            if window.is_none() {
-                let _ = fs::remove_file(&path);
+        if self.queue.is_empty() {
+            self.list();
+        }
+        let mut index = 0;
+        while let Some((path, _)) = self.queue.get(index) {
+            match take(path) {
+                Ok(Some(claimed)) => return Some(claimed),
+                Err(error) if error.kind() != io::ErrorKind::NotFound => index += 1,
+                _ => _ = self.remove(index),
             }
-            Some((window?, Claim::File(path, lock)))
-        });
-        on_disk.or_else(|| Some((self.unwritten.pop_front()?, Claim::Memory)))
+        }
+        Some((self.unwritten.pop_front()?, Claim::Memory))
     }
 
     /// Ends a claim. A window that is not done with waits again.
     pub fn release(&mut self, window: Window, claim: Claim, is_done: bool) {
         match claim {
-            Claim::File(path, _) if is_done => _ = fs::remove_file(path),
+            Claim::File(path, _) if is_done => match self.queue.iter().position(|(known, _)| *known == path) {
+                Some(index) => _ = self.remove(index),
+                None => _ = fs::remove_file(path),
+            },
             Claim::Memory if !is_done => self.unwritten.push_front(window),
             _ => {}
         }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::lines::{Lines, text};
+use crate::advice::Advice;
 use crate::profile::{Comparison, Frame, FrameId, Graph, Kind, Label, Metric, Owner, Profile, Tier, View};
 
 pub fn write(graph: &Graph, out: &mut dyn Write) -> io::Result<()> {
@@ -69,9 +70,16 @@ fn roots(head: &[u8]) -> FxHashSet<&[u8]> {
     lines.filter_map(|line| Some(line[..memchr::memchr(b';', line)?].trim_ascii())).collect()
 }
 
+/// A private method of JavaScript's starts with `#` too.
+fn is_comment(line: &[u8]) -> bool {
+    let is_stack =
+        |(stack, _): (&[u8], u64)| !stack.starts_with(b"# ") && (stack.contains(&b';') || stack.ends_with(b"]"));
+    line.starts_with(b"#") && !split(line).is_some_and(is_stack)
+}
+
 fn is_prompt(line: &[u8]) -> bool {
     let front = &line[..memchr::memchr(b';', line).unwrap_or(line.len())];
-    line.starts_with(b"#")
+    is_comment(line)
         || line.starts_with(b"PS ")
         || ["$ ", "# ", "% "].iter().any(|mark| {
             memchr::memmem::find(front, mark.as_bytes()).is_some_and(|at| at == 0 || front[..at].contains(&b'@'))
@@ -96,9 +104,10 @@ pub(super) fn read(head: &[u8], whole: impl BufRead, lines: &mut Lines<'_>) -> R
     let mut known = Spellings::default();
     // Neighbouring lines mostly share their roots, so the last stack is kept with where each frame ended.
     let (mut last, mut stack, mut ends) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut rounded_off, mut has_two_counts) = (0.0, true);
     lines.each(whole, |line, lines| {
         let is_preamble = profile.weights.is_empty();
-        if line.is_empty() || is_preamble && is_prompt(line.trim_ascii()) {
+        if line.is_empty() || is_comment(line) || is_preamble && is_prompt(line.trim_ascii()) {
             return Ok(());
         }
         let is_sentence = |stack: &[u8]| {
@@ -108,10 +117,17 @@ pub(super) fn read(head: &[u8], whole: impl BufRead, lines: &mut Lines<'_>) -> R
                 && !roots.is_empty()
                 && !roots.contains(stack)
         };
-        let Some((spelt, weight)) = split(line).filter(|(stack, _)| !is_preamble || !is_sentence(stack)) else {
+        let Some((spelt, weight)) =
+            split(line).filter(|(stack, _)| !(is_preamble || stack.ends_with(b":")) || !is_sentence(stack))
+        else {
             lines.skip(line, "frames with `;` between them, a space and a count");
             return Ok(());
         };
+        let count = line[spelt.len()..].rsplit(u8::is_ascii_whitespace).next().unwrap_or_default();
+        if count.contains(&b'.') {
+            rounded_off += text(count).parse().map_or(0.0, |exact: f64| (exact - weight as f64).abs());
+        }
+        has_two_counts &= split(spelt).is_some();
         let words =
             spelt.as_chunks::<16>().0.iter().zip(last.as_chunks::<16>().0).take_while(|(new, old)| new == old).count();
         let shared = ends.partition_point(|end| *end < words * 16);
@@ -131,6 +147,14 @@ pub(super) fn read(head: &[u8], whole: impl BufRead, lines: &mut Lines<'_>) -> R
         profile.add(0, owner, &stack, weight, None);
         Ok(())
     })?;
+    if rounded_off > 0.0 && rounded_off > profile.total(0) as f64 / 100.0 {
+        let cause = format!("weights are rounded to whole numbers, which moves them by {rounded_off:.1} in all");
+        lines.warnings.push(Advice::new(cause, "give them in a smaller unit, such as microseconds"));
+    }
+    if has_two_counts && profile.weights.len() > 1 {
+        let cause = "every stack has two counts, as in a difference; the first is taken for a part of the last name";
+        lines.warnings.push(Advice::new(cause, "give `stackweave diff` the two profiles themselves"));
+    }
     Ok(profile)
 }
 

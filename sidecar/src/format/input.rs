@@ -20,6 +20,8 @@ const MAX_INFLATED: u64 = 1 << 30;
 /// What must be held in memory whole: pprof, and perf.data from a pipe.
 const MAX_BINARY: u64 = 512 << 20;
 const GZIP: [u8; 2] = [0x1f, 0x8b];
+const EMPTY: &str = "it is empty";
+const NO_SAMPLES: &str = "has no samples";
 const EXPECTED: &str = "give folded stacks (`main;work 42`), `perf script` text, perf.data, pprof or jstack dumps";
 
 #[derive(Clone, Debug, Default)]
@@ -84,10 +86,12 @@ fn read_text(source: Source<'_>, name: &str, settings: &Settings) -> Result<Inpu
     let (text, whole, mut lines) =
         (String::from_utf8_lossy(&head), BufReader::with_capacity(1 << 18, source), Lines::new(name));
     if text.trim().is_empty() && (head.len() as u64) < HEAD {
-        refuse!("it is empty", "{EXPECTED}");
+        refuse!("{EMPTY}", "{EXPECTED}");
     }
-    if text.trim_start().starts_with(['<', '{'])
-        && !text.lines().next().is_some_and(|line| line.len() < 4096 && folded::split(line.trim().as_bytes()).is_some())
+    // Python's stacks start with `<module>`.
+    if ["<!", "<?", "<svg", "<html", "{\""].iter().any(|start| text.trim_start().starts_with(start))
+        || text.trim_start().starts_with(['<', '{'])
+            && text.lines().next().and_then(|line| folded::split(line.trim().as_bytes())).is_none()
         || memchr::memchr_iter(0, &head).count() > 8
     {
         refuse!("it is in no format that can be read", "{EXPECTED}; HTML, SVG and JSON are only written");
@@ -129,9 +133,14 @@ pub fn read_from(source: Source<'_>, name: &str, settings: &Settings) -> Result<
     limited(source, MAX_BINARY, "for pprof, and for perf.data that is no plain file").read_to_end(&mut bytes)?;
     let profile = match is_perf_data {
         true => perf_data::read(Cursor::new(bytes), &settings.detail, settings.total, &mut warnings)?,
-        false => pprof::read(&bytes, settings.total)?,
+        false => pprof::read(&bytes, settings.total, &mut warnings)?,
     };
     Ok(Input { profile, is_folded: false, warnings })
+}
+
+/// Whether all that is wrong with a file is that it has nothing in it.
+pub fn is_for_emptiness(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Advice>().is_some_and(|advice| advice.cause == EMPTY || advice.cause.ends_with(NO_SAMPLES))
 }
 
 /// `-` is stdin.
@@ -159,7 +168,7 @@ pub fn read(path: &Path, settings: &Settings) -> Result<Input> {
         } else {
             "no thread is in the states of --state"
         };
-        refuse!("{name} has no samples", "{hint}");
+        refuse!("{name} {NO_SAMPLES}", "{hint}");
     }
     Ok(input)
 }

@@ -36,6 +36,8 @@ struct Thread {
     owner: Owner,
     state: String,
     stack: Vec<FrameId>,
+    /// The frames of a virtual thread's carrier. They are printed first, though they are its callers.
+    carrier: Vec<FrameId>,
 }
 
 /// Threads with no Java frames are left out. `states` is empty for all.
@@ -45,6 +47,7 @@ pub(super) fn read(whole: impl BufRead, lines: &mut Lines<'_>, states: &[String]
     let close = |open: &mut Option<Thread>, profile: &mut Profile| {
         let wanted =
             |thread: &Thread| !thread.stack.is_empty() && (states.is_empty() || states.contains(&thread.state));
+        open.iter_mut().for_each(|thread| thread.stack.append(&mut thread.carrier));
         if let Some(mut thread) = open.take().filter(wanted) {
             thread.stack.reverse();
             let owner = profile.owner(thread.owner);
@@ -68,6 +71,7 @@ pub(super) fn read(whole: impl BufRead, lines: &mut Lines<'_>, states: &[String]
                 owner: Owner { process: "java".into(), thread: name.into(), tid: tid.unwrap_or(0), ..Owner::default() },
                 state,
                 stack: Vec::new(),
+                carrier: Vec::new(),
             });
         } else if line.starts_with('"') || line.starts_with("Full thread dump") || line.starts_with("JNI global") {
             // A report of a deadlock repeats stacks, under names alone.
@@ -75,6 +79,10 @@ pub(super) fn read(whole: impl BufRead, lines: &mut Lines<'_>, states: &[String]
         } else if let Some(thread) = &mut open {
             if let Some(state) = line.strip_prefix("java.lang.Thread.State:") {
                 thread.state = state.split_whitespace().next().unwrap_or_default().to_ascii_lowercase();
+            } else if line.starts_with("Carrying virtual thread") {
+                thread.state = "runnable".into();
+            } else if line.starts_with("Mounted virtual thread") {
+                thread.carrier = std::mem::take(&mut thread.stack);
             } else if let Some(call) = line.strip_prefix("at ") {
                 match frame(call) {
                     Some(frame) => thread.stack.push(profile.frame(frame)),

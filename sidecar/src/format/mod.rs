@@ -40,6 +40,11 @@ pub struct Style {
 }
 
 impl Style {
+    /// For a profile that has been narrowed already.
+    pub fn unfiltered(&self) -> Self {
+        Self { view: View { include: Vec::new(), exclude: Vec::new(), ..self.view.clone() }, ..self.clone() }
+    }
+
     fn title(&self, profile: &Profile, metric: Option<u16>) -> String {
         let metrics = profile.metrics.iter().zip(0..).filter(|(_, index)| metric.is_none_or(|metric| metric == *index));
         let names: Vec<&str> =
@@ -79,8 +84,7 @@ impl Format {
         let min_share =
             style.min_width.filter(|_| !matches!(self, Self::Svg | Self::Html | Self::Report)).unwrap_or(0.0) / 100.0;
         let narrowed = (min_share > 0.0).then(|| profile.narrowed(&style.view, min_share));
-        let filtered =
-            Style { view: View { include: Vec::new(), exclude: Vec::new(), ..style.view.clone() }, ..style.clone() };
+        let filtered = style.unfiltered();
         let (profile, style) = narrowed.as_ref().map_or((profile, style), |narrowed| (narrowed, &filtered));
         let one = metric.unwrap_or(0);
         match self {

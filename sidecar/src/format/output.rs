@@ -31,6 +31,12 @@ pub struct Output {
     pub format: Format,
 }
 
+/// When clocks are set back an hour comes twice, and its second files must not replace its first.
+fn stamp(time: &jiff::Zoned) -> String {
+    let is_repeated = time.time_zone().to_ambiguous_zoned(time.datetime()).earlier().is_ok_and(|first| first < *time);
+    format!("{}{}", time.strftime("%Y%m%d-%H%M%S"), if is_repeated { "b" } else { "" })
+}
+
 pub fn is_stdout(path: &Path) -> bool {
     path == Path::new("-")
 }
@@ -139,9 +145,7 @@ impl Output {
                 (occasion.number % limit.as_str().parse::<u64>().unwrap_or(u64::MAX).max(1)).to_string()
             }
             (_, _, Some(variable)) => std::env::var(variable.as_str()).unwrap_or_default(),
-            ("%t", ..) => jiff::Zoned::try_from(occasion.start)
-                .map(|time| time.strftime("%Y%m%d-%H%M%S").to_string())
-                .unwrap_or_default(),
+            ("%t", ..) => jiff::Zoned::try_from(occasion.start).map(|time| stamp(&time)).unwrap_or_default(),
             ("%p", ..) => occasion.pid.to_string(),
             ("%n", ..) => occasion.number.to_string(),
             ("%e", ..) => event.replace(|c: char| c == '/' || c.is_control(), "_"),
@@ -167,7 +171,7 @@ impl Output {
         let sample = self.path(Occasion { start: SystemTime::now(), pid: 0, number: 0 }, event);
         let name = Path::new(&self.template).file_name().unwrap_or_default().to_string_lossy();
         let pattern = |found: regex::Match<'_>| match &found.as_str()[..2] {
-            "%t" => r"\d{8}-\d{6}".into(),
+            "%t" => r"\d{8}-\d{6}b?".into(),
             "%p" | "%n" => r"\d+".into(),
             _ => regex::escape(
                 &Self { template: found.as_str().into(), format: self.format }
@@ -191,5 +195,16 @@ impl Output {
             .collect();
         files.sort();
         files.into_iter().map(|(_, path)| path).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_hour_that_comes_twice_has_two_names() {
+        let zone = jiff::tz::TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
+        let stamp = |utc: &str| super::stamp(&utc.parse::<jiff::Timestamp>().unwrap().to_zoned(zone.clone()));
+        let names = ["2026-10-25T00:30:00Z", "2026-10-25T01:30:00Z", "2026-10-25T02:30:00Z"].map(stamp);
+        assert_eq!(names, ["20261025-023000", "20261025-023000b", "20261025-033000"]);
     }
 }

@@ -52,6 +52,7 @@ pub(super) fn read(
     total: bool,
     warnings: &mut Vec<Advice>,
 ) -> Result<Profile> {
+    crate::target::raise_descriptor_limit();
     let mut start = [[0; 8]; 2];
     source.read_exact(start.as_flattened_mut())?;
     source.rewind()?;
@@ -105,7 +106,10 @@ pub(super) fn read(
                 let symbol = mapping.path.to_str().and_then(|path| path.strip_prefix(KERNEL));
                 anchor = anchor.or(symbol.map(|symbol| (symbol.to_owned(), mapping.offset)));
             }
-            (_, Some(weaver)) => weaver.take(event.at(time)),
+            (_, Some(weaver)) => {
+                weaver.take(event.at(time));
+                weaver.end_batch(time);
+            }
             (Event::Sample(_), None) => {
                 let taps = (0..metrics.len() as u16)
                     .map(|metric| vec![Tap { metric, times: 1, over: 1, only_locks: false }])
@@ -119,5 +123,7 @@ pub(super) fn read(
         }
         end = end.max(time);
     }
-    Ok(weaver.map(|mut weaver| Profile { start: None, ..weaver.cut(end, Mark::End).0 }).unwrap_or_default())
+    let (profile, summary) = weaver.map(|mut weaver| weaver.cut(end, Mark::End)).unwrap_or_default();
+    warnings.extend(summary.causes());
+    Ok(Profile { start: None, ..profile })
 }

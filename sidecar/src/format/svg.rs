@@ -99,7 +99,10 @@ pub fn write_comparison(comparison: &Comparison, style: &Style, out: &mut dyn Wr
     });
     let mut options = Options::default();
     options.title = style.title.clone().unwrap_or("Difference".into());
-    options.subtitle = Some("red has grown and blue has shrunk; a width is the greater of before and after".into());
-    options.count_name = printable(comparison.profile.metrics[1].noun()).into_owned();
+    options.subtitle = Some(
+        "a frame's own weight has grown where red, and shrunk where blue; a width is the greater of before and after"
+            .into(),
+    );
+    options.count_name = format!("{} wide", printable(comparison.profile.metrics[1].noun()));
     draw(&lines, options, style, out)
 }

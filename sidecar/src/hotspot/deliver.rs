@@ -20,6 +20,7 @@ use crate::bundle::{AGENT, AGENT_NAME};
 use crate::target::{Process, Root, as_user, in_namespace};
 
 const PLACES: [&str; 4] = ["/tmp", "/var/tmp", "/dev/shm", "/run"];
+const YOUTH: Duration = Duration::from_secs(1);
 const LOAD_WAIT: Duration = Duration::from_secs(5);
 
 /// A directory that only the JVM's user can enter. All work in it is done as that user, through handles.
@@ -93,8 +94,20 @@ fn by_memfd(target: &Target) -> Option<(File, String)> {
     Some((file, path))
 }
 
-/// JDKs differ in their statuses, so the reply is judged by its text.
+/// A JVM takes commands a moment before it has JVMTI, so a young one gets more tries.
 fn load_from(target: &Target, path: &str) -> Result<()> {
+    loop {
+        let is_young =
+            target.process.start_time().and_then(|start| start.elapsed().ok()).is_some_and(|age| age < YOUTH);
+        match try_load(target, path) {
+            Err(_) if is_young && target.process.is_alive() => std::thread::sleep(YOUTH / 10),
+            outcome => return outcome,
+        }
+    }
+}
+
+/// JDKs differ in their statuses, so the reply is judged by its text.
+fn try_load(target: &Target, path: &str) -> Result<()> {
     let (status, reply) = target.send("load", [path.as_bytes(), b"true", b""], Some(LOAD_WAIT))?;
     let mut text = Vec::new();
     let _ = reply.take(4096).read_to_end(&mut text);

@@ -35,7 +35,13 @@ use crate::symbol::Frame;
 use crate::target::{MILLISECOND, Memory};
 use crate::unwind::{Cursor, RuntimeFrame, RuntimeUnwinder, Step, Stop, Surroundings, Walk};
 
-pub const PLUGIN: Plugin = Plugin { detect, prepare: launch::for_walker, parse_name: names::from_perf_map };
+pub const PLUGIN: Plugin = Plugin {
+    name: "Java",
+    is_command: launch::is_java,
+    detect,
+    prepare: launch::for_walker,
+    parse_name: names::from_perf_map,
+};
 
 const LIBRARY: &str = "libjvm.so";
 /// Between tries at a VM that is still starting.

@@ -27,7 +27,7 @@ impl Profile {
         }
         let metrics: Vec<u16> = match &other.metrics[..] {
             [only] if *only == Metric::unnamed() => vec![0],
-            [only] if self.metrics.len() == 1 && only.noun() == "samples" && self.metrics[0].noun() == "samples" => {
+            [only] if self.metrics.len() == 1 && only.noun() == "samples" && only.is_like(&self.metrics[0]) => {
                 vec![0]
             }
             metrics if metrics.len() + self.metrics.len() > Self::MAX_METRICS => {
@@ -61,6 +61,7 @@ impl Profile {
         let wide: Vec<_> =
             (0..self.metrics.len() as u16).map(|metric| (min_share > 0.0).then(|| wide_of(metric))).collect();
         let (mut frames, mut labels) = (Vec::new(), Vec::new());
+        let gap = (view.reverse && min_share > 0.0).then(|| new.frame(Frame::new(Frame::TRUNCATED, Kind::Marker)));
         for (key, weight) in &self.weights {
             if !labeller.frames(key, &mut frames) {
                 rows.push(None);
@@ -75,7 +76,8 @@ impl Profile {
                     .saturating_sub(if view.reverse { 0 } else { labels.len() - frames.len() })
                     .max(1)
                     .min(frames.len());
-                frames.drain(if view.reverse { 0..frames.len() - keep } else { keep..frames.len() });
+                let cut = if view.reverse { 0..frames.len() - keep } else { keep..frames.len() };
+                frames.splice(cut.clone(), gap.filter(|_| !cut.is_empty()));
             }
             let entry = new.weights.entry(Key { stack: new.stacks.intern(&frames), ..*key });
             rows.push(Some(entry.index() as u32));
@@ -126,7 +128,13 @@ impl Comparison {
                 }
             }
         }
-        let [before, after] = [0, 1].map(|metric| profile.total(metric) as f64);
+        // What is singled out keeps its share of the whole, or it could never be seen to change.
+        let whole = View { include: Vec::new(), ..view.clone() };
+        let total = |index: u16| match sides[usize::from(index)] {
+            _ if view.include.is_empty() => profile.total(index),
+            (side, chosen) => Graph::new(side, chosen, &whole).total,
+        };
+        let [before, after] = [0, 1].map(|index| total(index) as f64);
         Self { scale: if normalise && before > 0.0 && after > 0.0 { after / before } else { 1.0 }, profile }
     }
 

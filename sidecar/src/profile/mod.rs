@@ -56,6 +56,26 @@ impl Metric {
         )
     }
 
+    /// Whether their weights can be added or compared. Text that does not tell what it counts goes with any.
+    pub fn is_like(&self, other: &Self) -> bool {
+        fn event(metric: &Metric) -> &str {
+            let is_flags = |flags: &str| flags.chars().all(|flag| "ukhHGpPDS".contains(flag));
+            let name = metric
+                .name
+                .rsplit_once(':')
+                .filter(|(_, flags)| is_flags(flags))
+                .map_or(&*metric.name, |(name, _)| name);
+            // A hybrid CPU's events are spelt as `cpu_core/cycles/`.
+            match name.split('/').nth(1).unwrap_or(name) {
+                "samples" | "cpu-clock" | "task-clock" | "cycles" | "cpu-cycles" | "ref-cycles" => "cpu",
+                name => name,
+            }
+        }
+        let is_unnamed = *self == Self::unnamed() || *other == Self::unnamed();
+        let is_vague = self.name == "samples" || other.name == "samples";
+        is_unnamed || self.noun() == other.noun() && (is_vague || event(self) == event(other))
+    }
+
     /// The word after a number of this metric.
     pub fn noun(&self) -> &str {
         match (self.unit.as_str(), self.name.as_str()) {

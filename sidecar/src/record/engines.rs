@@ -9,15 +9,15 @@ use stackweave_wire::control::Settings;
 use super::{Engine, Options, Plan};
 use crate::advice::{Advice, refuse};
 use crate::hotspot::{self, Jvm, deliver};
-use crate::runtime::PLUGINS;
+use crate::runtime::{self, PLUGINS};
 use crate::sample::event::PerfEvent;
 use crate::sample::perf::Access;
-use crate::sample::{AgentProbes, AgentSource, Filter, OffCpu, PerCpu, Rate, Request, Scope, Signals, Source, link};
+use crate::sample::{
+    AgentProbes, AgentSource, Filter, OffCpu, PerCpu, Rate, Request, Reservation, Scope, Signals, Source, link,
+};
 use crate::target::launch::{Child, Launch};
 use crate::target::{Process, SECOND, now};
 
-/// The most that a perf record can hold.
-pub const MAX_STACK_SIZE: u32 = 65528;
 const DEFAULT_DEPTH: u16 = 8192;
 /// A `java` that has not loaded the agent by then never will.
 const AGENT_WAIT: u64 = 4 * SECOND;
@@ -77,22 +77,23 @@ impl<'a> Engines<'a> {
         if let Some(advice) = plan.access.advice().filter(|_| cpu.is_some() && !self.has_perf()) {
             return Err(advice.into());
         }
-        let stack_size = self.options.stack_size.unwrap_or(MAX_STACK_SIZE).min(MAX_STACK_SIZE) & !7;
-        let mut is_first = true;
-        let mut request = |probe, event, rate| {
-            let side_band = std::mem::take(&mut is_first);
-            Request { probe, event, rate, stack_size, side_band, switches: false, state_field: None, is_spare }
-        };
-        for (probe, event, rate) in cpu.into_iter().chain(plan.counted.iter().filter(|_| !is_spare).cloned()) {
-            self.sources.push(Box::new(PerCpu::open(request(probe, event, rate), scope.clone())?));
-        }
+        let stack_size = self.options.stack_size.unwrap_or(u32::MAX).min(Request::MAX_STACK_SIZE) & !7;
+        let counted = cpu.into_iter().chain(plan.counted.iter().filter(|_| !is_spare).cloned());
+        let mut requests: Vec<_> =
+            counted.map(|(probe, event, rate)| (Request::new(probe, event, rate), None)).collect();
         for (probe, filter) in [(plan.all_waits, Filter::default()), (plan.chosen_waits, self.options.waits.clone())] {
-            let Some(probe) = probe.filter(|_| !is_spare) else { continue };
-            self.sources.push(Box::new(OffCpu::open(
-                request(probe, clock.clone(), plan.wait_rate),
-                scope.clone(),
-                filter,
-            )?));
+            let request = probe.filter(|_| !is_spare).map(|probe| Request::new(probe, clock.clone(), plan.wait_rate));
+            requests.extend(request.map(|request| (request, Some(filter))));
+        }
+        let mut reserved: Vec<_> = requests.iter().skip(1).map(|_| Reservation::for_one_source()).collect();
+        for (index, (request, waits)) in requests.into_iter().enumerate() {
+            let request = Request { stack_size, side_band: index == 0, is_spare, ..request };
+            self.sources.push(match waits {
+                None if self.options.stack_size.is_some() => Box::new(PerCpu::open(request, scope.clone())?),
+                None => Box::new(PerCpu::open(request, scope.clone())?.with_fitted_copies()),
+                Some(filter) => Box::new(OffCpu::open(request, scope.clone(), filter)?),
+            });
+            reserved.pop();
         }
         Ok(())
     }
@@ -132,10 +133,12 @@ impl<'a> Engines<'a> {
             jvm.as_ref()?.hints()
         };
         let mut agent = AgentSource::connect(process, beacon, settings, probes, Box::new(hints))?;
+        let reserved = plan.all_waits.map(|_| Reservation::for_one_source());
         let signals = period
             .filter(|_| self.has_perf())
             .map(|period| Signals::open(process, self.clock(), period))
             .transpose()?;
+        drop(reserved);
         self.open_outside(&Scope::Processes(vec![process]), period.is_none(), false)?;
         if with_children && signals.is_some() {
             // Rings for what the JVM may start are not worth failing for.
@@ -217,8 +220,8 @@ impl<'a> Engines<'a> {
     /// Adds the flags to a command, and tells whether it will bring an agent.
     pub fn prepare(&mut self, launch: &mut Launch) -> Result<bool> {
         let is_java = hotspot::launch::is_java(launch);
-        if launch.is_binary_named(&stackweave_node::launch::PROGRAMS) {
-            self.refuse_without_jvm("the command is Node")?;
+        if let Some(other) = runtime::of_command(launch).filter(|_| !is_java) {
+            self.refuse_without_jvm(&format!("the command is {other}"))?;
         }
         let wanted = self.insists_on_agent() || is_java && self.wants_signals();
         if wanted && !is_java && !self.plan.needs_agent() && self.options.engine != Engine::Asgct {
@@ -243,6 +246,10 @@ impl<'a> Engines<'a> {
                 process.family().into_iter().find_map(|member| Some((member, link::beacon(member)?)))
             {
                 if let Err(error) = self.check_version(jvm) {
+                    if jvm != process {
+                        self.notes.push(Advice::of(&error.context("nothing was recorded")));
+                        return Ok(());
+                    }
                     // It has not run any of the program yet.
                     child.signal(nix::sys::signal::Signal::SIGKILL);
                     return Err(error);

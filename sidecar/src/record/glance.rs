@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::Result;
 use rustc_hash::FxHashSet;
 
-use super::engines::MAX_STACK_SIZE;
 use super::tracked::Tracked;
 use super::{Detail, Origin, Summary, Tap, Weaver};
 use crate::advice::Advice;
@@ -68,16 +67,7 @@ pub fn glance(process: Process, detail: Detail) -> Result<(Profile, Summary, Vec
             sampler = Some(None);
         } else if sampler.is_none() {
             let event = PerfEvent { exclude_kernel: Access::probe() != Access::Kernel, ..PerfEvent::clock() };
-            let request = Request {
-                probe: 0,
-                event,
-                rate: Rate::Period(MILLISECOND),
-                stack_size: MAX_STACK_SIZE,
-                side_band: false,
-                switches: false,
-                state_field: None,
-                is_spare: false,
-            };
+            let request = Request::new(0, event, Rate::Period(MILLISECOND));
             let opened = PerCpu::open(request, Scope::Processes(vec![process]));
             sampler = Some(
                 opened

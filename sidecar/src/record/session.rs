@@ -19,6 +19,7 @@ use crate::target::{self, MILLISECOND, Pid, Process, cgroup, find, now};
 const LOOK_INTERVAL: u64 = 50 * MILLISECOND;
 /// Between searches for a service that has ended.
 const SEARCH_INTERVAL: u64 = 250 * MILLISECOND;
+const LONGEST_SEARCH_INTERVAL: u64 = 300_000 * MILLISECOND;
 
 /// Where the profiles go.
 pub trait Sink {
@@ -61,11 +62,12 @@ impl Watched {
                     return false;
                 }
                 let ended = targets.iter_mut().filter(|(_, process)| searches && !process.is_alive());
-                let restarted = ended.filter_map(|(word, process)| {
-                    *process = find::process(word).ok()?;
-                    Some(*process)
+                let failures = ended.filter_map(|(word, process)| {
+                    let (found, sources) = (find::process(word).ok()?, engines.sources.len());
+                    let outcome = engines.open_processes(&[found]);
+                    outcome.map(|()| *process = found).inspect_err(|_| engines.sources.truncate(sources)).err()
                 });
-                restarted.filter_map(|process| engines.open_processes(&[process]).err()).last()
+                failures.last()
             }
         };
         engines
@@ -140,7 +142,7 @@ pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
     weaver.start_at(start);
     engines.notes.splice(..0, plan.notes.iter().cloned());
     sink.started(watched.first_pid(), &engines.notes, &controls);
-    let (mut next_look, mut next_search, mut outcome) = (0, 0, Ok(()));
+    let (mut next_look, mut next_search, mut search_interval, mut outcome) = (0, 0, SEARCH_INTERVAL, Ok(()));
     loop {
         engines.present.drain(..).for_each(|process| weaver.meet(process));
         engines.notes.drain(..).for_each(|note| weaver.take(Event::Note(note).now()));
@@ -159,8 +161,14 @@ pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
         } else if now() >= next_look {
             let searches = now() >= next_search;
             controls.stop.fetch_or(!watched.look(&mut engines, options.window.is_some(), searches), SeqCst);
-            (next_look, next_search) =
-                (now() + LOOK_INTERVAL, if searches { now() + SEARCH_INTERVAL } else { next_search });
+            next_look = now() + LOOK_INTERVAL;
+            if searches {
+                // A try that fails leaves a note and no source. It may have signalled a JVM, so the next waits longer.
+                let has_failed = !engines.notes.is_empty() && engines.sources.is_empty();
+                search_interval =
+                    if has_failed { (search_interval * 2).min(LONGEST_SEARCH_INTERVAL) } else { SEARCH_INTERVAL };
+                next_search = now() + search_interval;
+            }
             sink.progress(weaver.summary());
         }
         if let Watched::Command(child) = &watched {

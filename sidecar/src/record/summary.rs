@@ -126,15 +126,29 @@ impl Summary {
         format!("{} samples in {:.1} s: {flaws}{engines}", self.samples, self.duration.as_secs_f64())
     }
 
-    /// The headline, and each cause and note with its cure.
-    pub fn lines(&self) -> Vec<String> {
-        let mut text = vec![self.headline()];
+    /// The greatest causes of each flaw, each after its count and share.
+    fn shown_causes(&self) -> Vec<(String, Advice)> {
+        let mut shown = Vec::new();
         for (name, _, causes) in self.flaws() {
             for (count, advice) in causes.iter().take(MAX_CAUSES) {
                 let share = 100.0 * *count as f64 / (self.samples + self.lost.values().sum::<u64>()).max(1) as f64;
-                text.push(advice.render(&format!("{count} {name} ({share:.1}%)")));
+                shown.push((format!("{count} {name} ({share:.1}%)"), advice.clone()));
             }
         }
+        shown
+    }
+
+    /// What was lost, truncated or unresolved, as warnings.
+    pub fn causes(&self) -> Vec<Advice> {
+        let warning =
+            |(count, advice): (String, Advice)| Advice::new(format!("{count}: {}", advice.cause), advice.cure);
+        self.shown_causes().into_iter().map(warning).collect()
+    }
+
+    /// The headline, and each cause and note with its cure.
+    pub fn lines(&self) -> Vec<String> {
+        let mut text = vec![self.headline()];
+        text.extend(self.shown_causes().iter().map(|(count, advice)| advice.render(count)));
         if self.cross_check.compared > 0 {
             text.push(format!("cross-check: {} of {} agree", self.cross_check.agreed, self.cross_check.compared));
         }

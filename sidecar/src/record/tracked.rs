@@ -17,7 +17,9 @@ use crate::target::{MILLISECOND, Mapping, Memory, Pid, Process, ProcessMemory, R
 use crate::unwind::Untabled;
 
 /// No sample comes later than this after its time.
-pub const LATENESS: u64 = 3 * SECOND;
+const LATENESS: u64 = 3 * SECOND;
+/// Some sources tell of no exits, so a thread that has been quiet for this long is looked for.
+const QUIET: u64 = 60 * SECOND;
 const MAX_THREAD_NAME_AGE: u64 = SECOND;
 
 /// For a process that has ended, or that we may not read.
@@ -65,6 +67,7 @@ pub struct Tracked {
     /// The batch for which its map was last read.
     read_for: u64,
     pub last_seen: u64,
+    has_first_thread_exited: bool,
 }
 
 impl Tracked {
@@ -90,6 +93,7 @@ impl Tracked {
             next_remap: 0,
             read_for: 0,
             last_seen: 0,
+            has_first_thread_exited: false,
         }
     }
 
@@ -236,6 +240,30 @@ impl Tracked {
             let name = thread.given_name.as_ref().or(thread.name.as_ref()).unwrap_or(&self.name).clone();
             profile.owner(if threads { Owner { pid: self.process.0, thread: name, tid, ..owner } } else { owner })
         })
+    }
+
+    pub fn exit(&mut self, tid: Pid, time: u64) {
+        self.has_first_thread_exited |= tid == self.process.0;
+        self.threads.get_mut(&tid).into_iter().for_each(|thread| (thread.has_ended, thread.last_seen) = (true, time));
+    }
+
+    /// Lets go of the threads that have ended, and tells whether the process may have more samples.
+    pub fn sweep(&mut self, time: u64) -> bool {
+        self.threads.retain(|tid, thread| {
+            if self.is_live && !thread.has_ended && time >= thread.last_seen.saturating_add(QUIET) {
+                (thread.has_ended, thread.last_seen) = (!self.process.path(&format!("task/{tid}")).exists(), time);
+            }
+            !thread.has_ended || time < thread.last_seen.saturating_add(LATENESS)
+        });
+        // Only the agent's samples come late.
+        let patience = if self.runtime.is_some() { LATENESS } else { SECOND / 4 };
+        let is_running = || match self.is_live {
+            true => self.threads.get(&self.process.0).is_some_and(|first| !first.has_ended) || self.process.is_alive(),
+            false => !self.has_first_thread_exited || self.threads.values().any(|thread| !thread.has_ended),
+        };
+        let stays = time < self.last_seen.saturating_add(patience) || is_running();
+        self.last_seen = self.last_seen.max(time.saturating_sub(patience / 2));
+        stays
     }
 
     /// Moves what there is to say into the summary.

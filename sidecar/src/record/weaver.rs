@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::Summary;
 use super::naming::{Namer, Woven};
-use super::tracked::{LATENESS, Tracked};
+use super::tracked::Tracked;
 use crate::profile::{Metric, OwnerId, Profile, StackId, Stacks, Timeline};
 use crate::runtime::Preferences;
 use crate::sample::{Event, Mark, Probe, Sample, Timed, Token};
@@ -190,8 +190,7 @@ impl Weaver {
             }
             Event::Fork { pid, tid, parent, parent_tid } => _ = self.fork([pid, tid, parent, parent_tid], time),
             Event::Exit { pid, tid } => {
-                let thread = self.processes.get_mut(&pid).and_then(|tracked| tracked.threads.get_mut(&tid));
-                thread.into_iter().for_each(|thread| (thread.has_ended, thread.last_seen) = (true, time));
+                self.processes.get_mut(&pid).into_iter().for_each(|tracked| tracked.exit(tid, time))
             }
             Event::Name { pid, name, exec: true, .. } => {
                 let new = match self.processes.get(&pid) {
@@ -311,22 +310,16 @@ impl Weaver {
         }
     }
 
-    /// Lets go of the processes and threads that have ended, and of those that have long been idle.
+    /// Lets go of the processes and threads that have ended.
     pub fn end_batch(&mut self, time: u64) {
         self.batch += 1;
         self.summary.duration = Duration::from_nanos(time.saturating_sub(self.start));
         if time >= self.next_sweep {
-            self.next_sweep = time + SECOND / 4;
+            self.next_sweep = time.saturating_add(SECOND / 4);
             self.count_unnamed_yet(false);
-            self.processes.retain(|pid, tracked| {
-                tracked.threads.retain(|_, thread| !thread.has_ended || time < thread.last_seen + LATENESS);
-                let has_ended = tracked.threads.get(pid).is_none_or(|first| first.has_ended);
-                // Only the agent's samples come late.
-                let patience = if tracked.runtime.is_some() { LATENESS } else { SECOND / 4 };
-                let stays = time < tracked.last_seen + patience || !has_ended || tracked.process.is_alive();
-                if stays {
-                    tracked.last_seen = tracked.last_seen.max(time.saturating_sub(patience / 2));
-                } else {
+            self.processes.retain(|_, tracked| {
+                let stays = tracked.sweep(time);
+                if !stays {
                     tracked.report(&mut self.summary);
                 }
                 stays
@@ -381,5 +374,6 @@ impl Weaver {
             tracked.runtime.iter_mut().for_each(|runtime| runtime.shed());
         }
         self.modules.release_unused();
+        self.namer.renew_kernel_names();
     }
 }

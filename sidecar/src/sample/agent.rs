@@ -54,8 +54,8 @@ pub struct AgentSource {
     clock_offset: i64,
     tids: Tids,
     join: Join,
-    /// Samples whose methods are being named, oldest first.
-    waiting: VecDeque<(u64, Sample)>,
+    /// Samples whose methods are being named, and what settles any sample after those. The oldest is first.
+    waiting: VecDeque<Timed>,
     named: FxHashSet<u64>,
     asked: FxHashSet<u64>,
     to_ask: Vec<u64>,
@@ -147,7 +147,7 @@ impl AgentSource {
         let mut part = AgentPart { frames, flags: header.flags, ..AgentPart::default() };
         let mut sample = Sample {
             pid: self.process.0,
-            tid: self.tids.outer(header.tid)?,
+            tid: self.tids.outer(header.tid).unwrap_or(0),
             weight: header.weight.min(1 << 40),
             ..Sample::default()
         };
@@ -172,6 +172,7 @@ impl AgentSource {
 
     fn read_records(&mut self, out: &mut Vec<Timed>) {
         let (mut payload, mut signalled, mut ready, mut read) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        let mut settlements = Vec::new();
         // Records are read first, so that the sample of each is in its ring by the time that is read.
         while read < 2 * RING_SIZE && self.ring.pop(&mut payload) == Ok(true) {
             read += payload.len() + 16;
@@ -181,7 +182,7 @@ impl AgentSource {
             if record.header.kind == record::SETTLED {
                 for number in record.bytes.as_chunks().0 {
                     let Some((token, since)) = self.tokens.remove(&u64::from_ne_bytes(*number)) else { continue };
-                    out.extend(
+                    settlements.extend(
                         [Event::Settle(token, since.map(|since| time.saturating_sub(since))), Event::Release(token)]
                             .map(|event| event.at(time)),
                     );
@@ -210,15 +211,15 @@ impl AgentSource {
                 is_named = false;
                 self.to_ask.extend((asked.len() < MAX_NAMED && asked.insert(*id)).then_some(id));
             }
-            if is_named {
-                out.push(Event::Sample(Box::new(sample)).at(time))
-            } else {
-                self.waiting.push_back((time, sample))
-            }
+            let timed = Event::Sample(Box::new(sample)).at(time);
+            if is_named { out.push(timed) } else { self.waiting.push_back(timed) }
         }
+        self.waiting.extend(settlements);
         let dropped = self.ring.dropped().clamp(self.dropped, self.dropped + (1 << 20));
         // A signal's sample outlives its record.
-        if dropped > self.dropped && self.signals.is_none() {
+        let has_only_twins =
+            self.signals.is_some() && !self.settings.monitors && self.settings.alloc_interval.is_none();
+        if dropped > self.dropped && !has_only_twins {
             out.push(Event::Lost(Loss::AgentRing, dropped - self.dropped).now());
         }
         self.dropped = dropped;
@@ -232,12 +233,13 @@ impl AgentSource {
             self.to_ask.drain(..ids.len());
         }
         let overdue = if link.is_closed { u64::MAX } else { now().saturating_sub(PATIENCE) };
-        while let Some((time, sample)) = self.waiting.front() {
-            let is_named = sample.agent.iter().flat_map(|part| &part.frames).all(|(id, _)| self.named.contains(id));
+        while let Some(Timed { time, event }) = self.waiting.front() {
+            let part = if let Event::Sample(sample) = event { sample.agent.as_ref() } else { None };
+            let is_named = part.iter().flat_map(|part| &part.frames).all(|(id, _)| self.named.contains(id));
             if !is_named && *time > overdue && self.waiting.len() < MAX_WAITING {
                 return;
             }
-            out.extend(self.waiting.pop_front().map(|(time, sample)| Event::Sample(Box::new(sample)).at(time)));
+            out.extend(self.waiting.pop_front());
         }
         if self.named.len() > MAX_NAMED {
             self.named.clear();
@@ -246,7 +248,9 @@ impl AgentSource {
     }
 
     fn pass(&mut self, out: &mut Vec<Timed>) {
+        self.tids.allow_search();
         self.read_notices(out);
+        self.tids.allow_search();
         self.read_records(out);
         self.name_methods(out);
     }
@@ -283,7 +287,8 @@ impl Source for AgentSource {
         self.drain(out);
         let time = now();
         for (token, since) in self.tokens.values_mut().filter_map(|(token, since)| Some((token, since.as_mut()?))) {
-            out.push(Event::Settle(*token, Some(time.saturating_sub(std::mem::replace(since, time)))).at(time));
+            let settle = Event::Settle(*token, Some(time.saturating_sub(std::mem::replace(since, time)))).at(time);
+            if self.waiting.is_empty() { out.push(settle) } else { self.waiting.push_back(settle) }
         }
     }
 
@@ -296,7 +301,7 @@ impl Source for AgentSource {
         self.has_stopped = true;
         self.pass(out);
         self.pass_until(PATIENCE, out, |this| this.waiting.is_empty());
-        out.extend(self.waiting.drain(..).map(|(time, sample)| Event::Sample(Box::new(sample)).at(time)));
+        out.extend(self.waiting.drain(..));
         out.extend(self.link.take().map(|link| Event::Keep(Box::new(link)).now()));
         self.flush(out);
         out.extend(self.tokens.drain().map(|(_, (token, _))| Event::Release(token).now()));

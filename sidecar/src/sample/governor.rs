@@ -65,6 +65,14 @@ impl Governor {
         }
     }
 
+    /// How many of so many samples would have been kept.
+    pub fn wanted_of(&self, count: u64) -> u64 {
+        match self.rate {
+            Rate::Period(wanted) if self.is_clock => count.saturating_mul(self.period).div_ceil(wanted),
+            _ => count,
+        }
+    }
+
     pub fn observe(&mut self, event: &Event, time: u64) {
         match (event, self.rate) {
             (Event::Lost(_, count), _) => self.events += count * self.period,

@@ -8,8 +8,11 @@
 use rustc_hash::FxHashMap;
 
 use super::{Event, Probe, Sample, State, Timed, Token};
-use crate::target::Pid;
+use crate::target::{Pid, SECOND};
 use crate::unwind::x86_64::Registers;
+
+/// A large process takes long to give its memory back.
+const LONGEST_EXIT: u64 = 60 * SECOND;
 
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
@@ -77,6 +80,10 @@ pub struct Ledger {
     pub probe: Probe,
     pub filter: Filter,
     pub threads: FxHashMap<Pid, Thread>,
+    /// Whether forks and names are passed on, which one source does for all.
+    side_band: bool,
+    /// With when. The events of a CPU or a cgroup see a thread leave the CPU after its exit, never to come back.
+    exited: FxHashMap<Pid, u64>,
 }
 
 fn settle(filter: &Filter, (token, state): Stack, usual: State, nanoseconds: u64, time: u64, out: &mut Vec<Timed>) {
@@ -142,18 +149,29 @@ impl Thread {
 }
 
 impl Ledger {
+    pub fn new(probe: Probe, filter: Filter, side_band: bool) -> Self {
+        Self { probe, filter, threads: FxHashMap::default(), side_band, exited: FxHashMap::default() }
+    }
+
+    pub fn flush(&mut self, time: u64, out: &mut Vec<Timed>) {
+        self.threads.values_mut().for_each(|thread| thread.flush(&self.filter, time, out));
+        self.exited.retain(|_, exit| time < *exit + LONGEST_EXIT);
+    }
+
     pub fn thread(&mut self, pid: Pid, tid: Pid) -> &mut Thread {
         self.threads.entry(tid).or_insert_with(|| Thread { pid, ..Thread::default() })
     }
 
     /// Takes events in time order. A sample that has a token already was read from `/proc`.
     pub fn take(&mut self, Timed { time, event }: Timed, out: &mut Vec<Timed>) {
-        let is_paused =
-            |tid: Pid| self.threads.get(&tid).and_then(|thread| thread.pause).is_some_and(|(since, _)| time >= since);
+        // A change of period opens a paused thread's events anew.
+        let is_ignored = |tid: Pid| match self.threads.get(&tid) {
+            Some(thread) => thread.pause.is_some_and(|(since, _)| time >= since),
+            None => self.exited.contains_key(&tid),
+        };
         match event {
-            // A change of period opens a paused thread's events anew.
-            Event::Switch { tid, .. } if is_paused(tid) => {}
-            Event::Sample(sample) if is_paused(sample.tid) => {}
+            Event::Switch { tid, .. } if is_ignored(tid) => {}
+            Event::Sample(sample) if is_ignored(sample.tid) => {}
             Event::Sample(mut sample) => {
                 let thread = self.thread(sample.pid, sample.tid);
                 match (sample.token, &mut thread.wait) {
@@ -185,7 +203,12 @@ impl Ledger {
             }
             Event::Exit { tid, .. } => {
                 self.close(tid, time, out);
+                self.exited.insert(tid, time);
                 out.push(event.at(time));
+            }
+            Event::Fork { tid, .. } | Event::Name { tid, .. } => {
+                self.exited.remove(&tid);
+                out.extend(self.side_band.then(|| event.at(time)));
             }
             event => out.push(event.at(time)),
         }
@@ -222,9 +245,20 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_thread_waits_for_nothing_between_its_exit_and_the_next_use_of_its_id() {
+        let mut ledger = Ledger::new(0, Filter::default(), true);
+        let mut waits_after = |event: Event| {
+            let leaves = Event::Switch { pid: 1, tid: 1, out: Some(State::Interruptible) };
+            [event, leaves].into_iter().for_each(|event| ledger.take(event.at(1), &mut Vec::new()));
+            ledger.threads.contains_key(&1)
+        };
+        assert!(!waits_after(Event::Exit { pid: 1, tid: 1 }));
+        assert!(waits_after(Event::Fork { pid: 1, tid: 1, parent: 2, parent_tid: 2 }));
+    }
+
+    #[test]
     fn waits_without_a_stack_go_to_one_of_their_own_length() {
-        let (mut ledger, mut out, mut time) =
-            (Ledger { probe: 0, filter: Filter::default(), threads: FxHashMap::default() }, Vec::new(), 0);
+        let (mut ledger, mut out, mut time) = (Ledger::new(0, Filter::default(), true), Vec::new(), 0);
         for (length, is_sampled) in
             [(100_000, false), (9_000_000, true), (100_000, true), (100_000, false), (700_000, false)]
         {

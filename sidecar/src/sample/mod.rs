@@ -2,7 +2,9 @@
 
 mod agent;
 pub mod blocked;
+mod copy_size;
 pub mod counters;
+mod cpu_rings;
 pub mod decode;
 pub mod event;
 mod governor;
@@ -23,6 +25,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use agent::{AgentProbes, AgentSource};
+pub use cpu_rings::Reservation;
 pub use governor::Rate;
 pub use ledger::Filter;
 pub use off_cpu::OffCpu;

@@ -6,7 +6,6 @@
 use std::os::fd::BorrowedFd;
 
 use anyhow::Result;
-use rustc_hash::FxHashMap;
 
 use super::event::PerfEvent;
 use super::ledger::{Filter, Ledger, Wait};
@@ -52,7 +51,7 @@ impl OffCpu {
             let cause = "without the kernel's samples, stacks are read from /proc a hundred times a second, and rare short waits have none";
             ahead.push(Event::Note(Advice::new(cause, "run as root, or `sysctl kernel.perf_event_paranoid=1`")).now());
         }
-        let mut ledger = Ledger { probe: request.probe, filter, threads: FxHashMap::default() };
+        let mut ledger = Ledger::new(request.probe, filter, request.side_band);
         let may_pause = matches!(request.rate, Rate::AtMost(_));
         let switches = PerCpu::open(request, scope)?;
         let start = now();
@@ -129,7 +128,7 @@ impl Source for OffCpu {
         }
         if time >= self.next_flush {
             self.next_flush = time + SECOND / 4 * (1 + self.ledger.threads.len() as u64 / 500);
-            self.ledger.threads.values_mut().for_each(|thread| thread.flush(&self.ledger.filter, time, out));
+            self.ledger.flush(time, out);
         }
     }
 

@@ -11,20 +11,20 @@ use linux_perf_event_reader::{EventRecord, RecordParseInfo, SampleRecord};
 use perf_event::{Builder, Counter, SampleFlag};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::copy_size::CopySize;
+use super::cpu_rings::{self, CpuRings};
 use super::event::PerfEvent;
 use super::governor::Governor;
-use super::ring::PerfRing;
 use super::{Event, Probe, Rate, Source, State, Timed, decode, perf};
-use crate::advice::{Advice, refuse};
+use crate::advice::Advice;
 use crate::target::{self, MILLISECOND, Pid, Process, SECOND, cgroup, now};
 use crate::unwind::x86_64::PERF_NUMBERS;
 
-/// A ring holds the samples of this long, so that a late drain loses none.
-const SLACK: u64 = 50 * MILLISECOND;
-const RING_SIZES: Range<usize> = 1 << 17..32 << 20;
-const ALL_RINGS: usize = 128 << 20;
 /// Descriptors that are left for other things.
 const RESERVE: u64 = 400;
+/// Opening more takes seconds, and each thread that starts would inherit its share.
+const MAX_TASK_EVENTS: usize = 20_000;
+const FEW_EVENTS: usize = 256;
 
 #[derive(Clone, Debug)]
 pub enum Scope {
@@ -63,6 +63,17 @@ pub struct Request {
     pub is_spare: bool,
 }
 
+impl Request {
+    /// The most that a perf record can hold.
+    pub const MAX_STACK_SIZE: u32 = 65528;
+
+    /// Samples with whole copies of the stack, and nothing else.
+    pub fn new(probe: Probe, event: PerfEvent, rate: Rate) -> Self {
+        let stack_size = Self::MAX_STACK_SIZE;
+        Self { probe, event, rate, stack_size, side_band: false, switches: false, state_field: None, is_spare: false }
+    }
+}
+
 /// What is known of the samples of one opened event.
 struct Origin {
     /// The thread that it was opened on, or the same number for all of a cgroup.
@@ -75,8 +86,7 @@ struct Origin {
 pub struct PerCpu {
     request: Request,
     scope: Scope,
-    /// Each CPU, with an idle event that owns its ring.
-    rings: Vec<(usize, Counter, PerfRing)>,
+    rings: CpuRings,
     info: RecordParseInfo,
     /// With the thread that each was opened on.
     counters: Vec<(Counter, Pid)>,
@@ -90,6 +100,7 @@ pub struct PerCpu {
     /// Whether the events see other processes too.
     is_wide: bool,
     governor: Governor,
+    copy_size: Option<CopySize>,
     next_change: u64,
     next_census: u64,
     notes: Vec<Advice>,
@@ -113,14 +124,6 @@ fn builder<'a>(request: &Request, period: u64) -> Builder<'a> {
     builder
 }
 
-fn map_rings(cpus: &[usize], size: usize) -> io::Result<Vec<(usize, Counter, PerfRing)>> {
-    let map = |&cpu: &usize| {
-        let owner = perf::builder(&PerfEvent::dummy()).one_cpu(cpu).wakeup_watermark(size / 4).build()?;
-        PerfRing::map(&owner, size).map(|ring| (cpu, owner, ring))
-    };
-    cpus.iter().map(map).collect()
-}
-
 fn state(record: &SampleRecord<'_>, field: usize) -> Option<State> {
     Some(match record.raw?.as_slice().get(field)? {
         0 => State::Preempted,
@@ -131,36 +134,7 @@ fn state(record: &SampleRecord<'_>, field: usize) -> Option<State> {
 
 impl PerCpu {
     pub fn open(request: Request, scope: Scope) -> Result<Self> {
-        let cpus = perf::online_cpus();
-        let hertz = match request.rate {
-            _ if request.is_spare => 500,
-            Rate::Period(period) if request.event.is_clock() => (SECOND / period).max(1000),
-            Rate::Frequency(hertz) => hertz.max(1000),
-            // Counted events come in bursts.
-            _ => 10_000,
-        };
-        let bytes = (hertz * SLACK / SECOND) as usize * (request.stack_size as usize + 8);
-        let wanted =
-            1 << (bytes * 3 / 2).min(ALL_RINGS / cpus.len()).clamp(RING_SIZES.start * 8, RING_SIZES.end).ilog2();
-        let (mut size, mut notes) = (wanted, Vec::new());
-        let rings = loop {
-            match map_rings(&cpus, size) {
-                Ok(rings) => break rings,
-                Err(error) if !matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM)) => {
-                    Err(perf::explain(&request.event, &error))?
-                }
-                Err(_) if size > RING_SIZES.start => size /= 2,
-                Err(error) => refuse!(
-                    "cannot map a ring for samples: {error}",
-                    "raise the limit on locked memory (`ulimit -l`), or run as root"
-                ),
-            }
-        };
-        if size * 8 < wanted {
-            let cause =
-                format!("the limit on locked memory allows rings of only {} KB, so samples may be lost", size >> 10);
-            notes.push(Advice::new(cause, "raise `ulimit -l`, or run as root"));
-        }
+        let (rings, note) = cpu_rings::map(&request)?;
         let followed = match &scope {
             Scope::Processes(processes) => processes.iter().map(|process| process.0).collect(),
             Scope::FromExec(process) => [process.0].into_iter().collect(),
@@ -169,6 +143,7 @@ impl PerCpu {
         let mut this = Self {
             info: perf::parse_info(&builder(&request, 1))?,
             governor: Governor::new(request.rate, request.event.is_clock(), now()),
+            copy_size: None,
             request,
             scope,
             rings,
@@ -180,10 +155,32 @@ impl PerCpu {
             is_wide: false,
             next_change: 0,
             next_census: 0,
-            notes,
+            notes: note.into_iter().collect(),
         };
         this.set_period(this.governor.period).map_err(|error| perf::explain(&this.request.event, &error))?;
         Ok(this)
+    }
+
+    /// Lets a fast clock copy less of the stack while all stacks are shallow.
+    pub fn with_fitted_copies(self) -> Self {
+        let is_fast = matches!(self.request.rate, Rate::Period(period) if period < MILLISECOND);
+        let copy_size =
+            (is_fast && self.request.event.is_clock()).then(|| CopySize::new(self.request.stack_size, now()));
+        Self { copy_size, ..self }
+    }
+
+    fn adjust(&mut self, time: u64) -> io::Result<()> {
+        // Going back to the full size must be quick.
+        let is_few = self.counters.len() <= FEW_EVENTS;
+        let size = self.copy_size.as_mut().and_then(|copy| copy.advise(time));
+        let size = size.filter(|size| is_few || *size >= self.request.stack_size);
+        let period = self.governor.advise(time);
+        if size.is_some() || period.is_some() {
+            self.request.stack_size = size.unwrap_or(self.request.stack_size);
+            self.set_period(period.unwrap_or(self.governor.period))?;
+            self.copy_size.as_mut().zip(size).into_iter().for_each(|(copy, size)| copy.adopt(size, time));
+        }
+        Ok(())
     }
 
     /// A change of period does not reach the events that were inherited, so all are opened anew.
@@ -228,8 +225,9 @@ impl PerCpu {
             followed.iter().flat_map(|pid| Process(*pid).threads().into_iter().map(|tid| (*pid, tid))).collect()
         };
         let needed = tasks(&self.followed).len() * self.rings.len() + self.counters.len();
-        self.is_wide |=
-            matches!(self.scope, Scope::Processes(_)) && needed as u64 + RESERVE > target::raise_descriptor_limit();
+        let is_dear = needed > MAX_TASK_EVENTS && perf::may_sample_cpus();
+        self.is_wide |= matches!(self.scope, Scope::Processes(_))
+            && (is_dear || needed as u64 + RESERVE > target::raise_descriptor_limit());
         let group = match &self.scope {
             Scope::Cgroup(dir) => Some(dir.clone()),
             Scope::All => None,
@@ -302,13 +300,20 @@ impl PerCpu {
                 if let weight @ 1.. = self.governor.weigh(record.period.unwrap_or(origin.period)) {
                     let state = self.request.state_field.and_then(|field| state(&record, field));
                     let sample = super::Sample { probe: self.request.probe, weight, state, ..decode::sample(&record) };
+                    self.copy_size.iter_mut().for_each(|copy| copy.observe(sample.stack.len()));
                     out.push(Event::Sample(Box::new(sample)).at(time));
                 }
             });
         }
         let mut new = out.split_off(first);
         new.sort_by_key(|timed| timed.time);
-        out.extend(new.into_iter().filter(|timed| self.follow(timed)));
+        new.retain(|timed| self.follow(timed));
+        for timed in &mut new {
+            if let Event::Lost(_, count) = &mut timed.event {
+                *count = self.governor.wanted_of(*count);
+            }
+        }
+        out.extend(new);
     }
 
     /// Keeps track of the processes, and tells whether an event is to be passed on.
@@ -341,11 +346,13 @@ impl PerCpu {
             _ => Pid::MAX,
         };
         let is_ours = pid > 0 && (!self.is_wide || pid == Pid::MAX || self.followed.contains(&pid));
-        if is_ours {
+        // The clock of a CPU or a cgroup runs on from task to task, and so misses no brief one.
+        let is_inherited = !self.is_wide && matches!(self.scope, Scope::Processes(_) | Scope::FromExec(_));
+        if is_ours && (is_inherited || !matches!(timed.event, Event::Fork { .. })) {
             self.governor.observe(&timed.event, timed.time);
         }
         let is_repeated = matches!(timed.event, Event::Fork { .. } | Event::Name { .. });
-        is_ours && (self.request.side_band || !is_repeated)
+        is_ours && (self.request.side_band || self.request.switches || !is_repeated)
     }
 
     /// Turns one thread's events off, and tells whether that could be done without touching another's.
@@ -371,10 +378,7 @@ impl Source for PerCpu {
             self.next_census = time + SECOND / 2;
             self.followed.retain(|pid| Process(*pid).path("stat").exists());
         }
-        if time >= self.next_change
-            && let Some(period) = self.governor.advise(time)
-            && self.set_period(period).is_err()
-        {
+        if time >= self.next_change && self.adjust(time).is_err() {
             self.next_change = now() + 5 * SECOND;
         }
         out.extend(self.notes.drain(..).map(|note| Event::Note(note).at(time)));

@@ -63,6 +63,11 @@ impl Access {
     }
 }
 
+/// Whether events of a whole CPU can be opened. The one that is tried counts nothing, and is never enabled.
+pub fn may_sample_cpus() -> bool {
+    builder(&PerfEvent::dummy()).any_pid().one_cpu(online_cpus()[0]).build().is_ok()
+}
+
 /// A disabled event on this thread, for the caller to aim.
 pub fn builder<'a>(event: &PerfEvent) -> Builder<'a> {
     let mut builder = Builder::new(Software::DUMMY);

@@ -8,11 +8,18 @@ pub struct Tids {
     process: Process,
     /// `None` where the namespace is ours.
     outer: Option<FxHashMap<Pid, Pid>>,
+    /// Listing thousands of threads takes milliseconds, so it is not done for each that starts.
+    may_search: bool,
 }
 
 impl Tids {
     pub fn new(process: Process) -> Self {
-        Self { process, outer: process.foreign_namespace("pid").map(|_| FxHashMap::default()) }
+        Self { process, outer: process.foreign_namespace("pid").map(|_| FxHashMap::default()), may_search: true }
+    }
+
+    /// Lets the next id that is not known cause a search.
+    pub fn allow_search(&mut self) {
+        self.may_search = true;
     }
 
     /// Must be called while the thread lives.
@@ -24,7 +31,7 @@ impl Tids {
 
     pub fn outer(&mut self, inner: u32) -> Option<Pid> {
         let (Some(outer), inner) = (&mut self.outer, inner as Pid) else { return Some(inner as Pid) };
-        if !outer.contains_key(&inner) {
+        if !outer.contains_key(&inner) && std::mem::take(&mut self.may_search) {
             let (present, known): (FxHashSet<Pid>, FxHashSet<Pid>) =
                 (self.process.threads().into_iter().collect(), outer.values().copied().collect());
             if known.len() > 2 * present.len() + 1000 {

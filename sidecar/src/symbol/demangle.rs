@@ -6,8 +6,7 @@ use cpp_demangle::{DemangleOptions, Symbol};
 const MAX_NAME: usize = 4096;
 
 /// What compilers append to the copies and parts of a function.
-const CLONES: [&str; 8] =
-    [".cold", ".part.", ".isra.", ".constprop.", ".llvm.", ".lto_priv.", ".localalias", ".__uniq."];
+const CLONES: [&str; 8] = ["cold", "part", "isra", "constprop", "llvm", "lto_priv", "localalias", "__uniq"];
 
 struct Bounded(String);
 
@@ -18,9 +17,24 @@ impl std::fmt::Write for Bounded {
     }
 }
 
+/// Go has dots in its own names, so the marks count only where nothing but marks and numbers follows.
+fn without_clone_marks(symbol: &str) -> &str {
+    let (mut kept, mut rest, mut has_number) = (symbol, symbol, false);
+    while let Some((front, word)) = rest.rsplit_once('.').filter(|(front, _)| !front.is_empty()) {
+        let is_number = word.starts_with(|c: char| c.is_ascii_digit())
+            || word.len() >= 8 && word.bytes().all(|byte| byte.is_ascii_hexdigit());
+        if CLONES.contains(&word) && (has_number || matches!(word, "cold" | "localalias")) {
+            kept = front;
+        } else if !is_number {
+            break;
+        }
+        (rest, has_number) = (front, is_number);
+    }
+    kept
+}
+
 pub fn demangle(symbol: &str) -> String {
-    let end = CLONES.iter().filter_map(|mark| symbol.find(mark)).filter(|at| *at > 0).min();
-    let symbol = &symbol[..end.unwrap_or(symbol.len())];
+    let symbol = without_clone_marks(symbol);
     let has_hash =
         symbol.len().checked_sub(20).and_then(|at| symbol.get(at..)).is_some_and(|end| end.starts_with("17h"));
     if (symbol.starts_with("_R") || has_hash)
@@ -56,6 +70,16 @@ pub fn without_parameters(name: &str) -> &str {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_compiler_s_marks_are_cut_off() {
+        for marked in ["f.cold", "f.cold.1", "f.constprop.0.isra.0.cold", "f.llvm.A1B2C3D4E5", "f.part.0.localalias"] {
+            assert_eq!(demangle(marked), "f");
+        }
+        for own in ["main.coldStart", "cache.(*LRU).coldMiss", "mime.part.Read", "main.part", "main.init.0"] {
+            assert_eq!(demangle(own), own);
+        }
+    }
 
     #[test]
     fn names_lose_their_mangling_parameters_and_clone_marks() {

@@ -1,8 +1,10 @@
 //! The kernel's functions, from `/proc/kallsyms`.
 
 use std::io::{BufRead, BufReader};
+use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use super::{Frame, Kind, Library, demangle};
 
@@ -77,21 +79,33 @@ impl Kernel {
 pub struct KernelNames {
     reader: Option<JoinHandle<Kernel>>,
     kernel: Option<Kernel>,
+    read_at: Instant,
     /// What to add to an address to get the running kernel's.
     slide: u64,
+    /// The addresses that can be named. Each boot moves modules on their own.
+    named: Range<u64>,
 }
 
 impl KernelNames {
+    /// Modules and BPF programs come and go, and take each other's addresses.
+    const LIFETIME: Duration = Duration::from_secs(300);
+
     pub fn start_reading() -> Self {
-        Self {
-            reader: std::thread::Builder::new().name("kallsyms".into()).spawn(Kernel::running).ok(),
-            kernel: None,
-            slide: 0,
-        }
+        let reader = std::thread::Builder::new().name("kallsyms".into()).spawn(Kernel::running).ok();
+        Self { reader, kernel: None, read_at: Instant::now(), slide: 0, named: 0..u64::MAX }
     }
 
     pub fn known(kernel: Kernel, slide: u64) -> Self {
-        Self { reader: None, kernel: Some(kernel), slide }
+        let text = || Some(kernel.address_of("_stext")?..kernel.address_of("_etext")?);
+        let named = (slide != 0).then(text).flatten().unwrap_or(0..u64::MAX);
+        Self { reader: None, kernel: Some(kernel), read_at: Instant::now(), slide, named }
+    }
+
+    /// Reads the running kernel's again, if they are old.
+    pub fn renew(&mut self) {
+        if self.read_at.elapsed() > Self::LIFETIME {
+            *self = Self::start_reading();
+        }
     }
 
     /// Whether [`Self::frame`] would be quick.
@@ -100,8 +114,9 @@ impl KernelNames {
     }
 
     pub fn frame(&mut self, address: u64) -> Option<Frame> {
+        let address = Some(address.wrapping_add(self.slide)).filter(|address| self.named.contains(address))?;
         let read = || self.reader.take().and_then(|reader| reader.join().ok()).unwrap_or_else(Kernel::running);
-        self.kernel.get_or_insert_with(read).frame(address.wrapping_add(self.slide))
+        self.kernel.get_or_insert_with(read).frame(address)
     }
 }
 
@@ -116,5 +131,12 @@ mod tests {
         assert_eq!([name(0x1ff), name(0x300)], [Some("vfs_read".into()), Some("poll".into())]);
         assert_eq!([name(0xff), name(0x200), name(1 << 40)], [None, None, None]);
         assert!(Kernel::parse(&b"0000000000000000 T vfs_read\n"[..]).is_hidden());
+    }
+
+    #[test]
+    fn another_boot_s_modules_have_no_names() {
+        let kernel = Kernel::parse(&b"100 T _stext\n110 T vfs_read\n200 T _etext\n300 t poll\t[nic]\n"[..]);
+        let mut names = KernelNames::known(kernel, 0x10);
+        assert_eq!([0x100, 0x300].map(|at| names.frame(at).map(|frame| frame.name)), [Some("vfs_read".into()), None]);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::cell::{OnceCell, RefCell};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -156,12 +156,19 @@ pub struct Modules {
     search: Rc<SearchPaths>,
     /// By device and inode, which cannot pass to another file while we hold this one open.
     known: FxHashMap<((u32, u32), u64), Known>,
+    /// Those of a recording that was made earlier, and the files that it lacks.
+    by_path: FxHashMap<(PathBuf, Option<String>), Option<Rc<Module>>>,
     vdso: OnceCell<Option<Rc<Module>>>,
 }
 
 impl Modules {
     pub fn new(search: SearchPaths) -> Self {
-        Self { search: Rc::new(search), known: FxHashMap::default(), vdso: OnceCell::new() }
+        Self {
+            search: Rc::new(search),
+            known: FxHashMap::default(),
+            by_path: FxHashMap::default(),
+            vdso: OnceCell::new(),
+        }
     }
 
     pub fn get(&mut self, mapping: &Mapping, process: Process, root: Option<&Rc<Root>>) -> Option<Rc<Module>> {
@@ -185,6 +192,18 @@ impl Modules {
 
     /// For a recording that was made earlier: the file at this path, unless its build id says that it is another.
     pub fn at_path(&mut self, path: &Path, build_id: Option<&str>) -> Option<Rc<Module>> {
+        let key = (path.to_owned(), build_id.map(str::to_owned));
+        if let Some(known) = self.by_path.get(&key) {
+            return known.clone();
+        }
+        if self.by_path.len() >= MAX_MODULES {
+            self.release_unused();
+        }
+        let module = self.open_at_path(path, build_id);
+        self.by_path.entry(key).or_insert(module).clone()
+    }
+
+    fn open_at_path(&self, path: &Path, build_id: Option<&str>) -> Option<Rc<Module>> {
         let fits = |file: &Elf| build_id.is_none_or(|id| file.build_id().is_some_and(|own| id.starts_with(&own)));
         if path.as_os_str() == "[vdso]" {
             return self.vdso().filter(|vdso| fits(&vdso.file));
@@ -203,6 +222,7 @@ impl Modules {
 
     pub fn release_unused(&mut self) {
         self.known.retain(|_, (module, _)| Rc::strong_count(module) > 1);
+        self.by_path.retain(|_, module| module.as_ref().is_some_and(|module| Rc::strong_count(module) > 1));
     }
 
     /// Every 64-bit process has the same one as this.

@@ -266,3 +266,29 @@ fn a_cgroup_is_sampled_with_its_briefest_processes_and_no_others() {
         );
     }
 }
+
+#[test]
+fn a_cgroup_s_processes_wait_for_nothing_once_they_have_ended() {
+    let _machine = shared();
+    if has_root() {
+        let (scratch, group) = (Scratch::default(), Group::new("ended"));
+        let mut run = scratch.start(&stackweave(&format!("record {OUTPUTS} -e offcpu --cgroup {}", group.0.display())));
+        run.wait_to_say("recording");
+        scratch.run(&group.running("for i in $(seq 50); do /bin/true; done; sleep 2"));
+        run.signal(nix::sys::signal::Signal::SIGINT);
+        run.wait();
+        let stacks = Recording::from(&scratch, run).stacks;
+        assert!(stacks.weight("^sleep;") > 1.9e6 && stacks.weight("^true;.*do_exit") < 2e6, "{}", stacks.0);
+    }
+}
+
+#[test]
+fn several_events_share_an_ordinary_user_s_locked_memory() {
+    // The allowance is the user's, and other tests run as `nobody` too.
+    let _machine = crate::alone();
+    if has_root() {
+        let record = words(&format!("record {OUTPUTS} -e wall -- {} blocked 0.5", workload("waits")));
+        let line = [words("prlimit --memlock=65536"), as_nobody([public_stackweave(), record].concat())].concat();
+        assert!(Recording::of(&line).stacks.weight("sleep60") > 1e5);
+    }
+}

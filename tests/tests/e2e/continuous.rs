@@ -81,7 +81,7 @@ fn a_cgroup_and_a_name_are_followed_through_restarts() {
         Scratch::default().run(&contained(
             &format!(
                 "mount -t tmpfs none /tmp; cd /tmp; {record}; wait $first || true; {}",
-                start("inline", "Known.leaf")
+                start("inline", "Known.outer")
             ),
             words("true"),
         ));

@@ -1,6 +1,6 @@
 //! All but the CPU: waits, allocation, locks, perf's events, and the commands that look at one moment.
 
-use stackweave_tests::process::Scratch;
+use stackweave_tests::process::{Running, Scratch};
 use stackweave_tests::recording::{Recording, Stacks};
 use stackweave_tests::tools::{JDKS, has_root, java, node, stackweave, words, workload};
 
@@ -23,10 +23,11 @@ fn waits_have_their_true_lengths_and_add_up_to_the_duration() {
         Some("wait_forever"),
     );
     let in_node = (node(22, &format!("{} 600", workload("waits.js"))), ["sleep60 /", "sleep30 /", "sleep10 /"], None);
-    let check = |(line, split, forever): (Vec<String>, [&str; 3], Option<&str>)| {
-        let scratch = Scratch::default();
-        let target = scratch.ready(&line);
-        scratch.run(&stackweave(&format!("record -p {} -d 5 -e offcpu -e wall -o %e.folded", target.pid())));
+    let check = |(target, split, forever): (Running, [&str; 3], Option<&str>)| {
+        let (scratch, record) =
+            (Scratch::default(), format!("record -p {} -d 5 -e offcpu -e wall -o %e.folded", target.pid()));
+        // Seven sidecars that read their symbols at once would keep the targets from their CPUs, and lengthen the waits.
+        scratch.run(&[words("nice -n 15"), stackweave(&record)].concat());
         for stacks in ["offcpu.folded", "wall.folded"].map(|file| Stacks(scratch.read(file))) {
             stacks.assert_split(split);
             assert_near(stacks.weight(&format!("{}|monitor10", split.join("|"))), 5e6, 0.05);
@@ -35,9 +36,9 @@ fn waits_have_their_true_lengths_and_add_up_to_the_duration() {
         }
     };
     if has_root() {
-        std::thread::scope(|scope| {
-            jvms.into_iter().chain([in_c, in_node]).for_each(|case| _ = scope.spawn(|| check(case)))
-        });
+        let start = |(line, split, forever): (Vec<String>, _, _)| (Scratch::default().ready(&line), split, forever);
+        let cases: Vec<_> = jvms.into_iter().chain([in_c, in_node]).map(start).collect();
+        std::thread::scope(|scope| cases.into_iter().for_each(|case| _ = scope.spawn(|| check(case))));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use stackweave_tests::process::Scratch;
+use stackweave_tests::process::{Scratch, wait_for};
 use stackweave_tests::recording::Stacks;
 use stackweave_tests::tools::{checkout, has_root, java, node, stackweave, tool, words, workload};
 
@@ -82,6 +82,73 @@ fn bad_input_is_told_with_its_line_or_refused_at_a_limit() {
 }
 
 #[test]
+fn folded_text_keeps_its_weights_or_says_what_it_cannot() {
+    let _machine = shared();
+    let scratch = Scratch::default();
+    let deep = format!("<module> (app.py:1);{}leaf 3\n", "f (app.py:2);".repeat(400));
+    for (text, expected, warning) in [
+        ("#secret a.js:3_[j];main 70\n", "#secret a.js:3_[j];main 70\n", ""),
+        ("a;b 1\n# run 2\nElapsed seconds: 300\na;c 2\n", "a;b 1\na;c 2\n", "line 3 was skipped"),
+        ("a;b 0.4\na;c 1.4\n", "a;c 1\n", "moves them by 0.8"),
+        ("a;b 1 2\na;c 3 4\n", "a;b_1 2\na;c_3 4\n", "two counts"),
+        (&deep, &deep, ""),
+    ] {
+        scratch.write("input", text);
+        let run = scratch.run(&stackweave("convert input"));
+        assert_eq!(run.stdout(), expected);
+        assert!(run.stderr().contains(warning) && run.stderr().is_empty() == warning.is_empty(), "{run}");
+    }
+    scratch.write("input", "main;x;lock 2\nmain;y;lock 2\nmain;z;lock 2\n");
+    assert_eq!(convert(&scratch, "input --reverse --min-width 50"), "lock;[truncated] 6\n");
+}
+
+#[test]
+fn only_like_events_are_merged_or_compared_and_an_idle_window_is_passed_over() {
+    let _machine = shared();
+    let scratch = Scratch::default();
+    for event in ["cycles:u", "cpu-clock", "page-faults"] {
+        scratch.write(event, format!("app 7 1.000001: 1 {event}: \n\t4005d0 work+0x10 (/bin/app)\n\n"));
+    }
+    scratch.write("idle", "");
+    let merged = scratch.run(&stackweave("convert idle cycles:u cpu-clock page-faults"));
+    assert_eq!(merged.stdout(), "app;work 2\n");
+    assert!(merged.stderr().contains("and not page-faults") && merged.stderr().contains("idle: it is empty"));
+    scratch.run(&stackweave("diff cycles:u cpu-clock"));
+    scratch.refuses(&stackweave("diff cycles:u page-faults"), "compare two recordings of one event");
+    scratch.run(&stackweave("report cycles:u page-faults -o r-%e.txt"));
+    assert!(scratch.read("r-page-faults.txt").contains("work"));
+    for hertz in [100, 1000] {
+        scratch.run(&stackweave(&format!("record -F {hertz} -o {hertz}.pb.gz -- {} 0.1", workload("known"))));
+    }
+    assert!(scratch.run(&stackweave("convert 100.pb.gz 1000.pb.gz")).stderr().contains("recordings of one rate"));
+}
+
+#[test]
+fn a_thread_dump_has_a_virtual_thread_above_its_carrier() {
+    let _machine = shared();
+    let scratch = Scratch::default();
+    let jvm = scratch.ready(&java(25, "Events virtual 600"));
+    let stacks = wait_for("a mounted thread", || {
+        scratch.write("dump", scratch.run(&stackweave(&format!("jcmd {} Thread.print", jvm.pid()))).stdout());
+        Some(Stacks(convert(&scratch, "dump")).only(r"Known\.spin")).filter(|stacks| stacks.weight("") > 0.0)
+    });
+    stacks.assert_share(r"ForkJoinWorkerThread\.run.*Continuation\.run.*VirtualThread\.run.*Known\.spin", 100.0..);
+    assert!(convert(&scratch, "dump --state runnable").contains("Known.spin"));
+}
+
+#[test]
+fn perf_data_of_many_processes_opens_each_library_once() {
+    let _machine = shared();
+    if has_root() {
+        let (scratch, script) =
+            (Scratch::default(), format!("for i in $(seq 40); do {} 0.01; done", workload("known")));
+        scratch.run(&[words("perf record -N -e cpu-clock -F 1000 --call-graph dwarf -- sh -c"), vec![script]].concat());
+        let run = scratch.run(&[words("prlimit --nofile=40"), stackweave("convert perf.data")].concat());
+        Stacks(run.stdout()).only("^known;").assert_share("main;shop::", 60.0..);
+    }
+}
+
+#[test]
 fn filters_apply_to_every_output_and_names_stay_text() {
     let _machine = shared();
     let scratch = Scratch::default();
@@ -123,6 +190,8 @@ fn diff_normalises_ignores_addresses_and_shows_what_vanished() {
             && scratch.read("d.svg").contains("gone"),
         "{table}"
     );
+    scratch.write("grown", "main;gone 180\nmain;other 20\n");
+    assert_eq!(scratch.run(&stackweave("diff before grown --include gone -o -")).stdout(), "main;gone 100 180\n");
     let report = scratch.run(&stackweave("report before")).stdout();
     assert!(report.contains("  0.00% 100.00%            0          100  main"), "{report}");
 }

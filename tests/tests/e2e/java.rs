@@ -83,6 +83,39 @@ fn the_agent_records_by_itself_and_the_file_is_there_at_the_exit() {
 }
 
 #[test]
+fn the_agent_s_sidecar_neither_stops_a_jvm_for_its_host_s_sake_nor_holds_its_files() {
+    let _machine = shared();
+    let scratch = Scratch::default();
+    let options = "start,event=wall,file=out.folded";
+    let run =
+        scratch.run(&[vec![workload("no_perf")], java(21, &format!("{}={options} Known split 0", agent()))].concat());
+    assert!(run.stderr().contains("runs on without a profile") && run.stdout().contains("rounds"), "{run}");
+
+    let line = java(21, &format!("{}=start,file=out.folded Known split 600", agent())).join(" ");
+    let mut jvm = scratch.ready(&["sh".into(), "-c".into(), format!("exec {line} 7>held")]);
+    let holds = |pid: i32| {
+        let mut open = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
+        open.any(|entry| entry.path().read_link().is_ok_and(|path| path.ends_with("held")))
+    };
+    assert!(holds(jvm.pid()) && !holds(jvm.innermost()));
+    jvm.signal(Signal::SIGTERM);
+    jvm.wait();
+}
+
+#[test]
+fn a_jdk_8_with_many_methods_is_left_to_the_walker() {
+    let _machine = shared();
+    let line = |seconds| java(8, &format!("Events methods {seconds}"));
+    let attached = Recording::of_work(&Scratch::default().ready(&line(600)), "-F 5000 --cross-check", 1.5);
+    for recording in [attached, Recording::launch("-F 5000 --cross-check", line(2))] {
+        recording.stacks.assert_split(JAVA_SPLIT);
+        recording.stacks.only(r"Known\.spin").assert_share(r"^java;Events\.main_\[j\];Known\.split", 99.0..);
+        // Each stack that `AsyncGetCallTrace` gives is compared.
+        assert!(recording.count("cross_check/compared") < 0.1 * recording.count("samples"), "{}", recording.summary);
+    }
+}
+
+#[test]
 fn plain_perf_names_java_from_the_agent_s_map() {
     let _machine = shared();
     for jdk in JDKS.into_iter().filter(|_| has_root()) {

@@ -105,6 +105,19 @@ fn the_flags_pass_through_npm_and_cluster_and_leave_no_trace() {
 }
 
 #[test]
+fn a_node_with_restricted_permissions_still_starts_below_a_script_or_another_node() {
+    let _machine = shared();
+    let scratch = Scratch::default();
+    scratch.write("start.sh", "node --permission -p 6*7; node parent.js");
+    scratch.write(
+        "parent.js",
+        "require('child_process').spawn(process.execPath, ['--permission', '-p', '6*9'], {stdio: 'inherit'})",
+    );
+    let path = words(&format!("env PATH={}:/usr/bin:/bin", tool("node24/bin")));
+    assert_eq!(scratch.run(&[path, stackweave("record -o out.folded -- sh start.sh")].concat()).stdout(), "42\n54\n");
+}
+
+#[test]
 fn a_minified_bundle_shows_its_typescript() {
     let _machine = shared();
     let scratch = Scratch::default();

@@ -109,6 +109,16 @@ fn a_refusal_is_reported_with_its_reason_and_the_spool_is_bounded() {
 }
 
 #[test]
+fn filters_on_a_process_s_name_apply_to_what_is_pushed() {
+    let _machine = shared();
+    for (filter, is_sent) in [("--include ^known$", true), ("--exclude ^known$", false)] {
+        let (scratch, (url, taken)) = (Scratch::default(), serve(&[200]));
+        scratch.run(&record(&url, &format!("{filter} -o a.folded"), 0.2));
+        assert_eq!((samples(&taken), on_disk(&scratch) > 20.0), (on_disk(&scratch), is_sent));
+    }
+}
+
+#[test]
 fn tls_is_verified_and_basic_credentials_come_from_a_file() {
     let _machine = shared();
     let scratch = Scratch::default();

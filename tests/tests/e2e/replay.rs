@@ -55,16 +55,7 @@ fn capture(target: &Running) -> (AddressSpace, Vec<Sample>) {
     let (process, mut modules, mut space) =
         (Process(target.pid()), Modules::new(SearchPaths::default()), AddressSpace::default());
     let event = PerfEvent { exclude_kernel: true, ..PerfEvent::clock() };
-    let request = Request {
-        probe: 0,
-        event,
-        rate: Rate::Period(2_000_000),
-        stack_size: 65528,
-        side_band: false,
-        switches: false,
-        state_field: None,
-        is_spare: false,
-    };
+    let request = Request::new(0, event, Rate::Period(2_000_000));
     let (mut source, mut events) = (PerCpu::open(request, Scope::Processes(vec![process])).unwrap(), Vec::new());
     wait_for("samples", || {
         source.drain(&mut events);

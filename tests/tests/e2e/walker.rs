@@ -80,7 +80,7 @@ fn lines_and_tiers_are_the_same_from_both_engines() {
         let stacks = Recording::launch(&format!("{engine} -F 1000 --lines --tiers"), java(jdk, "Known inline 0.8"))
             .stacks
             .only(r"Known\.outer");
-        let (main, leaf) = (line("rounds++) round.run()"), line("static long leaf"));
+        let (main, leaf) = (line("rounds)) round.run()"), line("static long leaf"));
         stacks.assert_share(
             &format!(r"Known\.main Known\.java:{main}_\[[01j]\];.*Known\.leaf Known\.java:{leaf}_\[i\]$"),
             60.0..,
@@ -99,6 +99,14 @@ fn a_virtual_thread_shows_its_carrier_and_marks_what_is_frozen() {
         let whole_or_marked = r"ForkJoinWorkerThread\.run.*Continuation\.run.*(\[truncated\]|lambda\$virtual[^;]*(;Events\.descend_\[j\]){21}).*Events\.resumed";
         stacks.only(r"Events\.resumed.*spin").assert_share(whole_or_marked, 97.0..);
     }
+}
+
+#[test]
+fn a_stack_that_deepens_after_a_long_shallow_time_is_soon_whole_again() {
+    let _machine = shared();
+    let stacks = Recording::launch("--java vm -F 5000", java(21, "-Xint Events deepens 5")).stacks;
+    stacks.only("descend").assert_share(r"Events\.main", 97.0..);
+    stacks.assert_share("descend", 35.0..65.0);
 }
 
 #[test]

@@ -135,12 +135,17 @@ fn build(old: &pb::Profile, total: bool) -> Option<Profile> {
 }
 
 /// With `total`, a CPU profile's time comes before its samples.
-pub fn read(bytes: &[u8], total: bool) -> Result<Profile> {
+pub fn read(bytes: &[u8], total: bool, warnings: &mut Vec<Advice>) -> Result<Profile> {
     let damaged = || {
         Advice::new(
             "it is a damaged pprof file",
             format!("check that the file is whole, and has no stack of over {MAX_DEPTH} frames"),
         )
     };
-    build(&pb::Profile::decode(bytes).with_context(damaged)?, total).with_context(damaged)
+    let old = pb::Profile::decode(bytes).with_context(damaged)?;
+    if let negative @ 1.. = old.samples.iter().flat_map(|sample| &sample.values).filter(|value| **value < 0).count() {
+        let cause = format!("{negative} negative values, as a difference of two profiles has, are left out");
+        warnings.push(Advice::new(cause, "give `stackweave diff` the two profiles themselves"));
+    }
+    build(&old, total).with_context(damaged)
 }

@@ -41,6 +41,10 @@ impl Namer {
         }
     }
 
+    pub fn renew_kernel_names(&mut self) {
+        self.kernel.renew();
+    }
+
     fn is_ready(&self, module: Option<&Rc<Module>>) -> bool {
         module.map_or_else(|| self.kernel.is_ready(), |module| module.is_ready())
     }

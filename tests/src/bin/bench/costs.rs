@@ -26,7 +26,7 @@ pub fn watch(run: &mut Running) -> (f64, f64) {
 pub fn sidecar(rounds: usize) {
     let scratch = Scratch::default();
     let jvm = scratch.ready(&java(JDK, "Compile 3600"));
-    jvm.wait_for_work(20.0);
+    jvm.wait_for_work(45.0);
     let columns = ["µs a sample", "% lost", "MB", "s to the first sample", "s to the file"];
     compare("Warm javac at 5 kHz, beside a busy core", columns, &ENGINES, rounds, |engine| {
         let (_busy, start) = (scratch.start(&[workload("known"), "60".into()]), Instant::now());
@@ -72,8 +72,8 @@ pub fn scaling(rounds: usize) {
         ("2,000 threads, vm", threads(2000, "--java vm")),
         ("50 processes", processes(50)),
         ("500 processes", processes(500)),
-        ("1 s", seconds(1)),
-        ("10 s", seconds(10)),
+        ("3 s", seconds(3)),
+        ("30 s", seconds(30)),
     ];
     compare("The sidecar at 1 kHz", ["CPU s", "MB"], &variants, rounds, |(flags, command)| {
         measure(flags, command.clone())

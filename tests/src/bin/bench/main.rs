@@ -3,16 +3,19 @@
 
 mod costs;
 mod files;
+mod profilers;
 mod slowdown;
+mod switches;
 mod table;
 
 type Section = fn(usize);
 
-const SECTIONS: [(&str, Section); 8] = [
+const SECTIONS: [(&str, Section); 9] = [
     ("slowdown", slowdown::workloads),
     ("service", slowdown::service),
+    ("memory", slowdown::memory),
     ("idle", slowdown::idle_agent),
-    ("offcpu", slowdown::off_cpu),
+    ("offcpu", switches::off_cpu),
     ("sidecar", costs::sidecar),
     ("scaling", costs::scaling),
     ("map", files::large_map),

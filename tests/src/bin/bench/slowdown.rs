@@ -1,123 +1,108 @@
-//! What each profiler costs its target.
+//! What each profiler costs its target. They take turns on one warm JVM, since no two JVMs compile alike.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use stackweave_tests::process::{Scratch, cpu_seconds, megabytes};
-use stackweave_tests::recording::{OUTPUTS, Stacks};
-use stackweave_tests::tools::{Line, java, stackweave, tool, words, workload};
+use stackweave::target::now;
+use stackweave_tests::process::{Running, Scratch, megabytes};
+use stackweave_tests::tools::{java, stackweave, words};
 
-use crate::table::compare;
+use crate::profilers::PROFILERS;
+use crate::table::{cell, compare, interleave, median};
 
 pub const JDK: u32 = 21;
+/// perf needs the first, and the others make all of the code as a profiler would have it compiled.
+const FLAGS: &str =
+    "-XX:+PreserveFramePointer -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints -Dknown.progress=true";
+const OWN_CPU: &str = "profiler's own µs a sample";
+const WARM_UP: Duration = Duration::from_millis(800);
+/// A machine's speed drifts, so many short turns tell more than a few long ones.
+const TURN: Duration = Duration::from_secs(1);
+const TURNS_IN_A_ROUND: usize = 3;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Profiler {
-    None,
-    Peer,
-    Perf,
-    Ours(&'static str),
-}
-
-pub const PROFILERS: [(&str, Profiler); 5] = [
-    ("none", Profiler::None),
-    ("async-profiler", Profiler::Peer),
-    ("perf -g", Profiler::Perf),
-    ("--java vm", Profiler::Ours("vm")),
-    ("--java asgct", Profiler::Ours("asgct")),
-];
-
-impl Profiler {
-    pub fn line(self, scratch: &Scratch, hertz: u64, arguments: &str) -> Line {
-        match self {
-            Self::None => java(JDK, arguments),
-            Self::Peer => {
-                let library = "linux-x64/libasyncProfiler.so";
-                if !scratch.path(library).exists() {
-                    scratch.run(&words(&format!(
-                        "{} xf {} {library}",
-                        tool("jdk21/bin/jar"),
-                        tool("jars/async-profiler.jar")
-                    )));
-                }
-                let options = format!("start,event=cpu,interval={},file=peer.collapsed", 1_000_000_000 / hertz);
-                java(JDK, &format!("-agentpath:{}={options} {arguments}", scratch.path(library).display()))
-            }
-            Self::Perf => [
-                words(&format!("perf record -N -B -g -e cpu-clock -F {hertz} --")),
-                java(JDK, &format!("-XX:+PreserveFramePointer {arguments}")),
-            ]
-            .concat(),
-            Self::Ours(engine) => {
-                [stackweave(&format!("record {OUTPUTS} --java {engine} -F {hertz} --")), java(JDK, arguments)].concat()
-            }
-        }
+/// Each turn is compared with the turn without a profiler that is next to it. The speed is the first column.
+fn print_slowdowns<const N: usize>(results: &[Vec<[f64; N]>]) {
+    let slowdowns =
+        |index: usize| results[index].iter().zip(&results[0]).map(|(with, none)| 100.0 * (1.0 - with[0] / none[0]));
+    println!("\n| | slowdown, % | of async-profiler's |\n|---|---|---|");
+    for (index, (name, _)) in PROFILERS.iter().enumerate().skip(1) {
+        println!("| {name} | {} | {:.2} |", cell(slowdowns(index)), median(slowdowns(index)) / median(slowdowns(1)));
     }
 }
 
-fn print_ratios(speeds: &[f64]) {
-    let slowdown = |index: usize| 100.0 * (1.0 - speeds[index] / speeds[0]);
-    let parts = (1..speeds.len())
-        .map(|index| format!("{} {:.1}% ({:.2})", PROFILERS[index].0, slowdown(index), slowdown(index) / slowdown(1)));
-    println!("\nSlowdown, and its ratio to async-profiler's: {}", parts.collect::<Vec<_>>().join(", "));
+/// Rounds a second, by the workload's own reports.
+fn speed(jvm: &Running) -> f64 {
+    let start = now() as f64;
+    std::thread::sleep(TURN);
+    let report = |line: &str| {
+        let (time, rounds) = line.strip_prefix("at ")?.split_once(' ')?;
+        Some([time.parse::<f64>().ok()?, rounds.parse().ok()?])
+    };
+    let text = jvm.stdout();
+    let whole_lines = text[..text.rfind('\n').unwrap_or(0)].lines();
+    let reports: Vec<_> = whole_lines.rev().map_while(report).take_while(|[time, _]| *time >= start).collect();
+    let [last, .., first] = reports[..] else { panic!("a round takes longer than half a turn") };
+    1e9 * (last[1] - first[1]) / (last[0] - first[0])
 }
 
 pub fn workloads(rounds: usize) {
     let scratch = Scratch::default();
-    for (hertz, case) in [(5000, "Known split 2"), (5000, "Known deep 2"), (5000, "Compile 40"), (99, "Known split 2")]
-    {
-        let medians =
-            compare(&format!("{case} at {hertz} Hz"), ["rounds", "JVM's MB"], &PROFILERS, rounds, |profiler| {
-                let (mut run, mut peak) = (scratch.ready(&profiler.line(&scratch, hertz, case)), 0.0f64);
-                let jvm = run.innermost();
-                while !run.stdout().contains("rounds") && run.is_alive() {
-                    peak = peak.max(megabytes(jvm, "VmRSS").unwrap_or(0.0));
-                    std::thread::sleep(std::time::Duration::from_millis(200));
-                }
-                run.wait();
-                [run.number_after("rounds"), peak]
-            });
-        print_ratios(&medians.iter().map(|median| median[0]).collect::<Vec<_>>());
+    for (case, warm_up, rates) in [
+        ("Known split", 2.0, &[5000, 99][..]),
+        ("Known deep", 2.0, &[5000]),
+        ("-Dknown.units=3 Compile", 45.0, &[5000, 99]),
+    ] {
+        let jvm = scratch.ready(&java(JDK, &format!("{FLAGS} {case} 36000")));
+        jvm.wait_for_work(warm_up);
+        for hertz in rates {
+            let (title, turns) =
+                (format!("{} at {hertz} Hz", case.trim_start_matches("-Dknown.units=3 ")), rounds * TURNS_IN_A_ROUND);
+            print_slowdowns(&interleave(&title, ["rounds a second", OWN_CPU], &PROFILERS, turns, |profiler| {
+                profiler.during(&scratch, &jvm, *hertz, || std::thread::sleep(WARM_UP), || speed(&jvm)).into()
+            }));
+        }
     }
 }
 
 pub fn service(rounds: usize) {
     let scratch = Scratch::default();
+    let service = scratch.ready(&java(JDK, &format!("{FLAGS} Service")));
+    let port = service.number_after("ready");
+    let load =
+        |seconds: u64| scratch.run(&words(&format!("wrk -t1 -c8 -d{seconds}s --latency http://127.0.0.1:{port}/")));
+    let milliseconds = |line: &str| {
+        let text = line.trim().strip_prefix("99%")?.trim();
+        let mut units = [("us", 1e-3), ("ms", 1.0), ("s", 1e3)].into_iter();
+        units.find_map(|(unit, factor)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * factor))
+    };
+    load(15);
     for hertz in [5000, 99] {
-        let medians = compare(
-            &format!("Netty under wrk at {hertz} Hz"),
-            ["requests a second", "p99 ms"],
-            &PROFILERS,
-            rounds,
-            |profiler| {
-                let service = scratch.ready(&profiler.line(&scratch, hertz, "Service"));
-                let load = || {
-                    scratch.run(&words(&format!(
-                        "wrk -t1 -c8 -d3s --latency http://127.0.0.1:{}/",
-                        service.number_after("ready")
-                    )))
-                };
-                // The first load warms the JVM up.
-                let (_, measured) = (load(), load());
-                let latency = measured.stdout().lines().find_map(|line| {
-                    let text = line.trim().strip_prefix("99%")?.trim();
-                    [("us", 1e-3), ("ms", 1.0), ("s", 1e3)]
-                        .into_iter()
-                        .find_map(|(unit, factor)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * factor))
-                });
-                [measured.number_after("Requests/sec:"), latency.expect("wrk prints its percentiles")]
-            },
-        );
-        print_ratios(&medians.iter().map(|median| median[0]).collect::<Vec<_>>());
+        let (title, columns) = (format!("Netty under wrk at {hertz} Hz"), ["requests a second", "p99 ms", OWN_CPU]);
+        print_slowdowns(&interleave(&title, columns, &PROFILERS, rounds * TURNS_IN_A_ROUND, |profiler| {
+            let (measured, own) = profiler.during(&scratch, &service, hertz, || drop(load(1)), || load(TURN.as_secs()));
+            let latency = measured.stdout().lines().find_map(milliseconds).expect("wrk prints its percentiles");
+            [measured.number_after("Requests/sec:"), latency, own]
+        }));
     }
+}
+
+/// Each profiler gets a JVM of its own, as agents stay loaded.
+pub fn memory(rounds: usize) {
+    let scratch = Scratch::default();
+    compare("Known split at 5000 Hz", ["MB added to the JVM"], &PROFILERS, rounds, |profiler| {
+        let jvm = scratch.ready(&java(JDK, "Known split 600"));
+        jvm.wait_for_work(0.3);
+        let resident = || megabytes(jvm.pid(), "VmRSS").expect("the JVM runs");
+        let before = resident();
+        // By then the agent's ring has been written all round.
+        [profiler.during(&scratch, &jvm, 5000, || jvm.wait_for_work(3.0), resident).0 - before]
+    });
 }
 
 pub fn idle_agent(rounds: usize) {
     let scratch = Scratch::default();
-    let variants = [
-        ("none", String::new()),
-        ("idle agent", format!("-agentpath:{}", scratch.run(&stackweave("agent-path")).stdout().trim())),
-    ];
-    let start_up = compare("Start-up", ["ms"], &variants, rounds * 20, |flag| {
+    let agent = format!("-agentpath:{}", scratch.run(&stackweave("agent-path")).stdout().trim());
+    let variants = [("none", ""), ("idle agent", &agent)];
+    let start_up = interleave("From start to exit", ["ms"], &variants, rounds * 60, |flag| {
         let (line, start) = (java(JDK, &format!("{flag} Known split 0")), Instant::now());
         let jvm = std::process::Command::new(&line[0])
             .args(&line[1..])
@@ -129,52 +114,19 @@ pub fn idle_agent(rounds: usize) {
         let _ = std::fs::remove_file(format!("/tmp/perf-{pid}.map"));
         [elapsed.as_secs_f64() * 1e3]
     });
-    let speed = compare("Known stubs", ["rounds"], &variants, rounds * 2, |flag| {
-        [scratch.run(&java(JDK, &format!("{flag} Known stubs 1.5"))).number_after("rounds")]
+    let added = start_up[1].iter().zip(&start_up[0]).map(|([with], [none])| 100.0 * (with / none - 1.0));
+    println!("\nThe idle agent adds {} %", cell(added));
+    // The two JVMs share one core at one time, so that whatever slows the machine slows both.
+    let cases = [("Known split", "split"), ("Known stubs", "stubs")];
+    compare("With the idle agent", ["% of throughput lost"], &cases, rounds * 3, |case| {
+        let line = |flag: &str| {
+            [words("taskset -c 0"), java(JDK, &format!("{flag} -Dknown.progress=true Known {case} 600"))].concat()
+        };
+        let jvms = variants.map(|(_, flag)| scratch.ready(&line(flag)));
+        jvms[1].wait_for_work(0.7);
+        let [none, with] = std::thread::scope(|scope| {
+            jvms.each_ref().map(|jvm| scope.spawn(|| speed(jvm))).map(|thread| thread.join().expect("a speed"))
+        });
+        [100.0 * (1.0 - with / none)]
     });
-    println!(
-        "\nStart-up {:+.1}%, throughput {:+.1}%",
-        100.0 * (start_up[1][0] / start_up[0][0] - 1.0),
-        100.0 * (speed[1][0] / speed[0][0] - 1.0)
-    );
-}
-
-/// Two threads on one core, which switch twice in a round.
-pub fn off_cpu(rounds: usize) {
-    let (scratch, seconds) = (Scratch::default(), 3.0);
-    let target = words(&format!("taskset -c 0 {} switches {seconds}", workload("waits")));
-    let variants = [
-        ("none", target.clone()),
-        ("-e offcpu", [stackweave(&format!("record {OUTPUTS} -e offcpu --")), target].concat()),
-    ];
-    let medians = compare(
-        "Switches",
-        ["switches a second", "sidecar's % of a core", "total, % of the truth"],
-        &variants,
-        rounds,
-        |line| {
-            scratch.write("out.folded", "");
-            let mut run = scratch.ready(line);
-            // By then the sidecar has read its symbols.
-            run.wait_for_work(1.0);
-            let (pid, mut worked, warm, start) = (run.innermost(), 0.0f64, cpu_seconds(run.pid()), Instant::now());
-            while run.is_alive() && !run.stdout().contains("rounds") {
-                worked = worked.max(cpu_seconds(pid));
-                std::thread::sleep(std::time::Duration::from_millis(20));
-            }
-            let own = (cpu_seconds(run.pid()) - warm) / start.elapsed().as_secs_f64();
-            run.wait();
-            let own = if line[0] == "taskset" { 0.0 } else { own };
-            [
-                2.0 * run.number_after("rounds") / seconds,
-                100.0 * own,
-                Stacks(scratch.read("out.folded")).weight(";pass;") / (2.0 * seconds - worked) / 1e4,
-            ]
-        },
-    );
-    let (added, own) = (1e6 / medians[1][0] - 1e6 / medians[0][0], medians[1][1] * 1e5 / medians[1][0]);
-    println!(
-        "\n{added:.2} µs are added to a switch: at 100,000 a second, {:.1}% of a core in the target and {own:.1}% in the sidecar",
-        added * 10.0
-    );
 }
