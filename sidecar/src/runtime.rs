@@ -71,6 +71,11 @@ pub trait Runtime: RuntimeUnwinder {
     /// Whether it has been able to read what it needs to walk.
     fn is_ready(&self) -> bool;
 
+    /// Whether what its frames point to outlasts them by more than a few milliseconds, as a rule.
+    fn is_lasting(&self) -> bool {
+        false
+    }
+
     fn needs_perf_map(&self) -> bool {
         true
     }

@@ -10,6 +10,7 @@ use super::arguments::{Reading, Showing};
 use crate::advice::refuse;
 use crate::format::output::{self, Occasion, Output};
 use crate::format::{Format, Style, html, report, svg};
+use crate::hotspot::names::LAMBDA_PATTERN;
 use crate::profile::{Comparison, View};
 
 #[derive(clap::Args)]
@@ -46,8 +47,7 @@ fn compare(arguments: &Arguments, style: &mut Style) -> Result<Comparison> {
         );
     }
     // Addresses, the counters of lambdas, and the ids of threads.
-    let passing =
-        Regex::new(r"(\$\$Lambda)(?:\$\d+)?(?:[/.+](?:0x[0-9a-fA-F]+|\d+))?|[/.+]?0x[0-9a-fA-F]{4,}| tid=\d+")?;
+    let passing = Regex::new(&[LAMBDA_PATTERN, r"[/.+]?0x[0-9a-fA-F]{4,}", r" tid=\d+"].join("|"))?;
     let steady = |name: &str| {
         Some(passing.replace_all(name, "$1").into_owned()).filter(|name| !name.is_empty()).unwrap_or("[unknown]".into())
     };

@@ -160,6 +160,10 @@ impl Runtime for HotSpot {
         matches!(self.state, State::Ready(_))
     }
 
+    fn is_lasting(&self) -> bool {
+        self.is_ready()
+    }
+
     fn needs_perf_map(&self) -> bool {
         matches!(self.state, State::Unknown)
     }

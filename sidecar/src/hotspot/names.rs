@@ -5,6 +5,9 @@ use stackweave_wire::control::MethodName;
 use crate::symbol::{Frame, Kind};
 use crate::unwind::Tier;
 
+/// Matches a lambda's class as other profilers spell it. The group is the part that is the same in every run.
+pub const LAMBDA_PATTERN: &str = r"(\$\$Lambda)(?:\$\d+)?(?:[/.+](?:0x[0-9a-fA-F]+|\d+))?";
+
 /// Decodes the JVM's modified UTF-8, in which a character past U+FFFF is a pair of surrogates.
 pub fn text(bytes: &[u8]) -> String {
     if let Ok(text) = std::str::from_utf8(bytes) {

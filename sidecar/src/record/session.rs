@@ -155,6 +155,7 @@ pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
         );
         batch.events.into_iter().for_each(|timed| weaver.take(timed));
         weaver.end_batch(batch.time);
+        pump.relax(weaver.is_patient());
         if let Some(mark) = batch.mark {
             let (profile, summary) = weaver.cut(batch.time, mark);
             outcome = sink.deliver(profile, summary, mark);

@@ -327,6 +327,12 @@ impl Weaver {
         }
     }
 
+    /// Whether no process needs its samples woven at once.
+    pub fn is_patient(&self) -> bool {
+        let is_lasting = |tracked: &Tracked| tracked.runtime.as_ref().is_some_and(|runtime| runtime.is_lasting());
+        !self.processes.is_empty() && self.processes.values().all(is_lasting)
+    }
+
     pub fn summary(&self) -> &Summary {
         &self.summary
     }

@@ -62,6 +62,8 @@ pub struct AgentSource {
     /// By the agent's number: ours, and for a monitor the time up to which its wait has been counted.
     tokens: FxHashMap<u64, (Token, Option<u64>)>,
     dropped: u64,
+    /// When the ring last held much.
+    last_busy: u64,
     is_exiting: bool,
     has_stopped: bool,
 }
@@ -102,6 +104,7 @@ impl AgentSource {
             to_ask: Vec::new(),
             tokens: FxHashMap::default(),
             dropped: 0,
+            last_busy: now(),
             is_exiting: false,
             has_stopped: false,
         })
@@ -193,6 +196,9 @@ impl AgentSource {
                 if has_twin { &mut signalled } else { &mut ready }.push((time, sample));
             }
         }
+        if read > RING_SIZE / 16 {
+            self.last_busy = now();
+        }
         if let Some(signals) = &mut self.signals {
             let first = out.len();
             signals.drain(out, |time, sample| self.join.add_sample(time, Sample { probe: self.probes.cpu, ..sample }));
@@ -281,6 +287,10 @@ impl Source for AgentSource {
 
     fn wakers(&self) -> Vec<BorrowedFd<'_>> {
         self.link.iter().map(Link::waker).chain(self.signals.iter().map(Signals::waker)).collect()
+    }
+
+    fn is_patient(&self) -> bool {
+        now() > self.last_busy + SECOND && self.signals.as_ref().is_none_or(Signals::is_slow)
     }
 
     fn flush(&mut self, out: &mut Vec<Timed>) {

@@ -6,7 +6,7 @@
 
 use crate::target::SECOND;
 
-const SMALLER: [u32; 2] = [16 << 10, 32 << 10];
+const PAGE: usize = 4096;
 /// Stacks must have been shallow for so many samples and so long.
 const FIRST_PROOF: (u64, u64) = (2000, SECOND / 2);
 /// After each mistake it takes so much more, so that few stacks are ever cut.
@@ -36,7 +36,8 @@ impl CopySize {
         if self.size < self.full {
             return (self.deepest >= self.size as usize).then_some(self.full);
         }
-        let fitting = SMALLER.into_iter().find(|size| *size < self.full && self.deepest <= *size as usize / 2);
+        let fitting = Some((self.deepest * 5 / 4 + 2 * PAGE) as u32 & !(PAGE as u32 - 1));
+        let fitting = fitting.filter(|size| *size <= self.full / 2);
         if fitting.is_none() {
             self.adopt(self.full, now);
         }
@@ -63,8 +64,8 @@ mod tests {
             time += SECOND;
             copy.advise(time).inspect(|size| copy.adopt(*size, time))
         };
-        let sizes = [20_000, 9000, 30_000, 32 << 10, 4000].map(&mut after_a_second_of);
-        assert_eq!(sizes, [None, Some(32 << 10), None, Some(65528), None]);
-        assert_eq!((0..9).position(|_| after_a_second_of(4000) == Some(16 << 10)), Some(5));
+        let sizes = [30_000, 9000, 16_000, 16 << 10, 4000].map(&mut after_a_second_of);
+        assert_eq!(sizes, [None, Some(16 << 10), None, Some(65528), None]);
+        assert_eq!((0..9).position(|_| after_a_second_of(4000) == Some(12 << 10)), Some(5));
     }
 }

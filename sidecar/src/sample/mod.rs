@@ -48,6 +48,11 @@ pub trait Source: Send {
     /// Descriptors that become readable when a drain should not wait for the next tick.
     fn wakers(&self) -> Vec<BorrowedFd<'_>>;
 
+    /// Whether it loses nothing by being drained less often.
+    fn is_patient(&self) -> bool {
+        false
+    }
+
     /// Accounts for waits that are still going on.
     fn flush(&mut self, _out: &mut Vec<Timed>) {}
 

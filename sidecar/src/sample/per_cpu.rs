@@ -388,6 +388,10 @@ impl Source for PerCpu {
         self.rings.iter().map(|(_, owner, _)| perf::descriptor(owner)).collect()
     }
 
+    fn is_patient(&self) -> bool {
+        self.request.event.is_clock()
+    }
+
     fn finish(&mut self, out: &mut Vec<Timed>) {
         self.origins.values_mut().for_each(|origin| origin.valid.end = origin.valid.end.min(now()));
         self.read_rings(out);

@@ -13,6 +13,8 @@ use crate::target::{MILLISECOND, now};
 
 /// Runtimes' data goes stale, so samples are passed on this often.
 const TICK: u64 = 5 * MILLISECOND;
+/// Each batch starts with cold caches, so where nothing is in a hurry there are fewer.
+const SLOW_TICK: u64 = 15 * MILLISECOND;
 /// With nothing to pass on, the next stage is still woken this often, to look after its targets.
 const IDLE_TICK: u64 = 25 * MILLISECOND;
 /// Bytes of samples that may wait for the next stage.
@@ -47,6 +49,7 @@ pub struct Pump {
     batches: Receiver<Batch>,
     additions: Sender<Box<dyn Source>>,
     backlog: Arc<AtomicUsize>,
+    is_relaxed: Arc<AtomicBool>,
 }
 
 struct State {
@@ -96,6 +99,8 @@ impl Pump {
         let mut state = State { sources, events: Vec::new(), backlog: backlog.clone() };
         let (deadline, window) = (deadline.unwrap_or(u64::MAX), window.unwrap_or(u64::MAX));
         let (mut next_tick, mut last_sent, mut next_window) = (now(), 0, now().saturating_add(window));
+        let is_relaxed = Arc::<AtomicBool>::default();
+        let may_relax = is_relaxed.clone();
         let run = move || loop {
             state.wait_until(next_tick.min(deadline).min(next_window));
             state.sources.extend(added.try_iter());
@@ -119,7 +124,10 @@ impl Pump {
                 !ends
             });
             let is_due = time >= next_tick && (!state.events.is_empty() || time >= last_sent + IDLE_TICK);
-            next_tick = if time >= next_tick { time + TICK } else { next_tick };
+            if time >= next_tick {
+                let is_slow = may_relax.load(SeqCst) && state.sources.iter().all(|source| source.is_patient());
+                next_tick = time + if is_slow { SLOW_TICK } else { TICK };
+            }
             if is_due || mark.is_some() {
                 last_sent = time;
                 if sender.send(state.cut(time, mark)).is_err() || mark == Some(Mark::End) {
@@ -128,7 +136,12 @@ impl Pump {
             }
         };
         std::thread::Builder::new().name("pump".into()).spawn(run)?;
-        Ok(Self { batches, additions, backlog })
+        Ok(Self { batches, additions, backlog, is_relaxed })
+    }
+
+    /// Tells whether what samples point to keeps for a while.
+    pub fn relax(&self, is_relaxed: bool) {
+        self.is_relaxed.store(is_relaxed, SeqCst);
     }
 
     pub fn add(&self, source: Box<dyn Source>) {

@@ -168,6 +168,11 @@ impl Signals {
         }
     }
 
+    /// Whether even the smallest ring holds a twentieth of a second.
+    pub fn is_slow(&self) -> bool {
+        self.period >= 2 * MILLISECOND
+    }
+
     pub fn waker(&self) -> BorrowedFd<'_> {
         self.firsts.0.as_fd()
     }

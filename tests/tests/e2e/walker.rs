@@ -104,7 +104,7 @@ fn a_virtual_thread_shows_its_carrier_and_marks_what_is_frozen() {
 #[test]
 fn a_stack_that_deepens_after_a_long_shallow_time_is_soon_whole_again() {
     let _machine = shared();
-    let stacks = Recording::launch("--java vm -F 5000", java(21, "-Xint Events deepens 5")).stacks;
+    let stacks = Recording::launch("--java vm -F 5000", java(21, "-Xint Events deepens 6")).stacks;
     stacks.only("descend").assert_share(r"Events\.main", 97.0..);
     stacks.assert_share("descend", 35.0..65.0);
 }

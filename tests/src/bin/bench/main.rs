@@ -3,6 +3,7 @@
 
 mod costs;
 mod files;
+mod idle;
 mod profilers;
 mod slowdown;
 mod switches;
@@ -14,7 +15,7 @@ const SECTIONS: [(&str, Section); 9] = [
     ("slowdown", slowdown::workloads),
     ("service", slowdown::service),
     ("memory", slowdown::memory),
-    ("idle", slowdown::idle_agent),
+    ("idle", idle::idle_agent),
     ("offcpu", switches::off_cpu),
     ("sidecar", costs::sidecar),
     ("scaling", costs::scaling),

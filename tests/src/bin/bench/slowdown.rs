@@ -1,10 +1,10 @@
 //! What each profiler costs its target. They take turns on one warm JVM, since no two JVMs compile alike.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use stackweave::target::now;
 use stackweave_tests::process::{Running, Scratch, megabytes};
-use stackweave_tests::tools::{java, stackweave, words};
+use stackweave_tests::tools::{java, words};
 
 use crate::profilers::PROFILERS;
 use crate::table::{cell, compare, interleave, median};
@@ -30,7 +30,7 @@ fn print_slowdowns<const N: usize>(results: &[Vec<[f64; N]>]) {
 }
 
 /// Rounds a second, by the workload's own reports.
-fn speed(jvm: &Running) -> f64 {
+pub fn speed(jvm: &Running) -> f64 {
     let start = now() as f64;
     std::thread::sleep(TURN);
     let report = |line: &str| {
@@ -95,38 +95,5 @@ pub fn memory(rounds: usize) {
         let before = resident();
         // By then the agent's ring has been written all round.
         [profiler.during(&scratch, &jvm, 5000, || jvm.wait_for_work(3.0), resident).0 - before]
-    });
-}
-
-pub fn idle_agent(rounds: usize) {
-    let scratch = Scratch::default();
-    let agent = format!("-agentpath:{}", scratch.run(&stackweave("agent-path")).stdout().trim());
-    let variants = [("none", ""), ("idle agent", &agent)];
-    let start_up = interleave("From start to exit", ["ms"], &variants, rounds * 60, |flag| {
-        let (line, start) = (java(JDK, &format!("{flag} Known split 0")), Instant::now());
-        let jvm = std::process::Command::new(&line[0])
-            .args(&line[1..])
-            .stdout(std::process::Stdio::piped())
-            .spawn()
-            .expect("java runs");
-        let (pid, _) = (jvm.id(), jvm.wait_with_output());
-        let elapsed = start.elapsed();
-        let _ = std::fs::remove_file(format!("/tmp/perf-{pid}.map"));
-        [elapsed.as_secs_f64() * 1e3]
-    });
-    let added = start_up[1].iter().zip(&start_up[0]).map(|([with], [none])| 100.0 * (with / none - 1.0));
-    println!("\nThe idle agent adds {} %", cell(added));
-    // The two JVMs share one core at one time, so that whatever slows the machine slows both.
-    let cases = [("Known split", "split"), ("Known stubs", "stubs")];
-    compare("With the idle agent", ["% of throughput lost"], &cases, rounds * 3, |case| {
-        let line = |flag: &str| {
-            [words("taskset -c 0"), java(JDK, &format!("{flag} -Dknown.progress=true Known {case} 600"))].concat()
-        };
-        let jvms = variants.map(|(_, flag)| scratch.ready(&line(flag)));
-        jvms[1].wait_for_work(0.7);
-        let [none, with] = std::thread::scope(|scope| {
-            jvms.each_ref().map(|jvm| scope.spawn(|| speed(jvm))).map(|thread| thread.join().expect("a speed"))
-        });
-        [100.0 * (1.0 - with / none)]
     });
 }
