@@ -57,7 +57,7 @@ pub struct Sampling {
     /// Leave the kernel out
     #[arg(long, alias = "all-user")]
     user_only: bool,
-    /// Bytes of stack that the kernel copies for a sample [default: 65528]
+    /// Bytes of stack that the kernel copies for a sample [default: 65528; above 1 kHz, less while all are shallow]
     #[arg(long, value_name = "BYTES", value_parser = stack_size)]
     stack_size: Option<u32>,
     /// Java frames that the agent takes [default: 8192]

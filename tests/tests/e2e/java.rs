@@ -104,10 +104,10 @@ fn the_agent_s_sidecar_neither_stops_a_jvm_for_its_host_s_sake_nor_holds_its_fil
 
 #[test]
 fn a_jdk_8_with_many_methods_is_left_to_the_walker() {
-    let _machine = shared();
+    let _machine = alone();
     let line = |seconds| java(8, &format!("Events methods {seconds}"));
-    let attached = Recording::of_work(&Scratch::default().ready(&line(600)), "-F 5000 --cross-check", 1.5);
-    for recording in [attached, Recording::launch("-F 5000 --cross-check", line(2))] {
+    let attached = Recording::of_work(&Scratch::default().ready(&line(600)), "-F 5000 --cross-check", 3.0);
+    for recording in [attached, Recording::launch("-F 5000 --cross-check", line(3))] {
         recording.stacks.assert_split(JAVA_SPLIT);
         recording.stacks.only(r"Known\.spin").assert_share(r"^java;Events\.main_\[j\];Known\.split", 99.0..);
         // Each stack that `AsyncGetCallTrace` gives is compared.

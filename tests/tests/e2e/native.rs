@@ -48,7 +48,20 @@ fn stripped_symbols_are_found_wherever_they_are_kept() {
 fn rust_the_vdso_the_plt_and_late_libraries_are_named() {
     let _machine = shared();
     let scratch = Scratch::default();
-    scratch.write("late.c", "#include <time.h>\n#include <stdlib.h>\nvoid late(void) { struct timespec t; for (int i = 0; i < 4000000; i++) { clock_gettime(CLOCK_MONOTONIC, &t); for (int j = 0; j < 8; j++) t.tv_sec = labs(i); } }");
+    // Some CPUs never take an interrupt at a PLT's jump. A page fault there gives it time on all.
+    let late = r#"#include <stdlib.h>
+        #include <sys/mman.h>
+        #include <time.h>
+        __attribute__((aligned(4096))) void late(void) {
+            struct timespec time;
+            unsigned long entry;
+            __asm__("lea labs@PLT(%%rip), %0" : "=r"(entry));
+            for (int i = 0; i < 4000000; i++) {
+                clock_gettime(CLOCK_MONOTONIC, &time);
+                if (i % 100 == 0) madvise((void *) (entry & -4096), 4096, MADV_DONTNEED), time.tv_sec = labs(i);
+            }
+        }"#;
+    scratch.write("late.c", late);
     let main = r#"unsafe extern "C" { fn dlopen(_: *const i8, _: i32) -> usize; fn dlsym(_: usize, _: *const i8) -> extern "C" fn(); }
         #[inline(never)] fn load() { unsafe { dlsym(dlopen(c"./late.so".as_ptr(), 1), c"late".as_ptr())() } } fn main() { load() }"#;
     scratch.write("app.rs", main);
@@ -58,7 +71,7 @@ fn rust_the_vdso_the_plt_and_late_libraries_are_named() {
         Recording::from(&scratch, scratch.run(&stackweave(&format!("record {OUTPUTS} -F 5000 -- ./app")))).stacks;
     stacks.assert_share("app::main;app::load;late", 90.0..);
     assert!(
-        stacks.weight("late;labs@plt$") > 0.0 && stacks.weight(r"late;clock_gettime;(\[vdso\]|.*clock_gettime)") > 0.0,
+        stacks.weight("late;labs@plt") > 0.0 && stacks.weight(r"late;clock_gettime;(\[vdso\]|.*clock_gettime)") > 0.0,
         "{}",
         stacks.0
     );

@@ -55,10 +55,9 @@ fn a_service_and_a_dynamic_language_are_whole_under_each_collector() {
         for engine in ENGINES {
             let recording =
                 under_load(&service, || Recording::of_work(&service, &format!("{engine} -F 2000 --threads"), 2.0));
-            recording
-                .stacks
-                .only(r"^java;\[nioEventLoop")
-                .assert_share(r"Thread\.run_\[j\];.*NioEventLoop\.run", 99.0..);
+            let own = recording.stacks.only(r"^java;\[nioEventLoop");
+            assert!(own.weight("") > 100.0, "JDK {jdk}, {engine}: {}\n{:.3000}", recording.run, recording.stacks.0);
+            own.assert_share(r"Thread\.run_\[j\];.*NioEventLoop\.run", 99.0..);
         }
         drop(service);
         let groovy = Scratch::default()
