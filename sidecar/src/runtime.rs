@@ -101,6 +101,11 @@ pub trait Runtime: RuntimeUnwinder {
         None
     }
 
+    /// A second look at what [`Self::thread_name`] has found.
+    fn is_credible_thread_name(&self, _name: &str, _kernel_name: &str) -> bool {
+        true
+    }
+
     /// What it has to say since it was last asked.
     fn findings(&mut self) -> Findings;
 

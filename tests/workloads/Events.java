@@ -27,9 +27,21 @@ public class Events {
                 for (long middle = (System.nanoTime() + end) / 2; System.nanoTime() < middle; ) Known.split();
                 while (System.nanoTime() < end) Known.sink = Known.descend(400);
                 break;
+            case "names":
+                for (int number = 0; number < 40; number++) new Thread(() -> litter(end), "a-worker-with-the-number-" + number).start();
+                break;
             case "virtual": virtual(end); break;
             case "child": new ProcessBuilder(args[2], args[1]).inheritIO().start().waitFor(); break;
             default: throw new IllegalArgumentException("unknown case " + args[0]);
+        }
+    }
+
+    /** Fills the heap with what looks like a thread's name. */
+    static void litter(long end) {
+        while (System.nanoTime() < end) {
+            String[] texts = new String[60];
+            for (int i = 0; i < texts.length; i++) texts[i] = "litter" + i;
+            sink = texts;
         }
     }
 

@@ -41,11 +41,15 @@ fn field_offset(structs: &Structs, layout: &Metadata, memory: &dyn Memory, class
 
 pub struct Heap {
     thread_name: u64,
+    /// The field that points back to the VM's own object for the thread.
+    thread_peer: u64,
     string_value: u64,
     /// JDK 8 has none, and always keeps UTF-16.
     string_coder: Option<u64>,
     /// The base and the shift of compressed references.
     compression: Option<(u64, u32)>,
+    /// ZGC uses an object's old place again before it mends the references to it.
+    pub has_stale_references: bool,
     low_colours: bool,
     array_length: u64,
     array_data: u64,
@@ -68,6 +72,8 @@ impl Heap {
         };
         Some(Self {
             thread_name,
+            thread_peer: field(names::THREAD_CLASS, "eetop")?,
+            has_stale_references: flag("UseZGC") == Some(true),
             string_value: field(names::STRING_CLASS, "value")?,
             string_coder: field(names::STRING_CLASS, "coder"),
             compression: flag("UseCompressedOops")?.then_some(compression),
@@ -90,7 +96,9 @@ impl Heap {
         }
     }
 
-    pub fn thread_name(&self, thread: u64, memory: &dyn Memory) -> Option<String> {
+    /// `thread` is the Java object of the VM's `peer`.
+    pub fn thread_name(&self, thread: u64, peer: u64, memory: &dyn Memory) -> Option<String> {
+        memory.word(thread, self.thread_peer).filter(|found| *found == peer)?;
         let string = self.reference(thread, self.thread_name, memory)?;
         let array = self.reference(string, self.string_value, memory)?;
         let length = memory.int(array, self.array_length).filter(|length| (1..MAX_NAME).contains(length))? as usize;

@@ -184,6 +184,10 @@ impl Runtime for HotSpot {
         self.walker()?.threads.name(tid, memory)
     }
 
+    fn is_credible_thread_name(&self, name: &str, kernel_name: &str) -> bool {
+        matches!(&self.state, State::Ready(walker) if walker.threads.is_credible(name, kernel_name))
+    }
+
     fn findings(&mut self) -> Findings {
         Findings { notes: std::mem::take(&mut self.notes), ..Findings::default() }
     }

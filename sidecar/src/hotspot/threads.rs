@@ -9,6 +9,12 @@ use crate::target::{Memory, now};
 
 const MAX_THREADS: usize = 1 << 16;
 
+/// Every JDK with ZGC gives the kernel the first 15 bytes of a thread's name, but not of the first thread's.
+fn agree(name: &str, kernel_name: &str) -> bool {
+    let start = kernel_name.split("..").next().unwrap_or_default().trim_end_matches(char::REPLACEMENT_CHARACTER);
+    kernel_name.len() >= 15 && name.starts_with(start) || [kernel_name, "main", "DestroyJavaVM"].contains(&name)
+}
+
 pub struct Threads {
     structs: Structs,
     layout: Layout,
@@ -80,8 +86,14 @@ impl Threads {
         let (heap, object) = (self.heap.as_ref()?, memory.word(thread, self.structs.find("JavaThread::_threadObj")?)?);
         heap.thread_name(
             heap.uncoloured(if self.structs.find(names::HANDLE).is_some() { memory.u64(object)? } else { object }),
+            thread,
             memory,
         )
+    }
+
+    /// Whether a name from the heap is the thread's, and not some other text that has taken its place.
+    pub fn is_credible(&self, name: &str, kernel_name: &str) -> bool {
+        self.heap.as_ref().is_none_or(|heap| !heap.has_stale_references) || agree(name, kernel_name)
     }
 
     /// The fp with which a thread left Java, if it did so at this sp.

@@ -227,12 +227,14 @@ impl Tracked {
         let thread = self.threads.entry(tid).or_default();
         thread.last_seen = time;
         if threads && time >= thread.next_naming && self.is_live {
-            let given =
-                self.runtime.as_mut().and_then(|runtime| runtime.thread_name(inner, Self::memory(&self.memory)));
+            thread.name = thread.name.take().or_else(|| self.process.thread_name(tid));
+            let given = self.runtime.as_mut().and_then(|runtime| {
+                let name = runtime.thread_name(inner, Self::memory(&self.memory))?;
+                runtime.is_credible_thread_name(&name, thread.name.as_deref().unwrap_or_default()).then_some(name)
+            });
             // A runtime that is starting has no names yet.
             let is_early = given.is_none() && self.runtime.is_some() && thread.name.as_ref() == Some(&self.name);
             thread.next_naming = time + if is_early { MAX_THREAD_NAME_AGE / 100 } else { MAX_THREAD_NAME_AGE };
-            thread.name = thread.name.take().or_else(|| self.process.thread_name(tid));
             (thread.given_name, thread.owner) = (given.or(thread.given_name.take()), None);
         }
         *thread.owner.get_or_insert_with(|| {

@@ -206,6 +206,7 @@ impl Weaver {
                     tracked.threads.values_mut().for_each(|thread| thread.owner = None);
                 }
                 let thread = tracked.threads.entry(tid).or_default();
+                thread.given_name.take_if(|given| !given.starts_with(&name));
                 (thread.name, thread.owner, thread.next_naming, thread.last_seen) = (Some(name), None, 0, time);
             }
             Event::ThreadName { pid, tid, name } => {

@@ -70,6 +70,17 @@ fn a_service_and_a_dynamic_language_are_whole_under_each_collector() {
 }
 
 #[test]
+fn a_thread_never_gets_the_name_of_a_text_that_zgc_has_put_in_its_place() {
+    let _machine = shared();
+    for jdk in [17, 25] {
+        let line = java(jdk, "-XX:+UseZGC -Xmx100m Events names 4");
+        let stacks = Recording::launch("--java vm -F 500 --threads", line).stacks.only(r"Events\.litter");
+        stacks.assert_share(r"^java;\[a-worker-with-t", 100.0..);
+        stacks.assert_share(r"^java;\[a-worker-with-the-number-\d+ tid", 50.0..);
+    }
+}
+
+#[test]
 fn lines_and_tiers_are_the_same_from_both_engines() {
     let _machine = shared();
     let source =
