@@ -8,6 +8,7 @@ pub mod jstack;
 mod lines;
 pub mod output;
 pub mod perf_data;
+mod perf_header;
 pub mod perf_script;
 pub mod pprof;
 pub mod report;

@@ -5,11 +5,12 @@ use std::io::{Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use linux_perf_data::{PerfFile, PerfFileReader, PerfFileRecord};
 use linux_perf_event_reader::{EventRecord, SamplingPolicy};
 use rustc_hash::FxHashMap;
 
+use super::perf_header::{self, damaged};
 use crate::advice::{Advice, refuse};
 use crate::profile::{Metric, Profile};
 use crate::record::{Detail, Origin, Tap, Weaver};
@@ -18,8 +19,6 @@ use crate::symbol::{Kernel, KernelNames};
 
 pub const MAGIC: &[u8] = b"PERFILE2";
 const KERNEL: &str = "[kernel.kallsyms]";
-/// The magic number and then this size begin a file that was written to a pipe.
-const PIPE_HEADER: u64 = 16;
 
 fn build_ids(file: &PerfFile) -> FxHashMap<PathBuf, String> {
     let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect();
@@ -53,22 +52,8 @@ pub(super) fn read(
     warnings: &mut Vec<Advice>,
 ) -> Result<Profile> {
     crate::target::raise_descriptor_limit();
-    let mut start = [[0; 8]; 2];
-    source.read_exact(start.as_flattened_mut())?;
-    source.rewind()?;
-    if u64::from_le_bytes(start[1]) == PIPE_HEADER {
-        refuse!(
-            "it was written to a pipe (`perf record -o -`)",
-            "record to a file, or convert the output of `perf script -i FILE`"
-        );
-    }
-    let broken = |error| {
-        anyhow!(Advice::new(
-            format!("it is a damaged perf.data: {error}"),
-            "check that `perf record` ended properly, and that the file is whole"
-        ))
-    };
-    let PerfFileReader { mut perf_file, mut record_iter } = PerfFileReader::parse_file(source).map_err(broken)?;
+    perf_header::check(&mut source)?;
+    let PerfFileReader { mut perf_file, mut record_iter } = PerfFileReader::parse_file(source).map_err(damaged)?;
     let attributes = perf_file.event_attributes().iter().take(Profile::MAX_METRICS);
     let (metrics, periods): (Vec<Metric>, Vec<u64>) = attributes
         .map(|event| {
@@ -87,7 +72,7 @@ pub(super) fn read(
             }
             Ok(Some(_)) => continue,
             Ok(None) => break,
-            Err(error) if weaver.is_none() => return Err(broken(error)),
+            Err(error) if weaver.is_none() => return Err(damaged(error)),
             Err(error) => {
                 break warnings.push(Advice::fact(format!("only the start of a damaged perf.data was read: {error}")));
             }

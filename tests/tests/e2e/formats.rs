@@ -137,6 +137,22 @@ fn a_thread_dump_has_a_virtual_thread_above_its_carrier() {
 }
 
 #[test]
+fn a_perf_data_with_wrong_sizes_is_refused() {
+    let (_machine, scratch) = (shared(), Scratch::default());
+    scratch.run(&words(&format!("perf record -N -e cpu-clock:u {} 0.1", workload("known"))));
+    let whole = std::fs::read(scratch.path("perf.data")).unwrap();
+    let word = |at: usize| u64::from_le_bytes(whole[at..at + 8].try_into().unwrap()) as usize;
+    let features = word(40) + word(48);
+    let descriptions = word(features + 16 * (word(72) & 0xfff).count_ones() as usize);
+    // The size of the data, as perf leaves it when it is killed; of an attribute; of a feature; and the count of events.
+    for (at, value) in [(48, 0), (16, 0), (features + 8, 1 << 60), (descriptions, u64::MAX)] {
+        scratch.write("damaged", [&whole[..at], &u64::to_le_bytes(value), &whole[at + 8..]].concat());
+        let mut run = scratch.start(&stackweave("convert damaged"));
+        assert!(!run.wait().success() && run.stderr().contains("damaged perf.data: its header"), "{run}");
+    }
+}
+
+#[test]
 fn perf_data_of_many_processes_opens_each_library_once() {
     let _machine = shared();
     if has_root() {
