@@ -5,7 +5,7 @@ import java.util.Comparator;
 import java.util.List;
 import java.util.Random;
 
-/** A shop that works in Java, in C and in the kernel. Usage: java Shop SECONDS. */
+/** A shop that works in Java, in C and in the kernel. Usage: java Shop SECONDS, with the library that `make demo` builds. */
 public class Shop {
     static final Random RANDOM = new Random(1);
 

@@ -77,7 +77,7 @@ fn of_host(access: Access) -> Vec<Check> {
             "locked memory",
             holds(
                 is_root || locked >= LOCKED_MEMORY,
-                "enough for the rings",
+                "enough for the rings of `-e cpu` at the default rate",
                 format!("the limit is {} KB, so rings are small", locked >> 10),
                 "`ulimit -l 65536`, or run as root",
             ),

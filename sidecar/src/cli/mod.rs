@@ -38,7 +38,7 @@ struct Cli {
 enum Command {
     /// Profile a command, running processes, a cgroup or the whole machine
     Record(Box<record::Arguments>),
-    /// Show the busiest functions, live
+    /// Show the busiest functions, live, until Ctrl-C
     Top(top::Arguments),
     /// Print every thread's state and stack now, with no safepoint
     Dump(dump::Arguments),

@@ -67,8 +67,8 @@ fn of_stop(stop: &Stop) -> Advice {
         ),
         Stop::TooDeep => Advice::new("the stack has too many frames", "raise --max-depth (the agent's jstackdepth=)"),
         Stop::NoStack => Advice::new(
-            "no stack was taken: a process was starting or ending, or walks took half a thread's time",
-            "if they are many, lower -F",
+            "no stack was taken: a process was starting or ending, a wait had no sample, or the agent was too slow",
+            "if they are many, lower -F; for waits, run as root",
         ),
     }
 }
@@ -149,6 +149,11 @@ impl Summary {
     pub fn lines(&self) -> Vec<String> {
         let mut text = vec![self.headline()];
         text.extend(self.shown_causes().iter().map(|(count, advice)| advice.render(count)));
+        if self.samples == 0 && self.lost.is_empty() {
+            text.push(
+                Advice::new("there was nothing to sample", "record for longer, or while there is work").render("note"),
+            );
+        }
         if self.cross_check.compared > 0 {
             text.push(format!("cross-check: {} of {} agree", self.cross_check.agreed, self.cross_check.compared));
         }

@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use super::naming::Names;
 use super::{Origin, Summary};
 use crate::advice::Advice;
+use crate::bundle::{AGENT, AGENT_NAME};
 use crate::profile::{Owner, OwnerId, Profile};
 use crate::runtime::{Host, PLUGINS, Preferences, Runtime};
 use crate::symbol::jit::Feed;
@@ -123,7 +124,11 @@ impl Tracked {
                 return file.into_iter().for_each(|file| self.jit.add_jitdump(file, self.process.clock_offset()));
             }
             _ if !is_file && !mapping.is_vdso() => None,
-            Origin::Live => modules.get(&mapping, self.process, self.root.as_ref()),
+            Origin::Live => modules.get(&mapping, self.process, self.root.as_ref()).or_else(|| {
+                // An attach deletes the agent's file, and only root can still open it.
+                let is_agent = mapping.original_path().ends_with(AGENT_NAME);
+                is_agent.then(|| modules.stand_in(AGENT, &mapping, self.process))?
+            }),
             Origin::File { build_ids, .. } => {
                 modules.at_path(mapping.original_path(), build_ids.get(&mapping.path).map(String::as_str))
             }

@@ -48,7 +48,7 @@ impl OffCpu {
                 tracefs::fields(SWITCH_TRACEPOINT).iter().find(|(name, _)| name == "prev_state").map(|field| field.1);
         }
         if !has_samples {
-            let cause = "without the kernel's samples, stacks are read from /proc a hundred times a second, and rare short waits have none";
+            let cause = "without the kernel's samples, stacks are read from /proc a hundred times a second, and waits for a CPU and rare short waits have none";
             ahead.push(Event::Note(Advice::new(cause, "run as root, or `sysctl kernel.perf_event_paranoid=1`")).now());
         }
         let mut ledger = Ledger::new(request.probe, filter, request.side_band);

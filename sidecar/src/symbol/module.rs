@@ -226,6 +226,14 @@ impl Modules {
     }
 
     /// Every 64-bit process has the same one as this.
+    /// For a file that is gone: `image`, if the process has the same bytes mapped.
+    pub fn stand_in(&self, image: &[u8], mapping: &Mapping, process: Process) -> Option<Rc<Module>> {
+        let (own, size) = (image.get(mapping.offset as usize..)?, mapping.range.end - mapping.range.start);
+        let own = own.get(..size as usize).unwrap_or(own);
+        ProcessMemory::open(process).ok()?.bytes(mapping.range.start, own.len()).filter(|mapped| mapped == own)?;
+        Some(Rc::new(Module::new(Elf::from_bytes(image.to_vec())?, mapping.original_path(), self.search.clone(), None)))
+    }
+
     fn vdso(&self) -> Option<Rc<Module>> {
         let read = || {
             let own = Process::current().mappings().ok()?.into_iter().find(Mapping::is_vdso)?;

@@ -121,6 +121,8 @@ fn an_ordinary_user_gets_user_stacks_of_its_own_jvm_only() {
                 recording.run
             );
         }
+        let waits = Recording::of_work_by(as_nobody(public_stackweave()), &jvm, "-e offcpu", 0.5).stacks;
+        assert!(waits.weight("stackweave_agent::") > 0.0 && waits.weight("libstackweave_agent") == 0.0, "{}", waits.0);
         let mut roots = scratch.ready(&java(21, "Known blocked 600"));
         scratch.refuses(
             &as_nobody([public_stackweave(), words(&format!("record -o - -p {}", roots.pid()))].concat()),
