@@ -29,6 +29,7 @@ pub struct Engines<'a> {
     pub notes: Vec<Advice>,
     /// The processes that are sampled from the start.
     pub present: Vec<Process>,
+    is_java_command: bool,
 }
 
 /// The agent of a JVM, which is loaded if need be.
@@ -48,7 +49,7 @@ pub fn agent_of(process: Process) -> Result<Beacon> {
 
 impl<'a> Engines<'a> {
     pub fn new(plan: &'a Plan, options: &'a Options) -> Self {
-        Self { plan, options, sources: Vec::new(), notes: Vec::new(), present: Vec::new() }
+        Self { plan, options, sources: Vec::new(), notes: Vec::new(), present: Vec::new(), is_java_command: false }
     }
 
     fn has_perf(&self) -> bool {
@@ -85,12 +86,16 @@ impl<'a> Engines<'a> {
             let request = probe.filter(|_| !is_spare).map(|probe| Request::new(probe, clock.clone(), plan.wait_rate));
             requests.extend(request.map(|request| (request, Some(filter))));
         }
+        let is_java = match scope {
+            Scope::Processes(processes) => processes.iter().all(|process| Jvm::is_in(*process)),
+            _ => self.is_java_command && !is_spare,
+        };
         let mut reserved: Vec<_> = requests.iter().skip(1).map(|_| Reservation::for_one_source()).collect();
         for (index, (request, waits)) in requests.into_iter().enumerate() {
             let request = Request { stack_size, side_band: index == 0, is_spare, ..request };
             self.sources.push(match waits {
                 None if self.options.stack_size.is_some() => Box::new(PerCpu::open(request, scope.clone())?),
-                None => Box::new(PerCpu::open(request, scope.clone())?.with_fitted_copies()),
+                None => Box::new(PerCpu::open_lean(request, scope.clone(), is_java)?),
                 Some(filter) => Box::new(OffCpu::open(request, scope.clone(), filter)?),
             });
             reserved.pop();
@@ -220,6 +225,7 @@ impl<'a> Engines<'a> {
     /// Adds the flags to a command, and tells whether it will bring an agent.
     pub fn prepare(&mut self, launch: &mut Launch) -> Result<bool> {
         let is_java = hotspot::launch::is_java(launch);
+        self.is_java_command = is_java;
         if let Some(other) = runtime::of_command(launch).filter(|_| !is_java) {
             self.refuse_without_jvm(&format!("the command is {other}"))?;
         }

@@ -101,6 +101,8 @@ pub struct PerCpu {
     is_wide: bool,
     governor: Governor,
     copy_size: Option<CopySize>,
+    /// Whether the kernel is spared its walk of the frame pointers.
+    is_chainless: bool,
     next_change: u64,
     next_census: u64,
     notes: Vec<Advice>,
@@ -134,6 +136,18 @@ fn state(record: &SampleRecord<'_>, field: usize) -> Option<State> {
 
 impl PerCpu {
     pub fn open(request: Request, scope: Scope) -> Result<Self> {
+        Self::open_as(request, scope, false)
+    }
+
+    /// Lets a fast clock copy less of the stack while all stacks are shallow. With `has_small_frames` it also does
+    /// without the kernel's walk of 127 frame pointers, which is dear and would end inside the copy.
+    pub fn open_lean(request: Request, scope: Scope, has_small_frames: bool) -> Result<Self> {
+        let is_fast = request.event.is_clock() && matches!(request.rate, Rate::Period(period) if period < MILLISECOND);
+        let copy_size = is_fast.then(|| CopySize::new(request.stack_size, now()));
+        Ok(Self { copy_size, ..Self::open_as(request, scope, is_fast && has_small_frames)? })
+    }
+
+    fn open_as(request: Request, scope: Scope, is_chainless: bool) -> Result<Self> {
         let (rings, note) = cpu_rings::map(&request)?;
         let followed = match &scope {
             Scope::Processes(processes) => processes.iter().map(|process| process.0).collect(),
@@ -144,6 +158,7 @@ impl PerCpu {
             info: perf::parse_info(&builder(&request, 1))?,
             governor: Governor::new(request.rate, request.event.is_clock(), now()),
             copy_size: None,
+            is_chainless,
             request,
             scope,
             rings,
@@ -159,14 +174,6 @@ impl PerCpu {
         };
         this.set_period(this.governor.period).map_err(|error| perf::explain(&this.request.event, &error))?;
         Ok(this)
-    }
-
-    /// Lets a fast clock copy less of the stack while all stacks are shallow.
-    pub fn with_fitted_copies(self) -> Self {
-        let is_fast = matches!(self.request.rate, Rate::Period(period) if period < MILLISECOND);
-        let copy_size =
-            (is_fast && self.request.event.is_clock()).then(|| CopySize::new(self.request.stack_size, now()));
-        Self { copy_size, ..self }
     }
 
     fn adjust(&mut self, time: u64) -> io::Result<()> {
@@ -209,6 +216,7 @@ impl PerCpu {
         enable: bool,
         opened: &mut Vec<(Counter, Pid)>,
     ) -> io::Result<()> {
+        builder.exclude_callchain_user(self.is_chainless);
         for (cpu, owner, _) in &self.rings {
             let mut counter = perf::open(builder.one_cpu(*cpu), &self.request.event)?;
             perf::redirect(&counter, owner)?;
