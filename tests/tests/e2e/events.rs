@@ -25,14 +25,14 @@ fn waits_have_their_true_lengths_and_add_up_to_the_duration() {
     let in_node = (node(22, &format!("{} 600", workload("waits.js"))), ["sleep60 /", "sleep30 /", "sleep10 /"], None);
     let check = |(target, split, forever): (Running, [&str; 3], Option<&str>)| {
         let (scratch, record) =
-            (Scratch::default(), format!("record -p {} -d 5 -e offcpu -e wall -o %e.folded", target.pid()));
+            (Scratch::default(), format!("record -p {} -d 15 -e offcpu -e wall -o %e.folded", target.pid()));
         // Seven sidecars that read their symbols at once would keep the targets from their CPUs, and lengthen the waits.
         scratch.run(&[words("nice -n 15"), stackweave(&record)].concat());
         for stacks in ["offcpu.folded", "wall.folded"].map(|file| Stacks(scratch.read(file))) {
             stacks.assert_split(split);
-            assert_near(stacks.weight(&format!("{}|monitor10", split.join("|"))), 5e6, 0.05);
+            assert_near(stacks.weight(&format!("{}|monitor10", split.join("|"))), 15e6, 0.05);
             stacks.only(split[0]).assert_share(r"schedule_\[k\]", 95.0..);
-            forever.into_iter().for_each(|frame| assert_near(stacks.weight(frame), 5e6, 0.05));
+            forever.into_iter().for_each(|frame| assert_near(stacks.weight(frame), 15e6, 0.05));
         }
     };
     if has_root() {

@@ -63,7 +63,7 @@ fn a_service_and_a_dynamic_language_are_whole_under_each_collector() {
         let groovy = Scratch::default()
             .ready(&java(jdk, &format!("{flags} groovy.ui.GroovyMain {}", workload("scripts.groovy"))));
         for engine in ENGINES {
-            let recording = Recording::of_work(&groovy, &format!("{engine} -F 2000 --threads"), 3.0);
+            let recording = Recording::of_work(&groovy, &format!("{engine} -F 2000 --threads"), 7.0);
             recording.stacks.only(r"^java;\[main tid").assert_share(r"GroovyMain\.main", 99.0..);
         }
     }
