@@ -26,12 +26,11 @@ fn recordings(version: u32, case: &str, flags: &str, seconds: f64) -> [(Stacks, 
 fn each_function_is_one_tower_with_its_true_share() {
     let _machine = shared();
     for (stacks, _) in NODES.into_iter().flat_map(|version| recordings(version, "split", "-F 5000", 1.3)) {
-        stacks.assert_split([
-            r"split /.*known\.js:15_\[j\];sixty <eval>:1_\[j\]",
-            r";thirty <eval>:1_\[j\]",
-            r";ten <eval>:1_\[j\]",
-        ]);
-        stacks.assert_share("InterpreterEntryTrampoline", ..0.5);
+        stacks.assert_split([r";sixty <eval>:1_\[j\]", r";thirty <eval>:1_\[j\]", r";ten <eval>:1_\[j\]"]);
+        // Node's own start is left out, as its share depends on the machine. In time V8 inlines `split`.
+        let work = stacks.only(";sixty ");
+        work.assert_share(r"split /.*known\.js:15_\[j\];sixty", 20.0..);
+        work.assert_share("InterpreterEntryTrampoline", ..0.5);
     }
 }
 
