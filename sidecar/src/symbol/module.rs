@@ -225,7 +225,6 @@ impl Modules {
         self.by_path.retain(|_, module| module.as_ref().is_some_and(|module| Rc::strong_count(module) > 1));
     }
 
-    /// Every 64-bit process has the same one as this.
     /// For a file that is gone: `image`, if the process has the same bytes mapped.
     pub fn stand_in(&self, image: &[u8], mapping: &Mapping, process: Process) -> Option<Rc<Module>> {
         let (own, size) = (image.get(mapping.offset as usize..)?, mapping.range.end - mapping.range.start);
@@ -234,6 +233,7 @@ impl Modules {
         Some(Rc::new(Module::new(Elf::from_bytes(image.to_vec())?, mapping.original_path(), self.search.clone(), None)))
     }
 
+    /// Every 64-bit process has the same one as this.
     fn vdso(&self) -> Option<Rc<Module>> {
         let read = || {
             let own = Process::current().mappings().ok()?.into_iter().find(Mapping::is_vdso)?;
