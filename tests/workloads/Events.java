@@ -3,6 +3,7 @@ import java.io.DataOutputStream;
 import java.nio.channels.Selector;
 import java.util.ArrayList;
 import java.util.List;
+import java.util.concurrent.Callable;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.locks.LockSupport;
@@ -31,6 +32,7 @@ public class Events {
                 for (int number = 0; number < 40; number++) new Thread(() -> litter(end), "a-worker-with-the-number-" + number).start();
                 break;
             case "virtual": virtual(end); break;
+            case "migrate": migrate(end); break;
             case "child": new ProcessBuilder(args[2], args[1]).inheritIO().start().waitFor(); break;
             default: throw new IllegalArgumentException("unknown case " + args[0]);
         }
@@ -91,4 +93,19 @@ public class Events {
     static void mounted() { Known.sink = Known.spin(300_000); }
     static void descend(int depth) { if (depth > 0) descend(depth - 1); else resumed(); }
     static void resumed() { Thread.yield(); Known.sink = Known.spin(300_000); }
+
+    /** Compiled virtual threads that change carriers. The VM thaws the shallow ones whole, the deep ones by the frame. */
+    static void migrate(long end) throws Exception {
+        ExecutorService threads = (ExecutorService) Executors.class.getMethod("newVirtualThreadPerTaskExecutor").invoke(null);
+        List<Callable<Long>> tasks = new ArrayList<>();
+        for (int depth : new int[] {2, 2, 2, 2, 200, 200, 200, 200}) tasks.add(() -> wide(depth, 1, 2, 3, 4, 5, 6, 7, 8));
+        while (System.nanoTime() < end) threads.invokeAll(tasks);
+    }
+
+    /** Some of its arguments go on the stack. */
+    static long wide(int depth, long a, long b, long c, long d, long e, long f, long g, long h) {
+        if (depth > 0) return wide(depth - 1, b, c, d, e, f, g, h, a) + 1;
+        Thread.yield();
+        return Known.spin(20_000) + a + b + c + d + e + f + g + h;
+    }
 }

@@ -129,6 +129,12 @@ impl Methods {
         Some(Frame { tier: frame.tier, file: function.file.clone(), line, ..Frame::new(&function.name, function.kind) })
     }
 
+    pub fn is_named(&self, frame: Option<&RuntimeFrame>, name: &str) -> bool {
+        frame
+            .and_then(|frame| self.functions.get_index(frame.function as usize))
+            .is_some_and(|known| known.name == name)
+    }
+
     /// Without lines a position tells nothing, and leaving it out makes equal frames equal.
     pub fn position(&self, bci: i32) -> i32 {
         if self.with_lines { bci } else { 0 }

@@ -112,6 +112,21 @@ fn a_virtual_thread_shows_its_carrier_and_marks_what_is_frozen() {
 }
 
 #[test]
+fn a_compiled_virtual_thread_stands_on_the_carrier_that_it_has_moved_to() {
+    let _machine = shared();
+    for (jdk, engine) in [21, 25].into_iter().flat_map(|jdk| ENGINES.map(|engine| (jdk, engine))) {
+        let program =
+            java(jdk, "-Djdk.virtualThreadScheduler.parallelism=3 -XX:TieredStopAtLevel=1 Events migrate 1.5");
+        let stacks = Recording::launch(&format!("{engine} -F 1000"), program).stacks;
+        let on_carrier = r"ForkJoinWorkerThread\.run.*runContinuation[^;]*;[^;]*Continuation\.run_\[j\];";
+        let stacks = stacks.only(r"Events\.wide|Known\.spin|Cont thaw|cont_(thaw|return)");
+        stacks.assert_share(on_carrier, 97.0..);
+        stacks.assert_share(&format!(r"{on_carrier}[^;]*enterSpecial.*lambda\$migrate"), 1.0..);
+        stacks.assert_share(&format!(r"{on_carrier}\[truncated\];Events\.wide"), 1.0..);
+    }
+}
+
+#[test]
 fn a_stack_that_deepens_after_a_long_shallow_time_is_soon_whole_again() {
     let _machine = shared();
     let stacks = Recording::launch("--java vm -F 5000", java(21, "-Xint Events deepens 6")).stacks;

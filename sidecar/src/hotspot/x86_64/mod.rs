@@ -13,12 +13,15 @@
 //! that the VM knows. The frames on top may have any shape. For those [`shapes`] offers callers, and one is
 //! believed only if settled frames follow from it.
 
+mod continuation;
 mod shapes;
+
+use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
 use self::shapes::Activity;
-use super::code::CodeCache;
+use super::code::{CodeCache, Site};
 use super::layout::{self, Layout};
 use super::places::Places;
 use super::structs::Structs;
@@ -118,6 +121,13 @@ impl Walker {
         }
         let site = self.code.site(cursor.address(), walk.around).ok_or(stop)?;
         let compiled = site.blob.compiled.as_ref();
+        if compiled.is_none() && self.is_continuation_entry(&site) {
+            walk.frames.extend(site.frames.iter().copied().map(RawFrame::Runtime));
+            return self.attempt(walk, |this, walk| {
+                let carrier = this.leave_continuation(walk, &site, cursor.sp())?;
+                this.settled(walk, carrier)
+            })?;
+        }
         let callers = site.callers.get_or_init(|| shapes::callers(&site.blob, &cursor, walk.around.memory));
         let is_whole = !cursor.interrupted
             || callers.first().is_none_or(|rule| *rule == Caller::by_frame_size(site.blob.frame_size));
@@ -258,28 +268,18 @@ impl Walker {
                 walk.frames.push(RawFrame::Runtime(frame));
                 Cursor::caller(stack.slot(fp, 1)?, stack.slot(fp, SENDER_SP_SLOT)?, stack.word(fp).ok())
             } else {
-                let mut site = self.code.site(cursor.address(), walk.around).ok_or(Stop::Unwalkable)?;
-                if let Some(compiled) = site.blob.compiled.as_ref().filter(|code| code.deopt_handlers.contains(&pc)) {
-                    let original = stack.word(sp.wrapping_add_signed(compiled.original_pc.into()))?;
-                    site = self.code.site(FrameAddress::Return(original), walk.around).ok_or(Stop::Unwalkable)?;
-                }
-                let rule = match &site.blob.compiled {
-                    // Only the entry of a continuation calls Java directly. Thawed frames may have extended it.
-                    Some(compiled) if compiled.is_native => fp.map(|_| Caller::BY_FRAME_POINTER)?,
-                    Some(_) if site.is_call_site => Caller::by_frame_size(site.blob.frame_size),
-                    // The return barrier, which thaws more frames. It runs in the frame of the continuation's entry.
-                    None if site.blob.name.contains("ontinuation") => {
-                        walk.frames.push(RawFrame::Gap(Stop::Frozen));
-                        cursor = fp.and_then(|_| Caller::BY_FRAME_POINTER.apply(&cursor, &stack))?;
-                        continue;
+                let site = self.return_site(walk, &cursor)?;
+                match &site.blob.compiled {
+                    Some(_) if site.is_call_site => {
+                        walk.frames.extend(site.frames.iter().copied().map(RawFrame::Runtime));
+                        Caller::by_frame_size(site.blob.frame_size).apply(&cursor, &stack)?
                     }
+                    _ if self.is_continuation_entry(&site) => self.leave_continuation(walk, &site, sp)?,
                     None if site.blob.name.to_ascii_lowercase().contains("upcall") => {
                         return self.unsettled(walk, cursor);
                     }
                     _ => return Err(Stop::Unwalkable),
-                };
-                walk.frames.extend(site.frames.iter().copied().map(RawFrame::Runtime));
-                rule.apply(&cursor, &stack)?
+                }
             };
             if caller.sp() <= sp {
                 return Err(Stop::Unwalkable);
@@ -288,6 +288,17 @@ impl Walker {
             cursor = caller;
         }
         Err(Stop::TooDeep)
+    }
+
+    /// Where a frame made its call, though it may await deoptimisation.
+    fn return_site(&mut self, walk: &Walk<'_>, cursor: &Cursor) -> Result<Rc<Site>, Stop> {
+        let site = self.code.site(cursor.address(), walk.around).ok_or(Stop::Unwalkable)?;
+        let Some(compiled) = site.blob.compiled.as_ref().filter(|code| code.deopt_handlers.contains(&cursor.pc()))
+        else {
+            return Ok(site);
+        };
+        let original = walk.stack.word(cursor.sp().wrapping_add_signed(compiled.original_pc.into()))?;
+        self.code.site(FrameAddress::Return(original), walk.around).ok_or(Stop::Unwalkable)
     }
 
     /// Native code has called Java here. Its `JavaCallWrapper` holds the last Java frame before it, if there is one.
