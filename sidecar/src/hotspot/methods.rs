@@ -38,6 +38,7 @@ pub struct Methods {
     functions: IndexSet<Function, FxBuildHasher>,
     /// With when each was read.
     known: FxHashMap<u64, (Method, u64)>,
+    call_stub: Option<RuntimeFrame>,
 }
 
 pub fn symbol(layout: &Metadata, memory: &dyn Memory, address: u64) -> Option<String> {
@@ -69,7 +70,7 @@ fn line_table(mut stream: Stream<'_>) -> Option<Vec<(u16, u16)>> {
 
 impl Methods {
     pub fn new(layout: Metadata, with_lines: bool) -> Self {
-        Self { layout, with_lines, functions: IndexSet::default(), known: FxHashMap::default() }
+        Self { layout, with_lines, functions: IndexSet::default(), known: FxHashMap::default(), call_stub: None }
     }
 
     pub fn get(&mut self, address: u64, around: &Surroundings<'_>) -> Option<Method> {
@@ -121,6 +122,12 @@ impl Methods {
     pub fn stub(&mut self, name: &str) -> RuntimeFrame {
         let function = Function { name: name.into(), kind: Kind::Native, file: String::new(), lines: Vec::new() };
         RuntimeFrame { function: self.functions.insert_full(function).0 as u32, position: 0, tier: Tier::Optimised }
+    }
+
+    /// The stub through which native code calls Java. It is in nearly every stack.
+    pub fn call_stub(&mut self) -> RuntimeFrame {
+        let frame = self.call_stub.unwrap_or_else(|| self.stub("call_stub"));
+        *self.call_stub.insert(frame)
     }
 
     pub fn frame(&self, frame: RuntimeFrame) -> Option<Frame> {

@@ -16,6 +16,7 @@ use stackweave_wire::ring::{self, Reader, Ring};
 
 use super::join::Join;
 use super::link::Link;
+use super::pace::Pace;
 use super::tids::Tids;
 use super::{AgentPart, Event, Loss, Probe, Sample, Signals, Source, Timed, Token};
 use crate::advice::Advice;
@@ -62,8 +63,7 @@ pub struct AgentSource {
     /// By the agent's number: ours, and for a monitor the time up to which its wait has been counted.
     tokens: FxHashMap<u64, (Token, Option<u64>)>,
     dropped: u64,
-    /// When the ring last held much.
-    last_busy: u64,
+    pace: Pace,
     is_exiting: bool,
     has_stopped: bool,
 }
@@ -104,7 +104,7 @@ impl AgentSource {
             to_ask: Vec::new(),
             tokens: FxHashMap::default(),
             dropped: 0,
-            last_busy: now(),
+            pace: Pace::new(RING_SIZE, now()),
             is_exiting: false,
             has_stopped: false,
         })
@@ -196,9 +196,7 @@ impl AgentSource {
                 if has_twin { &mut signalled } else { &mut ready }.push((time, sample));
             }
         }
-        if read > RING_SIZE / 16 {
-            self.last_busy = now();
-        }
+        self.pace.observe(read, now());
         if let Some(signals) = &mut self.signals {
             let first = out.len();
             signals.drain(out, |time, sample| self.join.add_sample(time, Sample { probe: self.probes.cpu, ..sample }));
@@ -289,8 +287,8 @@ impl Source for AgentSource {
         self.link.iter().map(Link::waker).chain(self.signals.iter().map(Signals::waker)).collect()
     }
 
-    fn is_patient(&self) -> bool {
-        now() > self.last_busy + SECOND && self.signals.as_ref().is_none_or(Signals::is_slow)
+    fn patience(&self) -> u64 {
+        self.pace.patience().min(self.signals.as_ref().map_or(u64::MAX, Signals::patience))
     }
 
     fn flush(&mut self, out: &mut Vec<Timed>) {

@@ -12,6 +12,7 @@ mod join;
 mod ledger;
 pub mod link;
 mod off_cpu;
+mod pace;
 mod per_cpu;
 pub mod perf;
 mod pump;
@@ -48,9 +49,9 @@ pub trait Source: Send {
     /// Descriptors that become readable when a drain should not wait for the next tick.
     fn wakers(&self) -> Vec<BorrowedFd<'_>>;
 
-    /// Whether it loses nothing by being drained less often.
-    fn is_patient(&self) -> bool {
-        false
+    /// How long it can go without a drain, with room to spare.
+    fn patience(&self) -> u64 {
+        0
     }
 
     /// Accounts for waits that are still going on.

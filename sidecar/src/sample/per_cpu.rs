@@ -396,8 +396,9 @@ impl Source for PerCpu {
         self.rings.iter().map(|(_, owner, _)| perf::descriptor(owner)).collect()
     }
 
-    fn is_patient(&self) -> bool {
-        self.request.event.is_clock()
+    /// A clock's samples come evenly, and a ring wakes the pump when it is a quarter full.
+    fn patience(&self) -> u64 {
+        if self.request.event.is_clock() { u64::MAX } else { 0 }
     }
 
     fn finish(&mut self, out: &mut Vec<Timed>) {

@@ -14,7 +14,9 @@ use crate::target::{MILLISECOND, now};
 /// Runtimes' data goes stale, so samples are passed on this often.
 const TICK: u64 = 5 * MILLISECOND;
 /// Each batch starts with cold caches, so where nothing is in a hurry there are fewer.
-const SLOW_TICK: u64 = 15 * MILLISECOND;
+const SLOWEST_TICK: u64 = 30 * MILLISECOND;
+/// A process that ends takes the names of its last tick along, so a tick is at most this part of the time so far.
+const FEWEST_TICKS: u64 = 100;
 /// With nothing to pass on, the next stage is still woken this often, to look after its targets.
 const IDLE_TICK: u64 = 25 * MILLISECOND;
 /// Bytes of samples that may wait for the next stage.
@@ -98,7 +100,8 @@ impl Pump {
         let ((sender, batches), (additions, added), backlog) = (channel(), channel(), Arc::<AtomicUsize>::default());
         let mut state = State { sources, events: Vec::new(), backlog: backlog.clone() };
         let (deadline, window) = (deadline.unwrap_or(u64::MAX), window.unwrap_or(u64::MAX));
-        let (mut next_tick, mut last_sent, mut next_window) = (now(), 0, now().saturating_add(window));
+        let start = now();
+        let (mut next_tick, mut last_sent, mut next_window) = (start, 0, start.saturating_add(window));
         let is_relaxed = Arc::<AtomicBool>::default();
         let may_relax = is_relaxed.clone();
         let run = move || loop {
@@ -125,8 +128,9 @@ impl Pump {
             });
             let is_due = time >= next_tick && (!state.events.is_empty() || time >= last_sent + IDLE_TICK);
             if time >= next_tick {
-                let is_slow = may_relax.load(SeqCst) && state.sources.iter().all(|source| source.is_patient());
-                next_tick = time + if is_slow { SLOW_TICK } else { TICK };
+                let longest = if may_relax.load(SeqCst) { (time - start) / FEWEST_TICKS } else { 0 };
+                let patience = state.sources.iter().map(|source| source.patience()).fold(longest, u64::min);
+                next_tick = time + patience.clamp(TICK, SLOWEST_TICK);
             }
             if is_due || mark.is_some() {
                 last_sent = time;

@@ -22,6 +22,10 @@ impl PerfRing {
         MmapOptions::new().len(PAGE + size).map_raw(counter.as_raw_fd()).map(Self)
     }
 
+    pub fn size(&self) -> usize {
+        self.0.len() - PAGE
+    }
+
     fn word(&self, offset: usize) -> &AtomicU64 {
         // SAFETY: both offsets are aligned and inside the first page, which lives as long as `self`.
         unsafe { AtomicU64::from_ptr(self.0.as_mut_ptr().add(offset).cast()) }
@@ -29,7 +33,7 @@ impl PerfRing {
 
     /// The bytes at a position between the tail and the head, in one or two pieces.
     fn pieces(&self, position: u64, length: usize) -> (&[u8], &[u8]) {
-        let size = self.0.len() - PAGE;
+        let size = self.size();
         let start = position as usize & (size - 1);
         let first = length.min(size - start);
         // SAFETY: both pieces lie in the mapping, and the kernel leaves them alone until the tail has passed them.

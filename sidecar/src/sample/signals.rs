@@ -11,6 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use stackweave_wire::control::SIGURG;
 
 use super::event::PerfEvent;
+use super::pace::HEADROOM;
 use super::ring::PerfRing;
 use super::{Event, Sample, Timed, decode, perf};
 use crate::advice::Advice;
@@ -21,6 +22,8 @@ const F_SETSIG: i32 = 10;
 const F_SETOWN_EX: i32 = 15;
 const F_OWNER_TID: i32 = 0;
 
+/// The size of a sample with some frames of the kernel's.
+const RECORD: usize = 256;
 const SMALLEST_RING: usize = 8 << 10;
 const ALL_RINGS: usize = 16 << 20;
 /// A first period repeats until we have seen it end, so it is never shorter than this.
@@ -46,6 +49,7 @@ pub struct Signals {
     firsts: Epoll,
     next_scan: u64,
     expected: usize,
+    smallest_ring: usize,
     shortage: Option<Advice>,
 }
 
@@ -80,6 +84,7 @@ impl Signals {
             firsts,
             next_scan: 0,
             expected: 0,
+            smallest_ring: usize::MAX,
             shortage: None,
         };
         this.scan();
@@ -92,10 +97,11 @@ impl Signals {
     fn try_add(&mut self, tid: Pid) -> io::Result<()> {
         let first = fastrand::u64(1..=self.period).max(SHORTEST_FIRST).min(self.period);
         let mut counter = builder(&self.event).observe_pid(tid).sample_period(first).build()?;
-        let wanted = (256 * SECOND / 10 / self.period) as usize;
+        let wanted = (RECORD as u64 * SECOND / 10 / self.period) as usize;
         let size =
             wanted.min(ALL_RINGS / self.expected.max(self.threads.len() + 1)).max(SMALLEST_RING).next_power_of_two();
         let ring = PerfRing::map(&counter, size).or_else(|_| PerfRing::map(&counter, SMALLEST_RING)).ok();
+        self.smallest_ring = ring.iter().map(PerfRing::size).fold(self.smallest_ring, usize::min);
         let is_first = ring.is_some() && first < self.period;
         if is_first {
             self.firsts
@@ -168,9 +174,9 @@ impl Signals {
         }
     }
 
-    /// Whether even the smallest ring holds a twentieth of a second.
-    pub fn is_slow(&self) -> bool {
-        self.period >= 2 * MILLISECOND
+    /// How long the smallest ring may be left to a busy thread.
+    pub fn patience(&self) -> u64 {
+        ((self.smallest_ring / RECORD / HEADROOM) as u64).saturating_mul(self.period)
     }
 
     pub fn waker(&self) -> BorrowedFd<'_> {

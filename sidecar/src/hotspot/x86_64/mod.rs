@@ -321,7 +321,7 @@ impl Walker {
         if self.java_only {
             return Ok(self.anchor.take().map_or(Step::Root, Step::Caller));
         }
-        walk.frames.push(RawFrame::Runtime(self.code.methods.stub("call_stub")));
+        walk.frames.push(RawFrame::Runtime(self.code.methods.call_stub()));
         Ok(Step::Caller(caller))
     }
 }
