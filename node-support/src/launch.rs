@@ -8,6 +8,9 @@ pub const PROGRAMS: [&str; 2] = ["node", "nodejs"];
 const FLAGS: [&str; 4] =
     ["--perf-basic-prof", "--interpreted-frames-native-stack", "--no-logfile-per-isolate", "--logfile=+"];
 
+/// A Node with this in a flag has restricted permissions, and would refuse to read the preload.
+pub const RESTRICTING: &str = "-permission";
+
 pub const PRELOAD_NAME: &str = "preload.cjs";
 pub const PRELOAD: &str = include_str!("preload.cjs");
 
@@ -27,8 +30,7 @@ pub fn stand_in(dir: &str, preload: &str) -> String {
          node=$(PATH=$path; command -v node) || {{ echo 'node: command not found' >&2; exit 127; }}\n\
          # A version manager's own script looks for `node` again.\n\
          case $(head -c 2 \"$node\" 2>/dev/null) in '#!') PATH=$path;; esac\n\
-         # A Node with restricted permissions would refuse to read the preload.\n\
-         case \"$* $NODE_OPTIONS\" in *-permission*) exec \"$node\" \"$@\";; esac\n\
+         case \"$* $NODE_OPTIONS\" in *{RESTRICTING}*) exec \"$node\" \"$@\";; esac\n\
          exec \"$node\" {flags} \"$@\"\n",
         dir = quoted(dir),
         flags = flags.join(" "),

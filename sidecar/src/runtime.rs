@@ -11,11 +11,15 @@ use crate::target::{Memory, Process, Root};
 use crate::unwind::{RuntimeFrame, RuntimeUnwinder, Surroundings};
 
 pub const PLUGINS: &[Plugin] = &[crate::hotspot::PLUGIN, crate::v8::PLUGIN];
+const PROGRAMS: &[Program] = &[crate::hotspot::PROGRAM, crate::v8::PROGRAM];
+
+/// A runtime's own program. A command that is one gets nothing that is meant for another runtime.
+pub struct Program {
+    pub name: &'static str,
+    pub is_command: fn(&Launch) -> bool,
+}
 
 pub struct Plugin {
-    pub name: &'static str,
-    /// Whether a command is the runtime's own program.
-    pub is_command: fn(&Launch) -> bool,
     /// Recognises the runtime in a file that a process has mapped.
     pub detect: fn(&Host<'_>) -> Option<Box<dyn Runtime>>,
     /// Adds what makes the runtime easier to follow to a command that is about to start.
@@ -115,7 +119,7 @@ pub trait Runtime: RuntimeUnwinder {
 
 /// The name of the runtime whose own program a command is.
 pub fn of_command(launch: &Launch) -> Option<&'static str> {
-    PLUGINS.iter().find(|plugin| (plugin.is_command)(launch)).map(|plugin| plugin.name)
+    PROGRAMS.iter().find(|program| (program.is_command)(launch)).map(|program| program.name)
 }
 
 /// The frame for a name in a perf map or a jitdump file.

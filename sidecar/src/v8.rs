@@ -15,7 +15,7 @@ use stackweave_node::{Function, launch};
 
 use crate::advice::Advice;
 use crate::bundle::Bundle;
-use crate::runtime::{self, Findings, Host, Plugin, Preferences, Runtime};
+use crate::runtime::{self, Findings, Host, Plugin, Preferences, Program, Runtime};
 use crate::symbol::{Frame, Kind};
 use crate::target::Root;
 use crate::target::launch::{Launch, which};
@@ -23,8 +23,8 @@ use crate::unwind::{
     Code, Cursor, RawFrame, RuntimeFrame, RuntimeUnwinder, Step, Stop, Surroundings, Tier, Walk, frame_pointer_step,
 };
 
-pub const PLUGIN: Plugin =
-    Plugin { name: "Node", is_command, detect, prepare, parse_name: |name| named(name, |_| None) };
+pub const PLUGIN: Plugin = Plugin { detect, prepare, parse_name: |name| named(name, |_| None) };
+pub const PROGRAM: Program = Program { name: "Node", is_command };
 
 /// No file with V8 in it is smaller.
 const MIN_SIZE: u64 = 8 << 20;
@@ -39,12 +39,11 @@ fn is_command(command: &Launch) -> bool {
 fn prepare(command: &mut Launch) -> Result<()> {
     let is_node = is_command(command);
     // Where the flags cannot be delivered, or Node would refuse to read the preload, its memory gives the names.
-    let restricts = |word: &str| word.contains("-permission");
     let is_restricted = command
         .arguments
         .iter()
         .chain(&std::env::var_os("NODE_OPTIONS"))
-        .any(|word| restricts(&word.to_string_lossy()));
+        .any(|word| word.to_string_lossy().contains(launch::RESTRICTING));
     let wanted =
         !is_restricted && (is_node || runtime::of_command(command).is_none() && which("node".as_ref()).is_some());
     let Some(bundle) = wanted.then(|| Bundle::standard()?.subdirectory("node")).and_then(Result::ok) else {

@@ -127,7 +127,7 @@ pub(super) fn read(head: &[u8], whole: impl BufRead, lines: &mut Lines<'_>) -> R
         if count.contains(&b'.') {
             rounded_off += text(count).parse().map_or(0.0, |exact: f64| (exact - weight as f64).abs());
         }
-        has_two_counts &= split(spelt).is_some();
+        has_two_counts = has_two_counts && split(spelt).is_some();
         let words =
             spelt.as_chunks::<16>().0.iter().zip(last.as_chunks::<16>().0).take_while(|(new, old)| new == old).count();
         let shared = ends.partition_point(|end| *end < words * 16);

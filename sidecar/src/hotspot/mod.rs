@@ -30,18 +30,13 @@ pub use vm::Jvm;
 use self::structs::Structs;
 use self::x86_64::Walker;
 use crate::advice::Advice;
-use crate::runtime::{Findings, Host, Plugin, Preferences, Runtime};
+use crate::runtime::{Findings, Host, Plugin, Preferences, Program, Runtime};
 use crate::symbol::Frame;
 use crate::target::{MILLISECOND, Memory};
 use crate::unwind::{Cursor, RuntimeFrame, RuntimeUnwinder, Step, Stop, Surroundings, Walk};
 
-pub const PLUGIN: Plugin = Plugin {
-    name: "Java",
-    is_command: launch::is_java,
-    detect,
-    prepare: launch::for_walker,
-    parse_name: names::from_perf_map,
-};
+pub const PLUGIN: Plugin = Plugin { detect, prepare: launch::for_walker, parse_name: names::from_perf_map };
+pub const PROGRAM: Program = Program { name: "Java", is_command: launch::is_java };
 
 const LIBRARY: &str = "libjvm.so";
 /// Between tries at a VM that is still starting.

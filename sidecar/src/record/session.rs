@@ -46,34 +46,30 @@ fn inode(dir: &Path) -> Option<u64> {
 }
 
 impl Watched {
-    /// Tells whether there is still something to record. A continuous recording waits for a service to come back.
-    fn look(&mut self, engines: &mut Engines<'_>, follows: bool, searches: bool) -> bool {
-        let failure = match self {
-            Self::Command(child) => return child.status().is_none(),
-            Self::All => return true,
-            Self::Cgroup(dir, _) if !follows => return dir.exists(),
+    /// Tells whether there is still something to record, or why a service that has come back cannot be. A continuous
+    /// recording waits for that.
+    fn look(&mut self, engines: &mut Engines<'_>, follows: bool, searches: bool) -> Result<bool> {
+        match self {
+            Self::Command(child) => Ok(child.status().is_none()),
+            Self::All => Ok(true),
+            Self::Cgroup(dir, _) if !follows => Ok(dir.exists()),
             Self::Cgroup(dir, known) => {
-                let is_new = std::mem::replace(known, inode(dir)) != *known && known.is_some();
-                is_new.then(|| engines.open_scope(&Scope::Cgroup(dir.clone()))).and_then(Result::err)
+                if std::mem::replace(known, inode(dir)) != *known && known.is_some() {
+                    engines.open_scope(&Scope::Cgroup(dir.clone()))?;
+                }
+                Ok(true)
             }
             Self::Processes(targets) => {
-                targets.retain(|(word, process)| process.is_alive() || follows && word.parse::<Pid>().is_err());
-                if targets.is_empty() {
-                    return false;
-                }
+                targets.retain(|(word, process)| follows && word.parse::<Pid>().is_err() || process.is_alive());
                 let ended = targets.iter_mut().filter(|(_, process)| searches && !process.is_alive());
                 let failures = ended.filter_map(|(word, process)| {
                     let (found, sources) = (find::process(word).ok()?, engines.sources.len());
                     let outcome = engines.open_processes(&[found]);
                     outcome.map(|()| *process = found).inspect_err(|_| engines.sources.truncate(sources)).err()
                 });
-                failures.last()
+                failures.last().map_or(Ok(!targets.is_empty()), Err)
             }
-        };
-        engines
-            .notes
-            .extend(failure.map(|error| Advice::of(&error.context("cannot follow the target through its restart"))));
-        true
+        }
     }
 
     fn first_pid(&self) -> Pid {
@@ -161,14 +157,19 @@ pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
             outcome = sink.deliver(profile, summary, mark);
         } else if now() >= next_look {
             let searches = now() >= next_search;
-            controls.stop.fetch_or(!watched.look(&mut engines, options.window.is_some(), searches), SeqCst);
+            let seen = watched.look(&mut engines, options.window.is_some(), searches);
             next_look = now() + LOOK_INTERVAL;
             if searches {
-                // A try that fails leaves a note and no source. It may have signalled a JVM, so the next waits longer.
-                let has_failed = !engines.notes.is_empty() && engines.sources.is_empty();
+                // A try that fails may have signalled a JVM, so the next waits longer.
                 search_interval =
-                    if has_failed { (search_interval * 2).min(LONGEST_SEARCH_INTERVAL) } else { SEARCH_INTERVAL };
+                    if seen.is_err() { (search_interval * 2).min(LONGEST_SEARCH_INTERVAL) } else { SEARCH_INTERVAL };
                 next_search = now() + search_interval;
+            }
+            match seen {
+                Ok(goes_on) => _ = controls.stop.fetch_or(!goes_on, SeqCst),
+                Err(error) => {
+                    engines.notes.push(Advice::of(&error.context("cannot follow the target through its restart")))
+                }
             }
             sink.progress(weaver.summary());
         }
