@@ -116,8 +116,9 @@ fn a_compiled_virtual_thread_stands_on_the_carrier_that_it_has_moved_to() {
     let _machine = shared();
     for (jdk, engine) in [21, 25].into_iter().flat_map(|jdk| ENGINES.map(|engine| (jdk, engine))) {
         let program =
-            java(jdk, "-Djdk.virtualThreadScheduler.parallelism=3 -XX:TieredStopAtLevel=1 Events migrate 1.5");
-        let stacks = Recording::launch(&format!("{engine} -F 1000"), program).stacks;
+            java(jdk, "-Djdk.virtualThreadScheduler.parallelism=3 -XX:TieredStopAtLevel=1 Events migrate 2.3");
+        // The recording ends first, since a JVM takes the names of its last moment along.
+        let stacks = Recording::launch(&format!("{engine} -F 1000 -d 2s"), program).stacks;
         let on_carrier = r"ForkJoinWorkerThread\.run.*runContinuation[^;]*;[^;]*Continuation\.run_\[j\];";
         let stacks = stacks.only(r"Events\.wide|Known\.spin|Cont thaw|cont_(thaw|return)");
         stacks.assert_share(on_carrier, 97.0..);
@@ -129,7 +130,7 @@ fn a_compiled_virtual_thread_stands_on_the_carrier_that_it_has_moved_to() {
 #[test]
 fn a_stack_that_deepens_after_a_long_shallow_time_is_soon_whole_again() {
     let _machine = shared();
-    let stacks = Recording::launch("--java vm -F 5000", java(21, "-Xint Events deepens 6")).stacks;
+    let stacks = Recording::launch("--java vm -F 5000 -d 6s", java(21, "-Xint Events deepens 6.3")).stacks;
     stacks.only("descend").assert_share(r"Events\.main", 97.0..);
     stacks.assert_share("descend", 35.0..65.0);
 }
