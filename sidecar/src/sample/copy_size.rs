@@ -31,9 +31,13 @@ impl CopySize {
         (self.samples, self.deepest) = (self.samples + 1, self.deepest.max(stack_bytes));
     }
 
+    pub fn is_reduced(&self) -> bool {
+        self.size < self.full
+    }
+
     /// A better size than the present one, if there is one.
     pub fn advise(&mut self, now: u64) -> Option<u32> {
-        if self.size < self.full {
+        if self.is_reduced() {
             return (self.deepest >= self.size as usize).then_some(self.full);
         }
         let fitting = Some((self.deepest * 5 / 4 + 2 * PAGE) as u32 & !(PAGE as u32 - 1));

@@ -54,6 +54,11 @@ pub trait Source: Send {
         0
     }
 
+    /// Whether it must see its samples soon, however long they could wait to be passed on.
+    fn is_watchful(&self) -> bool {
+        false
+    }
+
     /// Accounts for waits that are still going on.
     fn flush(&mut self, _out: &mut Vec<Timed>) {}
 

@@ -401,6 +401,11 @@ impl Source for PerCpu {
         if self.request.event.is_clock() { u64::MAX } else { 0 }
     }
 
+    /// Until a deep stack is seen, all like it are cut.
+    fn is_watchful(&self) -> bool {
+        self.copy_size.as_ref().is_some_and(CopySize::is_reduced)
+    }
+
     fn finish(&mut self, out: &mut Vec<Timed>) {
         self.origins.values_mut().for_each(|origin| origin.valid.end = origin.valid.end.min(now()));
         self.read_rings(out);

@@ -64,7 +64,8 @@ impl State {
     fn wait_until(&self, time: u64) {
         let wakers = self.sources.iter().flat_map(|source| source.wakers());
         let mut wakers: Vec<PollFd<'_>> = wakers.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        let _ = ppoll(&mut wakers, Some(Duration::from_nanos(time.saturating_sub(now())).into()), None);
+        let longest = if self.sources.iter().any(|source| source.is_watchful()) { TICK } else { u64::MAX };
+        let _ = ppoll(&mut wakers, Some(Duration::from_nanos(time.saturating_sub(now()).min(longest)).into()), None);
     }
 
     /// A ring that was read first may get records that are earlier than another's, so those after `time` are kept.
