@@ -32,6 +32,7 @@ test: export STACKWEAVE_DIST = $(TARGET)/dist-dev
 test: workloads
 	$(MAKE) dist PROFILE=dev DIST=$(STACKWEAVE_DIST)
 	JAVA_HOME=$(TOOLS)/jdk21/lib/jvm cargo test --locked --workspace --no-fail-fast --lib --tests -- --test-threads=2 $(ARGS)
+	cargo test --locked --package stackweave-jvmti --doc
 
 lint: export STACKWEAVE_AGENT = /dev/null
 lint:

@@ -12,7 +12,7 @@ use stackweave_wire::control::{EXIT_REFUSED, Notice};
 use crate::map_file::Maps;
 use crate::options::Options;
 use crate::recording::Recording;
-use crate::{control, lock, sidecar, warn};
+use crate::{control, launcher, lock, sidecar, warn};
 
 /// How long the VM's start may wait for the first sample to be possible.
 const START_WAIT: Duration = Duration::from_secs(5);
@@ -57,19 +57,29 @@ static AGENT: OnceLock<Agent> = OnceLock::new();
 
 pub fn load(vm: Vm, text: &str, arrival: Arrival) -> Result<(), Failure> {
     let options = Options::parse(text);
+    // Programs copy their own arguments to the JVMs that they start, which are not the launcher's own command.
+    let launched = options.launcher.filter(|launcher| *launcher == nix::unistd::getppid().as_raw());
+    if let (Some(launcher), Some(lobby)) = (launched, &options.lobby)
+        && options.children
+    {
+        // SAFETY: this is the `java` program's start. Its only other thread is waiting for this one to end.
+        unsafe { launcher::pass_on(launcher, lobby) };
+    }
     let agent = match AGENT.get() {
         Some(agent) => agent,
         None => create(vm, &options, arrival)?,
     };
-    // Programs copy their own arguments to the JVMs that they start. Nobody is about to connect to those.
-    let launched = options.launcher == Some(nix::unistd::getppid().as_raw());
-    if arrival == Arrival::Startup && (options.launcher.is_none() || launched) {
+    if arrival == Arrival::Startup && options.launcher == launched {
         agent.maps.keep(agent.jvmti, options.style).unwrap_or_else(warn);
     }
     if options.start {
         agent.start_sidecar(&options, text)?;
-    } else if launched {
-        wait_until(START_WAIT, || agent.may_proceed.load(SeqCst));
+    } else if options.launcher.is_some() {
+        let is_announced = options.lobby.is_some_and(|lobby| launcher::announce(&lobby, START_WAIT).is_ok());
+        // From another network namespace the lobby is out of reach, but the launcher looks for its own command.
+        if !is_announced && launched.is_some() {
+            wait_until(START_WAIT, || agent.may_proceed.load(SeqCst));
+        }
     } else if !options.others.is_empty() {
         warn(format_args!("without `start`, these agent options do nothing: {}", options.others.join(",")));
     }

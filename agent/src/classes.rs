@@ -74,13 +74,17 @@ impl Classes {
     }
 
     pub fn add_loaded(&self, jvmti: Jvmti, jni: Jni<'_>) {
-        jni.frame(|jni| jvmti.loaded_classes(jni).into_iter().flatten().for_each(|class| self.add(jvmti, jni, class)));
+        jni.in_frame(self, move |jni, classes| {
+            for class in jvmti.loaded_classes(jni).unwrap_or_default() {
+                classes.add(jvmti, jni, class);
+            }
+        });
     }
 
     pub fn name(&self, jvmti: Jvmti, jni: Jni<'_>, id: usize) -> Option<MethodName> {
-        jni.frame(|jni| {
+        jni.in_frame(self, move |jni, classes| {
             let class = {
-                let table = lock(&self.table);
+                let table = lock(&classes.table);
                 let (first, run) = table.runs.range(..=id).next_back()?;
                 (id <= run.last && (id - first).is_multiple_of(run.stride)).then(|| jni.upgrade(&run.class))??
             };

@@ -150,7 +150,7 @@ impl Server {
     }
 
     fn write_map(&self, jni: Jni<'_>, connection: &Connection, style: MapStyle, file: File) {
-        match jni.frame(|_| self.agent.maps.snapshot(self.agent.jvmti, style, file)) {
+        match jni.in_frame(self.agent, move |_, agent| agent.maps.snapshot(agent.jvmti, style, file)) {
             Ok(()) => connection.send(&self.accepted()),
             Err(cause) => connection.send(&Notice::Failed(cause)),
         }
@@ -169,7 +169,7 @@ impl Server {
         self.agent.vm.attached(c"stackweave", |jni| {
             recording.start_java_events();
             recording.learn_vm(jni);
-            if let Err(cause) = jni.frame(|_| self.agent.maps.borrow(self.agent.jvmti)) {
+            if let Err(cause) = jni.in_frame(self.agent, |_, agent| agent.maps.borrow(agent.jvmti)) {
                 recording.connection.send(&Notice::Warning(cause));
             }
             while self.step(&recording, Some(jni)) {}

@@ -9,19 +9,25 @@ use std::sync::{Arc, OnceLock};
 
 use memmap2::MmapRaw;
 use stackweave_jvmti::{AsyncGetCallTrace, CallFrame, Jni, Jvmti};
-use stackweave_wire::control::{SIGURG, Settings, VmHints};
+use stackweave_wire::control::{Settings, VmHints};
 use stackweave_wire::record::{self, Header};
 use stackweave_wire::ring::Ring;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::history::History;
 use crate::stack_bounds::StackBounds;
-use crate::x86_64::{IP, SP, is_in_body, registers};
+use crate::x86_64::{IP, SP, is_in_body, on_stack, registers, set_ip};
 
 /// Handlers that can run at once. A slot's memory is untouched until it is needed.
 const SLOTS: usize = 128;
-const SPARE_STACK: usize = 64 * 1024;
+/// For a stack of unknown size: first the handler runs here, and then the copy goes here.
+const SPARE_STACK: usize = ROOM_TO_WALK;
 const MAX_STACK: usize = 256 * 1024;
+/// The stack that a handler needs to copy the interrupted one, with a margin.
+const ROOM_TO_COPY: usize = 2 * 1024;
+/// And to call `AsyncGetCallTrace`, whose register maps take several KB each, with the VM's guard pages. Java code
+/// always has more, since the VM keeps 80 KB free below it (`StackShadowPages`).
+const ROOM_TO_WALK: usize = 64 * 1024;
 
 /// How to get from a pthread to its `JNIEnv` without `GetEnv`, which can reach `malloc`.
 struct JavaThreads {
@@ -52,7 +58,6 @@ static THREADS: OnceLock<JavaThreads> = OnceLock::new();
 static HINTS: OnceLock<VmHints> = OnceLock::new();
 static CONTINUATION_ENTRY: AtomicUsize = AtomicUsize::new(usize::MAX);
 static LACKS_METHOD_IDS: AtomicBool = AtomicBool::new(false);
-static EARLIER_ACTION: OnceLock<libc::sigaction> = OnceLock::new();
 
 fn now() -> u64 {
     let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
@@ -99,7 +104,7 @@ pub fn learn_threads(jvmti: Jvmti, jni: Jni<'_>) -> Result<(), &'static str> {
     }
     let asgct = AsyncGetCallTrace::find().ok_or("this JVM has no AsyncGetCallTrace")?;
     let unknown = "this JVM's thread layout is unknown, so AsyncGetCallTrace is not used";
-    let thread = jni.frame(|jni| jni.eetop(jvmti.current_thread(jni).ok()?)).ok_or(unknown)?;
+    let thread = jni.in_frame(&jvmti, |jni, jvmti| jni.eetop(jvmti.current_thread(jni).ok()?)).ok_or(unknown)?;
     let env_offset = jni.address().checked_sub(thread).filter(|offset| *offset < 1 << 14).ok_or(unknown)?;
     // SAFETY: glibc answers null for a key that does not exist.
     let key = (0..1024).find(|key| unsafe { libc::pthread_getspecific(*key) } as usize == thread).ok_or(unknown)?;
@@ -114,23 +119,8 @@ unsafe fn word(address: usize) -> usize {
     unsafe { (address as *const usize).read_volatile() }
 }
 
-/// The handler stays for good, since a signal may be on its way at any time.
-pub fn activate(sampler: Sampler) -> Result<(), &'static str> {
-    // SAFETY: all-zero is a valid `sigaction`, and `on_signal` is async-signal-safe.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(SIGURG, ptr::null(), &mut action);
-        if action.sa_sigaction != on_signal as *const () as usize {
-            // A handler that came after ours may chain to it, and chaining back would never end.
-            EARLIER_ACTION.set(action).map_err(|_| "another library has taken SIGURG over")?;
-            action.sa_sigaction = on_signal as *const () as usize;
-            // Go requires SA_ONSTACK of every handler in its process.
-            action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_ONSTACK;
-            libc::sigaction(SIGURG, &action, null_mut());
-        }
-    }
+pub fn activate(sampler: Sampler) {
     SAMPLER.store(Box::into_raw(Box::new(sampler)), SeqCst);
-    Ok(())
 }
 
 pub fn deactivate() {
@@ -157,40 +147,42 @@ fn wait_for_handlers() -> bool {
     })
 }
 
-extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    const POLL_IN: c_int = 1;
-    // SAFETY: the kernel passes a valid siginfo and context. `INSIDE` keeps the sampler alive.
-    unsafe {
-        let Some(details) = info.as_ref() else { return };
-        let weight = match details.si_code {
-            POLL_IN => 1,
-            libc::SI_TIMER if details.si_value().sival_ptr as usize == crate::timers::MARK => {
-                // A timer's `si_overrun` lies where `kill` has `si_uid`.
-                u64::from(details.si_uid()) + 1
-            }
-            _ => return chain(signal, info, context),
-        };
-        let errno = *libc::__errno_location();
-        INSIDE.fetch_add(1, SeqCst);
-        if let Some(sampler) = SAMPLER.load(SeqCst).as_ref().filter(|_| !SILENCED.load(SeqCst)) {
-            sampler.sample(context, weight);
-        }
-        INSIDE.fetch_sub(1, SeqCst);
-        *libc::__errno_location() = errno;
-    }
+/// The bytes that are left below the caller, if that is on its thread's alternate signal stack.
+#[inline(always)]
+fn room_on_alternate_stack(context: &libc::ucontext_t) -> Option<usize> {
+    let (stack, marker) = (&context.uc_stack, 0u8);
+    (&raw const marker as usize).checked_sub(stack.ss_sp as usize).filter(|room| *room < stack.ss_size)
 }
 
-unsafe fn chain(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    type Plain = extern "C" fn(c_int);
-    type Detailed = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
-    let Some(earlier) = EARLIER_ACTION.get().filter(|action| action.sa_sigaction > libc::SIG_IGN) else { return };
-    // SAFETY: the flag says which signature the earlier handler has.
+/// It takes next to no stack until it knows that there is more.
+pub extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    INSIDE.fetch_add(1, SeqCst);
+    // SAFETY: the kernel passes a valid siginfo and context. `INSIDE` keeps the sampler alive.
     unsafe {
-        if earlier.sa_flags & libc::SA_SIGINFO != 0 {
-            std::mem::transmute::<usize, Detailed>(earlier.sa_sigaction)(signal, info, context);
-        } else {
-            std::mem::transmute::<usize, Plain>(earlier.sa_sigaction)(signal);
+        if let Some(sampler) = SAMPLER.load(SeqCst).as_ref()
+            && !SILENCED.load(SeqCst)
+            && let Some(weight) = info.as_ref().and_then(periods)
+            && let Some(context) = context.cast::<libc::ucontext_t>().as_ref()
+            && room_on_alternate_stack(context).is_none_or(|room| room >= ROOM_TO_COPY)
+        {
+            let errno = *libc::__errno_location();
+            sampler.sample(context, weight);
+            *libc::__errno_location() = errno;
         }
+    }
+    INSIDE.fetch_sub(1, SeqCst);
+}
+
+/// How many periods a signal stands for. `None` if it is not ours, as when a terminal is resized.
+fn periods(info: &libc::siginfo_t) -> Option<u64> {
+    const POLL_IN: c_int = 1;
+    match info.si_code {
+        POLL_IN => Some(1),
+        // SAFETY: a timer's signal has a value, and its `si_overrun` lies where `kill` has `si_uid`.
+        libc::SI_TIMER => unsafe {
+            (info.si_value().sival_ptr as usize == crate::timers::MARK).then(|| u64::from(info.si_uid()) + 1)
+        },
+        _ => None,
     }
 }
 
@@ -216,7 +208,10 @@ impl Sampler {
         max_frames * size_of::<CallFrame>() + SPARE_STACK
     }
 
-    unsafe fn sample(&self, context: *mut c_void, weight: u64) {
+    /// # Safety
+    /// `context` is that of the signal which is being handled.
+    #[inline(never)]
+    unsafe fn sample(&self, context: &libc::ucontext_t, weight: u64) {
         if self.ring.is_full() {
             return self.ring.count_drop();
         }
@@ -233,9 +228,8 @@ impl Sampler {
         taken.store(false, Release);
     }
 
-    unsafe fn write(&self, context: *mut c_void, weight: u64, frames: &mut [CallFrame], spare: &mut [u8]) {
-        // SAFETY: `context` is the signal's.
-        let Some(registers) = unsafe { context.cast::<libc::ucontext_t>().as_ref() }.map(registers) else { return };
+    unsafe fn write(&self, context: &libc::ucontext_t, weight: u64, frames: &mut [CallFrame], spare: &mut [u8]) {
+        let registers = registers(context);
         let (sp, ip) = (registers[SP] as usize, registers[IP]);
         let header = Header { weight, registers, ..header(record::SIGNAL) };
         let Some(past) = self.history.of(header.tid).filter(|past| !past.is_resting(header.time)) else {
@@ -247,11 +241,20 @@ impl Sampler {
         let is_for_walker = !self.always_copy
             && had_walker
             && stack_size.is_some_and(|size| past.is_deep(size) && size <= MAX_STACK && self.ring.has_plenty(size));
+        // An alternate stack cannot be left: the next signal would start at its top again, over this one's frame.
+        let alternate_room = room_on_alternate_stack(context);
+        let may_walk = !is_for_walker && alternate_room.is_none_or(|room| room >= ROOM_TO_WALK);
         if let Some((threads, thread)) =
-            current_java_thread().filter(|(_, thread)| !is_for_walker && is_worth_asking(*thread, ip))
+            current_java_thread().filter(|(_, thread)| may_walk && is_worth_asking(*thread, ip))
         {
-            // SAFETY: the environment is this thread's, and the context is untouched.
-            count = unsafe { threads.asgct.call(thread + threads.env_offset, context, frames) }.max(0) as usize;
+            // SAFETY: the environment is this thread's, and the context is the signal's.
+            let mut walk = || count = unsafe { threads.walk(thread, context, frames) };
+            if alternate_room.or(self.bounds.room(sp)).is_some_and(|room| room >= ROOM_TO_WALK) {
+                walk();
+            } else {
+                // SAFETY: the spare stack has `ROOM_TO_WALK` bytes, and the walk cannot panic.
+                unsafe { on_stack(spare, walk) };
+            }
             native_bytes =
                 frames.get(..count).filter(|_| had_walker).and_then(|frames| bytes_above_java(frames, thread, sp, ip));
             let root = frames.get(count.wrapping_sub(1)).filter(|_| count < self.max_frames);
@@ -272,6 +275,28 @@ impl Sampler {
         // SAFETY: the header and the frames are ours, and `stack` returns only readable memory.
         unsafe { self.ring.push_raw(&[header.as_bytes(), frames, self.bounds.stack(sp, wanted, spare)]) };
         past.count_walk(header.time, now());
+    }
+}
+
+impl JavaThreads {
+    /// Returns the number of frames.
+    ///
+    /// A timer interrupts after the instruction that took the time, so compiled code is looked up just before its pc.
+    /// `AsyncGetCallTrace` itself takes the scope that follows (`find_initial_Java_frame` in forte.cpp).
+    ///
+    /// # Safety
+    /// `thread` is the current one, and `context` is that of the signal which is being handled.
+    #[inline(never)]
+    unsafe fn walk(&self, thread: usize, context: &libc::ucontext_t, frames: &mut [CallFrame]) -> usize {
+        // SAFETY: all-zero is a valid context. The kernel's is shorter than glibc's, so only its registers are read.
+        let mut copy: libc::ucontext_t = unsafe { std::mem::zeroed() };
+        copy.uc_mcontext = context.uc_mcontext;
+        let ip = registers(context)[IP];
+        if HINTS.get().is_some_and(|hints| hints.code_cache.contains(&ip)) {
+            set_ip(&mut copy, ip - 1);
+        }
+        // SAFETY: by the caller's promise. Where there are hints, `ip` is in the body of its code, and so is the byte before.
+        unsafe { self.asgct.call(thread + self.env_offset, (&raw mut copy).cast(), frames) }.max(0) as usize
     }
 }
 
@@ -315,5 +340,6 @@ fn bytes_above_java(frames: &[CallFrame], thread: usize, sp: usize, ip: u64) -> 
     if hints.code_cache.contains(&ip) {
         return Some(0);
     }
-    last_java_sp(thread, hints).checked_sub(sp).filter(|_| top.bci == CallFrame::NATIVE)
+    // A coroutine's stack may lie anywhere. Its copy ends where it does.
+    (top.bci == CallFrame::NATIVE).then(|| last_java_sp(thread, hints).wrapping_sub(sp))
 }

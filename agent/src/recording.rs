@@ -1,9 +1,10 @@
 //! One recording: what is turned on in the VM for it, and what its events write to the ring.
 
 use std::fs::File;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use stackweave_jvmti::{Capability, Event, Jni, Jvmti, Local};
 use stackweave_wire::control::{MAX_MESSAGE, Notice, Request, Settings, encode};
@@ -11,14 +12,27 @@ use stackweave_wire::record::{self, Frame, Header};
 use stackweave_wire::ring::Ring;
 use zerocopy::IntoBytes;
 
-use crate::allocations::{self, Watched};
+use crate::allocations::{self, Survivors, Watched};
 use crate::classes::Classes;
 use crate::control::Connection;
 use crate::handler::{self, Sampler};
+use crate::lock;
+use crate::outbox::Outbox;
+use crate::signal::Claim;
 use crate::timers::Timers;
 
 /// Tokens are never reused, so one that an earlier recording left with a thread settles nothing.
 static NEXT_TOKEN: AtomicU64 = AtomicU64::new(1);
+
+/// How long the last records may wait for room in the ring.
+const FLUSH_WAIT: Duration = Duration::from_secs(5);
+
+/// What takes CPU samples.
+struct Sampling {
+    /// They end before the signal is given back.
+    timers: Option<Arc<Timers>>,
+    claim: Claim,
+}
 
 pub struct Recording {
     jvmti: Jvmti,
@@ -26,7 +40,8 @@ pub struct Recording {
     settings: Settings,
     ring: Arc<Ring>,
     pub classes: Classes,
-    timers: Option<Timers>,
+    sampling: Mutex<Option<Sampling>>,
+    outbox: Outbox,
     watched: Watched,
 }
 
@@ -37,10 +52,41 @@ impl Recording {
         let classes = Classes::new(jvmti, settings.monitors || settings.alloc_interval.is_some());
         if settings.signals {
             handler::set_lacks_method_ids(false);
-            handler::activate(Sampler::new(ring.clone(), &settings)?)?;
+            handler::activate(Sampler::new(ring.clone(), &settings)?);
         }
-        let timers = settings.timer_period.map(Timers::start);
-        Ok(Self { jvmti, connection, settings, ring, classes, timers, watched: Watched::default() })
+        let (outbox, watched) = (Outbox::new(ring.clone()), Watched::default());
+        let recording =
+            Self { jvmti, connection, settings, ring, classes, sampling: Mutex::default(), outbox, watched };
+        if recording.settings.signals {
+            recording.claim_signal();
+        }
+        Ok(recording)
+    }
+
+    /// The sidecar learns from the ring whether there was one.
+    fn claim_signal(&self) {
+        let sampling = Claim::take().map(|claim| {
+            let timers = self.settings.timer_period.map(|period| Arc::new(Timers::start(period, claim.signal())));
+            Sampling { timers, claim }
+        });
+        self.ring.set_signal(sampling.as_ref().map(|sampling| sampling.claim.signal()));
+        *lock(&self.sampling) = sampling;
+    }
+
+    fn timers(&self) -> Option<Arc<Timers>> {
+        lock(&self.sampling).as_ref()?.timers.clone()
+    }
+
+    /// Lets go of a signal that has been taken over. Timers move to another, and a sidecar's events to the walker.
+    fn check_signal(&self) {
+        let Some(lost) = lock(&self.sampling).take_if(|sampling| !sampling.claim.holds()) else { return };
+        match lost.timers {
+            Some(timers) => {
+                timers.stop();
+                self.claim_signal();
+            }
+            None => self.ring.set_signal(None),
+        }
     }
 
     /// Never waits.
@@ -90,10 +136,11 @@ impl Recording {
     }
 
     pub fn stop_sampling(&self) {
-        if let Some(timers) = &self.timers {
+        if let Some(timers) = self.timers() {
             timers.stop();
         }
         handler::deactivate();
+        lock(&self.sampling).take();
         for event in [Event::SampledObjectAlloc, Event::MonitorContendedEnter, Event::MonitorContendedEntered] {
             let _ = self.jvmti.notify(event, false);
         }
@@ -114,13 +161,15 @@ impl Recording {
     }
 
     pub fn do_chores(&self, jni: Option<Jni<'_>>) {
-        if let Some(cause) = self.timers.as_ref().and_then(Timers::rescan) {
+        self.check_signal();
+        if let Some(cause) = self.timers().and_then(|timers| timers.rescan()) {
             self.notify(&Notice::Warning(cause));
         }
         if let Some(jni) = jni {
             self.classes.sweep(jni);
-            self.watched.sweep(jni);
+            self.outbox.send(handler::header(record::RELEASED), &self.watched.sweep(jni));
         }
+        self.outbox.flush();
     }
 
     pub fn serve(&self, request: Request, jni: Option<Jni<'_>>) {
@@ -128,17 +177,35 @@ impl Recording {
             Request::Proceed => {}
             Request::Hints(hints) => handler::set_hints(hints),
             Request::Name(ids) => self.send_names(&ids, jni),
-            Request::Stop => {
-                self.stop_sampling();
-                if let Some(jni) = jni.filter(|_| self.settings.live) {
-                    let (tokens, caveat) = self.watched.survivors(self.jvmti, jni);
-                    for batch in tokens.chunks(1024) {
-                        self.ring.push([handler::header(record::SETTLED).as_bytes(), batch.as_bytes()]);
-                    }
-                    caveat.into_iter().for_each(|caveat| self.connection.send(&Notice::Warning(caveat.into())));
-                }
-                self.connection.send(&Notice::Stopped);
-            }
+            Request::Stop => self.stop(jni),
+        }
+    }
+
+    fn stop(&self, jni: Option<Jni<'_>>) {
+        if let Some(warning) = self.timers().and_then(|timers| timers.blocked_threads()) {
+            self.connection.send(&Notice::Warning(warning));
+        }
+        self.stop_sampling();
+        if let Some(jni) = jni.filter(|_| self.settings.live) {
+            self.settle_survivors(jni);
+        }
+        let start = Instant::now();
+        while !self.outbox.flush() && start.elapsed() < FLUSH_WAIT {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        self.connection.send(&Notice::Stopped);
+    }
+
+    fn settle_survivors(&self, jni: Jni<'_>) {
+        let Survivors { mut tokens, caveat } = self.watched.survivors(self.jvmti, jni);
+        tokens.sort_unstable_by_key(|(_, samples)| *samples);
+        for alike in tokens.chunk_by(|(_, a), (_, b)| a == b) {
+            let Some(&(_, weight)) = alike.first() else { continue };
+            let tokens: Vec<u64> = alike.iter().map(|(token, _)| *token).collect();
+            self.outbox.send(Header { weight, ..handler::header(record::SETTLED) }, &tokens);
+        }
+        if let Some(caveat) = caveat {
+            self.connection.send(&Notice::Warning(caveat.into()));
         }
     }
 
@@ -158,7 +225,7 @@ impl Recording {
 
     pub fn thread_start(&self, thread: Local<'_>) {
         let tid = nix::unistd::gettid().as_raw();
-        if let Some(timers) = &self.timers {
+        if let Some(timers) = self.timers() {
             timers.add_current(tid);
         }
         let name = self.jvmti.thread_name(thread).unwrap_or_default().chars().take(256).collect();
@@ -167,7 +234,7 @@ impl Recording {
 
     /// Writes the current Java stack with a class as its leaf.
     fn push_java_event(&self, mut header: Header, class: Local<'_>) -> bool {
-        if self.ring.is_full() {
+        if !self.ring.has_headroom() {
             self.ring.count_drop();
             return false;
         }
@@ -187,11 +254,16 @@ impl Recording {
 
     pub fn allocation(&self, jni: Jni<'_>, object: Local<'_>, class: Local<'_>, size: u64) {
         let Some(interval) = self.settings.alloc_interval else { return };
-        let token = if self.settings.live { NEXT_TOKEN.fetch_add(1, Relaxed) } else { 0 };
-        let header =
-            Header { weight: allocations::weight(size, interval), token, ..handler::header(record::ALLOCATION) };
-        if self.push_java_event(header, class) && self.settings.live {
-            self.watched.add(jni, object, token);
+        let header = Header { weight: allocations::weight(size, interval), ..handler::header(record::ALLOCATION) };
+        if !self.settings.live {
+            self.push_java_event(header, class);
+        } else if let Some(candidate) = self.watched.admit(header.weight, interval, header.time) {
+            let token = NEXT_TOKEN.fetch_add(1, Relaxed);
+            if self.push_java_event(Header { token, ..header }, class)
+                && !self.watched.add(jni, object, token, candidate)
+            {
+                self.outbox.send(handler::header(record::RELEASED), &[token]);
+            }
         }
     }
 
@@ -199,12 +271,15 @@ impl Recording {
     pub fn monitor_wait(&self, class: Local<'_>) {
         let token = NEXT_TOKEN.fetch_add(1, Relaxed);
         let pushed = self.push_java_event(Header { token, ..handler::header(record::MONITOR) }, class);
-        let _ = self.jvmti.set_thread_word(if pushed { token as usize } else { 0 });
+        let is_remembered = self.jvmti.set_thread_word(if pushed { token as usize } else { 0 }).is_ok();
+        if pushed && !is_remembered {
+            self.outbox.send(handler::header(record::RELEASED), &[token]);
+        }
     }
 
     pub fn monitor_entered(&self) {
         if let Ok(token @ 1..) = self.jvmti.thread_word() {
-            self.ring.push([handler::header(record::SETTLED).as_bytes(), (token as u64).as_bytes()]);
+            self.outbox.send(handler::header(record::SETTLED), &[token as u64]);
         }
     }
 }

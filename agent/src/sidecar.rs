@@ -39,7 +39,7 @@ pub fn has_ended(child: &mut Child) -> bool {
     !matches!(child.try_wait(), Ok(None))
 }
 
-fn own_path() -> Option<PathBuf> {
+pub fn own_path() -> Option<PathBuf> {
     // SAFETY: all-zero is a valid `Dl_info`, and on success its name is a C string owned by the loader.
     unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();

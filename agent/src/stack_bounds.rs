@@ -3,12 +3,18 @@
 //! glibc keeps a thread's descriptor at the top of its stack, and in it the stack's start and size. Their place
 //! is private, so it is found by looking for the known values in the descriptor of the agent's own thread.
 
+use std::ops::Range;
+
 const PAGE: usize = 4096;
+/// The kernel maps nothing closer than this below the first thread's stack (`MIN_GAP` in arch/x86/mm/mmap.c).
+const FIRST_STACK_GAP: u64 = 128 << 20;
 
 #[derive(Clone, Copy)]
 pub struct StackBounds {
     /// The index of the word in a thread's descriptor that holds the stack's start. The size follows it.
     block_word: Option<usize>,
+    /// The start and the end of the stack of the process's first thread, whose descriptor lies elsewhere.
+    first_stack: Option<[usize; 2]>,
     /// A seccomp filter might kill the process for `process_vm_readv`.
     may_ask_kernel: bool,
 }
@@ -17,7 +23,11 @@ impl StackBounds {
     /// Call it on a thread that `pthread_create` made.
     pub fn discover() -> Self {
         let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
-        Self { block_word: find_block_word(), may_ask_kernel: status.contains("Seccomp:\t0") }
+        Self {
+            block_word: find_block_word(),
+            first_stack: find_first_stack(),
+            may_ask_kernel: status.contains("Seccomp:\t0"),
+        }
     }
 
     /// The readable bytes from `sp` up, at most `wanted`. They may be a copy in `spare`. Safe in a signal handler.
@@ -26,10 +36,10 @@ impl StackBounds {
         if wanted == 0 {
             return in_place(0);
         }
-        if let Some(top) = self.top_of_own_stack(sp) {
-            return in_place(top - sp);
+        if let Some(used) = self.used(sp) {
+            return in_place(used);
         }
-        // This is the process's first thread, a coroutine or a signal stack: its end is unknown.
+        // This is a coroutine or a signal stack: its end is unknown.
         if !self.may_ask_kernel {
             return in_place(sp.next_multiple_of(PAGE) - sp);
         }
@@ -43,17 +53,34 @@ impl StackBounds {
 
     /// The bytes from `sp` to the stack's end, if that is known.
     pub fn used(self, sp: usize) -> Option<usize> {
-        self.top_of_own_stack(sp).map(|top| top - sp)
+        self.own_stack(sp).map(|stack| stack.end - sp)
     }
 
-    fn top_of_own_stack(self, sp: usize) -> Option<usize> {
+    /// The bytes from the stack's start to `sp`, guard pages included, if that is known.
+    pub fn room(self, sp: usize) -> Option<usize> {
+        self.own_stack(sp).map(|stack| sp - stack.start)
+    }
+
+    fn own_stack(self, sp: usize) -> Option<Range<usize>> {
+        if let Some([start, end]) = self.first_stack
+            && (start..end).contains(&sp)
+        {
+            return Some(start..end);
+        }
         // SAFETY: every descriptor has the same size, and the two words were found inside one.
         let (descriptor, [start, size]) = unsafe {
             let descriptor = libc::pthread_self() as usize;
             (descriptor, (descriptor as *const usize).add(self.block_word?).cast::<[usize; 2]>().read())
         };
-        (start != 0 && (start..descriptor).contains(&sp) && descriptor - start < size).then_some(descriptor)
+        (start != 0 && (start..descriptor).contains(&sp) && descriptor - start < size).then_some(start..descriptor)
     }
+}
+
+fn find_first_stack() -> Option<[usize; 2]> {
+    // SAFETY: the call takes a number. The kernel has put these bytes on the stack, above the first frame.
+    let end = unsafe { libc::getauxval(libc::AT_RANDOM) } as usize;
+    let (limit, _) = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_STACK).ok()?;
+    Some([end.checked_sub(limit.min(FIRST_STACK_GAP / 2) as usize)?, end])
 }
 
 fn find_block_word() -> Option<usize> {

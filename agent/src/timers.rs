@@ -5,8 +5,6 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{io, ptr};
 
-use stackweave_wire::control::SIGURG;
-
 use crate::lock;
 
 /// The value that tells our timers' signals from the application's.
@@ -18,7 +16,7 @@ const RESCAN: Duration = Duration::from_millis(100);
 struct Timer(libc::c_int);
 
 impl Timer {
-    fn start(tid: i32, period: u64) -> io::Result<Self> {
+    fn start(tid: i32, period: u64, signal: i32) -> io::Result<Self> {
         let time = |ns: u64| libc::timespec { tv_sec: (ns / 1_000_000_000) as _, tv_nsec: (ns % 1_000_000_000) as _ };
         // With a full first period, a thread that lives for less would never be sampled.
         let times = libc::itimerspec { it_interval: time(period), it_value: time(fastrand::u64(1..=period.max(1))) };
@@ -29,7 +27,7 @@ impl Timer {
         unsafe {
             let mut event: libc::sigevent = std::mem::zeroed();
             event.sigev_notify = libc::SIGEV_THREAD_ID;
-            event.sigev_signo = SIGURG;
+            event.sigev_signo = signal;
             event.sigev_notify_thread_id = tid;
             event.sigev_value.sival_ptr = MARK as *mut _;
             if libc::syscall(libc::SYS_timer_create, clock, &event, &mut id) != 0 {
@@ -57,18 +55,20 @@ struct State {
 
 pub struct Timers {
     period: u64,
+    signal: i32,
     state: Mutex<State>,
 }
 
 impl Timers {
-    pub fn start(period: u64) -> Self {
+    pub fn start(period: u64, signal: i32) -> Self {
         let state = State { timers: Some(HashMap::new()), next_scan: Instant::now(), warned: false };
-        Self { period, state: Mutex::new(state) }
+        Self { period, signal, state: Mutex::new(state) }
     }
 
     /// Replaces any timer under this tid, which may be that of a thread that has ended.
     pub fn add_current(&self, tid: i32) {
-        if let (Ok(timer), Some(timers)) = (Timer::start(tid, self.period), &mut lock(&self.state).timers) {
+        if let (Ok(timer), Some(timers)) = (Timer::start(tid, self.period, self.signal), &mut lock(&self.state).timers)
+        {
             timers.insert(tid, timer);
         }
     }
@@ -88,7 +88,7 @@ impl Timers {
         let present: HashSet<i32> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
         let mut failure = None;
         for &tid in present.symmetric_difference(&known) {
-            match present.contains(&tid).then(|| Timer::start(tid, self.period)) {
+            match present.contains(&tid).then(|| Timer::start(tid, self.period, self.signal)) {
                 Some(Ok(timer)) => _ = lock(&self.state).timers.as_mut()?.entry(tid).or_insert(timer),
                 Some(Err(error)) if error.raw_os_error() != Some(libc::EINVAL) => failure = Some(error),
                 _ => _ = lock(&self.state).timers.as_mut()?.remove(&tid),
@@ -96,6 +96,20 @@ impl Timers {
         }
         let failure = failure.filter(|_| !std::mem::replace(&mut lock(&self.state).warned, true))?;
         Some(format!("some threads have no CPU timer and are not sampled ({failure}); raise the JVM's `ulimit -i`"))
+    }
+
+    /// A warning if threads have kept their timers' signals waiting.
+    pub fn blocked_threads(&self) -> Option<String> {
+        let tids: Vec<i32> = lock(&self.state).timers.as_ref()?.keys().copied().collect();
+        let is_kept_waiting = |tid: &&i32| {
+            let status = std::fs::read_to_string(format!("/proc/self/task/{tid}/status")).unwrap_or_default();
+            ["SigPnd:", "SigBlk:"].iter().all(|key| {
+                let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix(key)?.trim(), 16).ok());
+                mask.is_some_and(|mask| mask >> (self.signal - 1) & 1 == 1)
+            })
+        };
+        let count = tids.iter().filter(is_kept_waiting).count();
+        (count > 0).then(|| format!("{count} threads block the signal of their CPU timers, and are not sampled"))
     }
 
     pub fn stop(&self) {

@@ -1,4 +1,4 @@
-//! The registers of a signal's context on x86-64.
+//! The registers of a signal's context on x86-64, and the stack that its handler runs on.
 
 use stackweave_wire::record::REGISTERS;
 
@@ -13,6 +13,35 @@ pub fn registers(context: &libc::ucontext_t) -> [u64; REGISTERS] {
         REG_R12, REG_R13, REG_R14, REG_R15, REG_RIP,
     ];
     order.map(|register| context.uc_mcontext.gregs.get(register as usize).map_or(0, |value| *value as u64))
+}
+
+pub fn set_ip(context: &mut libc::ucontext_t, ip: u64) {
+    context.uc_mcontext.gregs[libc::REG_RIP as usize] = ip as i64;
+}
+
+/// Runs `work` with `stack` as its stack.
+///
+/// # Safety
+/// `stack` is large enough, and `work` does not unwind.
+pub unsafe fn on_stack<F: FnMut()>(stack: &mut [u8], mut work: F) {
+    extern "C" fn call<F: FnMut()>(work: &mut F) {
+        work();
+    }
+    let top = stack.as_mut_ptr_range().end as usize & !15;
+    // SAFETY: the callee keeps r12, from which the stack pointer is restored. All else is as in any call.
+    unsafe {
+        std::arch::asm!(
+            "mov r12, rsp",
+            "mov rsp, {top}",
+            "call {call}",
+            "mov rsp, r12",
+            top = in(reg) top,
+            call = sym call::<F>,
+            in("rdi") &raw mut work,
+            out("r12") _,
+            clobber_abi("C"),
+        );
+    }
 }
 
 /// Whether compiled code surely has its whole frame at `ip`: no `ret` is near, and no `push` or `pop` is next.

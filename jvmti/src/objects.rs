@@ -80,16 +80,39 @@ impl<'a> Jni<'a> {
     }
 
     /// Runs `work`, then frees the local references that it made.
-    pub fn frame<T>(self, work: impl for<'b> FnOnce(Jni<'b>) -> T) -> T {
-        // SAFETY: the environment is this thread's. `T` cannot hold a reference of the inner frame.
+    ///
+    /// The VM puts each new reference into the innermost frame, whichever handle asks for it. So `work` must not
+    /// reach a handle of an outer frame, whose lifetime the reference would get. It can borrow only `context`, which
+    /// holds no handle either.
+    ///
+    /// ```
+    /// fn count(jvmti: stackweave_jvmti::Jvmti, jni: stackweave_jvmti::Jni<'_>) -> Option<usize> {
+    ///     jni.in_frame(&jvmti, |inner, jvmti| jvmti.loaded_classes(inner).ok().map(|classes| classes.len()))
+    /// }
+    /// ```
+    ///
+    /// ```compile_fail,E0521
+    /// fn escape(jni: stackweave_jvmti::Jni<'_>, weak: &stackweave_jvmti::Weak) {
+    ///     let mut freed = None;
+    ///     jni.in_frame(weak, move |_, weak| freed = jni.upgrade(weak));
+    /// }
+    /// ```
+    pub fn in_frame<C: 'static, T>(self, context: &C, work: impl for<'b> FnOnce(Jni<'b>, &C) -> T + 'static) -> T {
+        // SAFETY: the environment is this thread's, and no reference that `work` makes can outlive it.
         unsafe {
             let pushed = ((**self.0).v1_2.PushLocalFrame)(self.0, 16) == JNI_OK;
-            let result = work(Jni(self.0, PhantomData));
+            let result = work(Jni(self.0, PhantomData), context);
             if pushed {
                 ((**self.0).v1_2.PopLocalFrame)(self.0, null_mut());
             }
             result
         }
+    }
+
+    /// Runs `work`. Its local references last as long as `self`'s, since it could have made them through `self`.
+    #[deprecated = "use `in_frame`, which frees the references"]
+    pub fn frame<T>(self, work: impl for<'b> FnOnce(Jni<'b>) -> T) -> T {
+        work(self)
     }
 
     pub fn weak(self, object: Local<'_>) -> Option<Weak> {

@@ -2,9 +2,11 @@
 
 use std::io;
 use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
-use sourcemap::{DecodedMap, SourceMap};
+use sourcemap::{DecodedMap, RawToken, SourceMap};
 
 use crate::{Function, line_starts};
 
@@ -16,6 +18,35 @@ const MARK: &str = "sourceMappingURL=";
 const NAME_REACH: usize = 24;
 const CLASS_REACH: usize = 1 << 16;
 const MAX_FILES: usize = 1 << 14;
+/// For the maps of all processes together.
+const MAX_MEMORY: usize = 512 << 20;
+
+static MEMORY: AtomicUsize = AtomicUsize::new(0);
+
+/// Bytes that count towards [`MAX_MEMORY`] until this is dropped.
+struct Charge(usize);
+
+impl Charge {
+    fn new(bytes: usize) -> Result<Self, String> {
+        let grown = |taken: usize| taken.checked_add(bytes).filter(|total| *total <= MAX_MEMORY);
+        match MEMORY.fetch_update(Relaxed, Relaxed, grown) {
+            Ok(_) => Ok(Self(bytes)),
+            Err(_) => Err(format!("all source maps together may take {} MB", MAX_MEMORY >> 20)),
+        }
+    }
+
+    /// What a map can come to once it is decoded. Each comma or semicolon may start a token.
+    fn of_map(json: &[u8]) -> Result<Self, String> {
+        let tokens = json.iter().filter(|byte| matches!(byte, b',' | b';')).count();
+        Self::new(json.len() + tokens * size_of::<RawToken>())
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        MEMORY.fetch_sub(self.0, Relaxed);
+    }
+}
 
 struct Generated {
     map: SourceMap,
@@ -23,6 +54,7 @@ struct Generated {
     dir: PathBuf,
     text: Vec<u16>,
     line_starts: Vec<u32>,
+    _charge: Charge,
 }
 
 #[derive(Default)]
@@ -56,10 +88,12 @@ fn load(path: &Path, open: Open<'_>) -> Result<Option<Generated>, String> {
         .find(|(front, _)| front.ends_with("# ") || front.ends_with("@ "));
     let url = url.and_then(|(_, url)| url.split([' ', '*']).next());
     let dir = path.parent().unwrap_or(path);
-    let (decoded, dir) = match url.and_then(|url| url.strip_prefix("data:")) {
+    let (decoded, dir, decoding) = match url.and_then(|url| url.strip_prefix("data:")) {
         Some(data) => {
             let payload = data.split_once("base64,").map_or("", |(_, payload)| payload);
-            (sourcemap::decode_data_url(&format!("data:application/json;base64,{payload}")), dir.to_owned())
+            // A token takes at least three characters of base64.
+            let charge = Charge::new(payload.len() / 3 * size_of::<RawToken>())?;
+            (sourcemap::decode_data_url(&format!("data:application/json;base64,{payload}")), dir.to_owned(), charge)
         }
         None => {
             let beside = || format!("{}.map", path.display()).into();
@@ -69,9 +103,11 @@ fn load(path: &Path, open: Open<'_>) -> Result<Option<Generated>, String> {
                 Err(_) if url.is_none() => return Ok(None),
                 map => map.map_err(|error| format!("{}: {error}", place.display()))?,
             };
+            let charge = Charge::of_map(&map)?;
             (
                 sourcemap::decode_slice(map.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&map)),
                 place.parent().unwrap_or(dir).to_owned(),
+                charge,
             )
         }
     };
@@ -82,8 +118,13 @@ fn load(path: &Path, open: Open<'_>) -> Result<Option<Generated>, String> {
     };
     (0..map.get_source_count()).for_each(|source| map.set_source_contents(source, None));
     let code = text.rsplit_once(MARK).filter(|_| url.is_some()).map_or(&*text, |(code, _)| code);
+    drop(decoding);
+    let names: usize = map.names().chain(map.sources()).map(|name| name.len() + 32).sum();
+    let lines = code.bytes().filter(|byte| *byte == b'\n').count();
+    let tokens = map.get_token_count() as usize * size_of::<RawToken>();
+    let charge = Charge::new(tokens + names + 2 * code.len() + 4 * lines)?;
     let text: Vec<u16> = code.encode_utf16().collect();
-    Ok(Some(Generated { map, dir, line_starts: line_starts(&text), text }))
+    Ok(Some(Generated { map, dir, line_starts: line_starts(&text), text, _charge: charge }))
 }
 
 impl Generated {
@@ -173,6 +214,13 @@ mod tests {
         let map =
             "\u{feff}{\"version\":3,\"sources\":[\"../src/a.ts\"],\"names\":[\"price\"],\"mappings\":\"AAIA,SAASA\"}";
         assert_eq!(original(map, &mut SourceMaps::default()).unwrap(), "price /app/src/a.ts:5");
+    }
+
+    #[test]
+    fn a_map_past_the_total_is_refused_with_the_limit() {
+        let (mut maps, map) = (SourceMaps::default(), ",".repeat(MAX_MEMORY / size_of::<RawToken>()));
+        assert_eq!(original(map.leak(), &mut maps), None);
+        assert!(maps.failures[0].1.contains("together may take 512 MB"));
     }
 
     #[test]

@@ -100,6 +100,24 @@ pub trait Runtime: RuntimeUnwinder {
     /// Leaves out the native frames between and below its own, as an engine inside the runtime does.
     fn skip_native_callers(&mut self, _skip: bool) {}
 
+    /// Whether the next sample was taken after the instruction that it is due to, as a timer's is.
+    fn allow_for_skid(&mut self, _has_skid: bool) {}
+
+    /// What the user can do about generated code that has no name.
+    fn cure_for_unnamed_code(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// Whether it can tell this name of a perf map without the map, so that the name need not be kept.
+    fn can_name(&self, _jit_name: &str) -> bool {
+        false
+    }
+
+    /// Whether the process writes its perf map only because we have launched it.
+    fn has_our_map(&self) -> bool {
+        false
+    }
+
     /// `tid` is in the process's own namespace.
     fn thread_name(&mut self, _tid: i32, _memory: &dyn Memory) -> Option<String> {
         None

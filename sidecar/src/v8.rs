@@ -1,6 +1,7 @@
 //! Plugs what `node-support` knows of V8 into the unwinder and the symbolizer.
 
 use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -16,9 +17,11 @@ use stackweave_node::{Function, launch};
 use crate::advice::Advice;
 use crate::bundle::Bundle;
 use crate::runtime::{self, Findings, Host, Plugin, Preferences, Program, Runtime};
+use crate::symbol::jit::Feed;
+use crate::symbol::jit::trim::trim;
 use crate::symbol::{Frame, Kind};
-use crate::target::Root;
 use crate::target::launch::{Launch, which};
+use crate::target::{Process, Root};
 use crate::unwind::{
     Code, Cursor, RawFrame, RuntimeFrame, RuntimeUnwinder, Step, Stop, Surroundings, Tier, Walk, frame_pointer_step,
 };
@@ -60,6 +63,30 @@ fn prepare(command: &mut Launch) -> Result<()> {
     Ok(())
 }
 
+/// Whether a Node has our flags, and did not ask for a map itself.
+fn has_our_map(process: Process) -> bool {
+    let arguments = process.arguments();
+    let is_preload =
+        |word: &String| word.starts_with("--require=") && word.ends_with(&format!("/node/{}", launch::PRELOAD_NAME));
+    let asks = |text: &str| text.replace('_', "-").contains("--perf-basic-prof");
+    arguments.iter().any(is_preload)
+        && arguments.iter().filter(|word| asks(word)).count() == 1
+        && !asks(&process.read("environ").unwrap_or_default())
+}
+
+/// For a command that outlasts its recording, and whose maps nobody reads any more.
+pub fn trim_maps(command: Process) {
+    let own_map = |node: Process| {
+        let status = node.status().ok().filter(|_| has_our_map(node))?;
+        let map = node.root().ok()?.open_file(&Feed::map_path(status.inner_tid)).ok()?;
+        let length = map.metadata().ok().filter(|facts| facts.uid() == status.uid)?.len();
+        Some((map, length))
+    };
+    for (map, length) in command.family().into_iter().filter_map(own_map) {
+        trim(&map, length);
+    }
+}
+
 fn detect(host: &Host<'_>) -> Option<Box<dyn Runtime>> {
     let (file, name) = (&host.module.file, host.module.library.name());
     let symbols = (file.length() >= MIN_SIZE).then(|| file.exported(SYMBOL_PREFIX))?;
@@ -97,6 +124,7 @@ fn detect(host: &Host<'_>) -> Option<Box<dyn Runtime>> {
         root: host.root.cloned(),
         preferences: host.preferences,
         findings,
+        has_our_map: has_our_map(host.process),
     }))
 }
 
@@ -126,6 +154,7 @@ struct V8 {
     root: Option<Rc<Root>>,
     preferences: Preferences,
     findings: Findings,
+    has_our_map: bool,
 }
 
 impl V8 {
@@ -215,12 +244,29 @@ impl Runtime for V8 {
         named(name, |function| self.original(function))
     }
 
+    fn cure_for_unnamed_code(&self) -> Option<&'static str> {
+        Some("start Node with --perf-basic-prof, which names regular expressions and WebAssembly too")
+    }
+
+    fn can_name(&self, jit_name: &str) -> bool {
+        self.reader.is_some() && matches!(names::parse(jit_name), Some(Name::Function(..)))
+    }
+
+    fn has_our_map(&self) -> bool {
+        self.has_our_map
+    }
+
     fn findings(&mut self) -> Findings {
         if let [(file, reason), others @ ..] = &std::mem::take(&mut self.source_maps.failures)[..] {
             let more =
                 if others.is_empty() { String::new() } else { format!(", nor those of {} other files", others.len()) };
             let cause = format!("cannot use the source map of {file} ({reason}){more}, so generated names are shown");
-            self.findings.notes.push(Advice::new(cause, "deploy the map beside the file, or pass --no-source-maps"));
+            let cure = if reason.contains(" MB") {
+                "none is needed if the generated names will do; --no-source-maps saves the memory"
+            } else {
+                "deploy the map beside the file, or pass --no-source-maps"
+            };
+            self.findings.notes.push(Advice::new(cause, cure));
         }
         std::mem::take(&mut self.findings)
     }

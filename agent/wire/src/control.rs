@@ -13,8 +13,17 @@ use crate::map_style::MapStyle;
 /// No message is longer.
 pub const MAX_MESSAGE: usize = 96 * 1024;
 
-/// The signal of samples. Its default action is to do nothing, so one that is pending across `exec` kills nobody.
 pub const SIGURG: i32 = 23;
+const SIGWINCH: i32 = 28;
+
+/// The signals that can carry samples, best first. The agent takes one that its process does not use. By default
+/// these do nothing, so one that is pending across `exec`, or after the handler is gone, kills nobody.
+pub const SIGNALS: [i32; 2] = [SIGWINCH, SIGURG];
+
+/// The abstract socket on which a `stackweave record` hears of the JVMs that its command starts.
+pub fn lobby_socket(id: &str) -> String {
+    format!("stackweave-lobby-{id}")
+}
 
 /// The exit status with which a sidecar that the agent started refuses the agent's options.
 pub const EXIT_REFUSED: i32 = 2;

@@ -9,7 +9,7 @@ pub mod record;
 pub mod ring;
 
 /// Changes whenever a message, a record or the ring changes.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The source line of a bytecode index, given pairs of an index and the line that starts there.
 pub fn line_of(table: &[(u16, u16)], bci: i32) -> Option<u32> {

@@ -11,8 +11,11 @@ pub const SIGNAL: u16 = 1;
 pub const ALLOCATION: u16 = 2;
 /// A thread began to wait for a monitor. The bytes are the descriptor of its class.
 pub const MONITOR: u16 = 3;
-/// The bytes are tokens, of waits that are over or of allocations that are alive.
+/// The bytes are tokens, of waits that are over or of allocations that are alive. Each of those allocations stands
+/// for `weight` samples.
 pub const SETTLED: u16 = 4;
+/// The bytes are tokens that will never be settled, as those of objects that have died.
+pub const RELEASED: u16 = 5;
 
 /// The frames end at the limit, not at the root.
 pub const FRAMES_CUT: u16 = 1;

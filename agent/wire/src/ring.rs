@@ -1,8 +1,8 @@
 //! A ring in shared memory with many writers, which may be signal handlers, and one reader.
 //!
 //! ```text
-//! | head | tail | dropped | ... | data, a power of two in size                |
-//! 0      64     128       4096
+//! | head | tail | dropped | signal | unsent | ... | data, a power of two in size |
+//! 0      64     128       192      256            4096
 //! entry: | seal: u64 | length: u64 | payload, padded to 16 bytes |
 //! ```
 //!
@@ -21,6 +21,8 @@ pub const HEADER: usize = 4096;
 const HEAD: usize = 0;
 const TAIL: usize = 64;
 const DROPPED: usize = 128;
+const SIGNAL: usize = 192;
+const UNSENT: usize = 256;
 const ENTRY_HEADER: u64 = 16;
 const SEAL: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -66,6 +68,17 @@ impl Ring {
     /// # Safety
     /// Each part is readable memory. They are raw because one may be a live stack.
     pub unsafe fn push_raw(&self, parts: &[*const [u8]]) -> bool {
+        // SAFETY: by the caller's promise.
+        let fits = unsafe { self.append(parts) };
+        if !fits {
+            self.count_drop();
+        }
+        fits
+    }
+
+    /// # Safety
+    /// Each part is readable memory.
+    unsafe fn append(&self, parts: &[*const [u8]]) -> bool {
         let length = parts.iter().map(|part| part.len() as u64).sum();
         let claim = |head: u64| {
             let end = head.wrapping_add(entry_size(length));
@@ -73,10 +86,7 @@ impl Ring {
             let used = end.wrapping_sub(self.word(TAIL).load(Acquire)) as i64;
             (length <= self.capacity / 2 && used <= self.capacity as i64).then_some(end)
         };
-        let Ok(start) = self.word(HEAD).fetch_update(Relaxed, Relaxed, claim) else {
-            self.count_drop();
-            return false;
-        };
+        let Ok(start) = self.word(HEAD).fetch_update(Relaxed, Relaxed, claim) else { return false };
         let mut position = start.wrapping_add(ENTRY_HEADER);
         for part in parts {
             let mut from = part.cast::<u8>();
@@ -95,6 +105,27 @@ impl Ring {
     pub fn push<const N: usize>(&self, parts: [&[u8]; N]) -> bool {
         // SAFETY: slices are readable.
         unsafe { self.push_raw(&parts.map(ptr::from_ref)) }
+    }
+
+    /// Like [`Self::push`], for an entry that the writer will offer again. It counts no drop.
+    pub fn offer<const N: usize>(&self, parts: [&[u8]; N]) -> bool {
+        // SAFETY: slices are readable.
+        unsafe { self.append(&parts.map(ptr::from_ref)) }
+    }
+
+    /// Tells the reader whether entries are waiting to be offered again.
+    pub fn set_has_unsent(&self, has_unsent: bool) {
+        self.word(UNSENT).store(has_unsent.into(), Release);
+    }
+
+    /// Tells the reader which signal the writer handles, if any.
+    pub fn set_signal(&self, signal: Option<i32>) {
+        self.word(SIGNAL).store(signal.unwrap_or(0) as u64, Release);
+    }
+
+    /// Whether a quarter of it is free, which is kept for the entries that settle earlier ones.
+    pub fn has_headroom(&self) -> bool {
+        self.used() <= self.capacity / 4 * 3
     }
 
     pub fn count_drop(&self) {
@@ -134,6 +165,21 @@ impl Reader {
 
     pub fn dropped(&self) -> u64 {
         self.ring.word(DROPPED).load(Relaxed)
+    }
+
+    /// The signal that the writer handles. Only one that harms no process is believed.
+    pub fn signal(&self) -> Option<i32> {
+        let signal = self.ring.word(SIGNAL).load(Acquire);
+        crate::control::SIGNALS.into_iter().find(|known| *known as u64 == signal)
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.ring.word(UNSENT).load(Acquire) != 0
+    }
+
+    /// Whether no entry is left, not even an unfinished one.
+    pub fn is_empty(&self) -> bool {
+        self.ring.word(HEAD).load(Acquire) == self.tail
     }
 
     /// Copies the next finished entry into `payload`, and tells whether there was one.

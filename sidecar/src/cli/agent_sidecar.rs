@@ -175,9 +175,10 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     delivery.be_quiet();
     delivery.warns_early = true;
     for note in &mut plan.notes {
-        note.cure =
-            "load the agent with no options, and run `stackweave record -p PID` as root; or pass the option alluser"
-                .into();
+        let how = if nix::unistd::geteuid().is_root() { "on the host" } else { "as root" };
+        note.cure = format!(
+            "load the agent with no options, and run `stackweave record -p PID` {how}; or pass the option alluser"
+        );
     }
     if let Some(room) = cgroup::memory_room(Process::current()).filter(|room| *room < 2 * MEMORY_NEEDED) {
         let cause = format!(

@@ -14,7 +14,7 @@ use crate::fleet::Push;
 use crate::format::output::{self, Occasion, Output};
 use crate::format::{Format, Style};
 use crate::profile::Profile;
-use crate::record::{Options, Plan, Sink, Summary, Target};
+use crate::record::{Circumstances, Options, Plan, Sink, Summary, Target};
 use crate::sample::{Controls, Mark};
 use crate::target::Pid;
 
@@ -66,7 +66,8 @@ impl Writer {
         .into())
     }
 
-    fn write(&mut self, profile: &Profile, summary: Summary, mark: Mark) -> Result<()> {
+    fn write(&mut self, Parcel { profile, summary, mark, circumstances }: Parcel) -> Result<()> {
+        let profile = &profile;
         // `%t` has whole seconds, and no window may overwrite the one before.
         let start = profile.start.unwrap_or_else(SystemTime::now);
         let seconds = |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
@@ -78,11 +79,19 @@ impl Writer {
         }
         whole.add(summary);
         if mark == Mark::End {
-            whole.lines().iter().for_each(say);
+            whole.lines_in(circumstances).iter().for_each(say);
         }
         let mut outcomes = Vec::new();
         for output in &self.to.outputs {
             for (path, metric) in output.files(occasion, &profile.metrics) {
+                if circumstances.has_command_failed
+                    && profile.weights.is_empty()
+                    && !output.is_stream()
+                    && path.is_file()
+                {
+                    say(format_args!("kept {} as it was, since the command failed with no sample", path.display()));
+                    continue;
+                }
                 // The oldest go first, which makes room on a full disk.
                 if let Some(keep) = self.to.keep {
                     let mut old = output.existing(&profile.metrics[usize::from(metric.unwrap_or(0))].name);
@@ -92,8 +101,12 @@ impl Writer {
                 outcomes.push(self.write_file(&path, output.format, profile, metric));
             }
         }
-        outcomes
-            .extend(self.to.summary.iter().map(|path| output::write(path, |out| writeln!(out, "{:#}", whole.json()))));
+        outcomes.extend(
+            self.to
+                .summary
+                .iter()
+                .map(|path| output::write(path, |out| writeln!(out, "{:#}", whole.json_in(circumstances)))),
+        );
         if mark != Mark::Snapshot {
             outcomes.extend(self.to.push.iter().map(|push| push.add(profile, &self.to.style)));
             (self.number, self.last_start, self.total) = (self.number + 1, start, whole);
@@ -106,7 +119,12 @@ impl Writer {
     }
 }
 
-type Parcel = (Profile, Summary, Mark);
+struct Parcel {
+    profile: Profile,
+    summary: Summary,
+    mark: Mark,
+    circumstances: Circumstances,
+}
 
 pub struct Delivery {
     writer: Option<Writer>,
@@ -114,6 +132,7 @@ pub struct Delivery {
     /// What to say at the start. A command has the terminal to itself, and gets neither this nor a progress line.
     greeting: Option<String>,
     progress: Option<ProgressBar>,
+    circumstances: Circumstances,
     /// Whether to give notes at the start, since the end may be days away.
     pub warns_early: bool,
 }
@@ -157,6 +176,7 @@ impl Delivery {
             thread: None,
             greeting: (!matches!(options.target, Target::Command(_))).then(|| format!("recording {events} {length}")),
             progress: None,
+            circumstances: Circumstances::default(),
             warns_early: options.window.is_some(),
         })
     }
@@ -177,8 +197,7 @@ impl Sink for Delivery {
         let (Some(mut writer), (sender, parcels)) = (self.writer.take(), sync_channel::<Parcel>(2)) else { return };
         writer.pid = pid;
         writer.to.push.iter_mut().for_each(Push::start);
-        let write_all =
-            move || parcels.into_iter().try_for_each(|(profile, summary, mark)| writer.write(&profile, summary, mark));
+        let write_all = move || parcels.into_iter().try_for_each(|parcel| writer.write(parcel));
         self.thread = Some((sender, std::thread::spawn(write_all)));
     }
 
@@ -186,11 +205,15 @@ impl Sink for Delivery {
         self.progress.iter().filter(|bar| !bar.is_hidden()).for_each(|bar| bar.set_message(summary.headline()));
     }
 
+    fn learn(&mut self, circumstances: Circumstances) {
+        self.circumstances = circumstances;
+    }
+
     fn deliver(&mut self, profile: Profile, summary: Summary, mark: Mark) -> Result<()> {
         // The line would mingle with those of the writer.
         self.progress.take().iter().for_each(ProgressBar::finish_and_clear);
         if let Some((sender, _)) = &self.thread {
-            let _ = sender.send((profile, summary, mark));
+            let _ = sender.send(Parcel { profile, summary, mark, circumstances: self.circumstances });
         }
         let Some((sender, thread)) = self.thread.take_if(|_| mark == Mark::End) else { return Ok(()) };
         drop(sender);

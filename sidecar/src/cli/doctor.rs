@@ -3,7 +3,7 @@
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit};
 
-use crate::advice::Advice;
+use crate::advice::{Advice, Right};
 use crate::bundle::Bundle;
 use crate::hotspot::{Jvm, attach};
 use crate::record;
@@ -36,13 +36,12 @@ fn holds(
 }
 
 fn of_host(access: Access) -> Vec<Check> {
-    let is_root = nix::unistd::geteuid().is_root();
     let level = kernel_setting("perf_event_paranoid").unwrap_or(2);
     let cycles = PerfEvent::parse("cycles:u", &[])
         .map_err(|error| Advice::of(&error))
         .and_then(|event| perf::check(&event, true));
     let locked = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(soft, _)| soft);
-    let is_privileged = access == Access::Kernel && (is_root || level <= 0);
+    let is_privileged = access == Access::Kernel && (Right::Sample.way().is_none() || level <= 0);
     vec![
         ("perf events", access.advice().map_or(Ok("the user's and the kernel's frames".into()), Err)),
         (
@@ -51,7 +50,7 @@ fn of_host(access: Access) -> Vec<Check> {
                 !Kernel::running().is_hidden(),
                 "/proc/kallsyms",
                 "/proc/kallsyms hides its addresses",
-                "run as root, or `sysctl kernel.kptr_restrict=0 kernel.perf_event_paranoid=1`",
+                Kernel::cure_for_hidden_names(),
             ),
         ),
         (
@@ -60,7 +59,7 @@ fn of_host(access: Access) -> Vec<Check> {
                 is_privileged,
                 "allowed",
                 format!("they need a privilege: kernel.perf_event_paranoid is {level}"),
-                "run as root, or `sysctl kernel.perf_event_paranoid=0`",
+                Right::Sample.or(&["`sysctl kernel.perf_event_paranoid=0`"]),
             ),
         ),
         ("hardware events", cycles.map(|()| "there is a PMU".into())),
@@ -70,16 +69,16 @@ fn of_host(access: Access) -> Vec<Check> {
                 PerfEvent::tracepoints().is_some(),
                 "tracefs can be read",
                 "tracefs cannot be read",
-                "run as root (with CAP_SYS_ADMIN, or `mount -t tracefs none /sys/kernel/tracing`)",
+                Right::Mount.or(&["have a tracefs that you can read at /sys/kernel/tracing"]),
             ),
         ),
         (
             "locked memory",
             holds(
-                is_root || locked >= LOCKED_MEMORY,
+                Right::LockMemory.way().is_none() || locked >= LOCKED_MEMORY,
                 "enough for the rings of `-e cpu` at the default rate",
                 format!("the limit is {} KB, so rings are small", locked >> 10),
-                "`ulimit -l 65536`, or run as root",
+                Right::LockMemory.or(&["`ulimit -l 65536`"]),
             ),
         ),
         (
@@ -98,7 +97,7 @@ fn of_jvm(process: Process) -> Vec<Check> {
         Some((_, Err(missing))) => {
             Err(Advice::new(format!("the JVM's layout is unknown: it has no {missing}"), "use `--java asgct`"))
         }
-        _ => Err(Advice::new("the JVM's tables cannot be read", "run as root, or use `--java asgct`")),
+        _ => Err(Advice::new("the JVM's tables cannot be read", Right::ReadProcesses.or(&["use `--java asgct`"]))),
     };
     let agent = match link::beacon(process).map(|beacon| beacon.version) {
         Some(stackweave_wire::VERSION) => Ok("the agent is loaded".into()),
@@ -110,13 +109,17 @@ fn of_jvm(process: Process) -> Vec<Check> {
             .map(|_| "the JVM can be attached to".into())
             .map_err(|error| Advice::of(&error)),
     };
-    let is_precise = jvm.as_ref().is_none_or(|jvm| jvm.flags(["DebugNonSafepoints"]) != [Some(false)])
-        || crate::hotspot::launch::began_with_agent(process);
+    let is_precise =
+        jvm.as_ref().is_some_and(Jvm::describes_every_pc) || crate::hotspot::launch::began_with_agent(process);
     let cure = "start the JVM with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints";
     let precision = holds(
         is_precise,
         "described at every pc",
-        "described only at safepoints, so time can show in a neighbouring method",
+        if jvm.is_some() {
+            "code from before any agent came is described only at safepoints, so time can show in a neighbouring method"
+        } else {
+            "the JVM's flags cannot be read, so its code may be described only at safepoints"
+        },
         cure,
     );
     let version = jvm.and_then(|jvm| jvm.version());
@@ -140,7 +143,7 @@ fn of_target(process: Process, access: Access) -> Vec<Check> {
     let needed = threads * perf::online_cpus().len() as u64 + 400;
     let event = PerfEvent { exclude_kernel: access != Access::Kernel, ..PerfEvent::clock() };
     let opened = perf::builder(&event)
-        .observe_pid(process.0)
+        .observe_pid(process.living_thread())
         .build()
         .map(|_| "it can be sampled".into())
         .map_err(|error| perf::explain(&event, &error));
@@ -161,7 +164,7 @@ fn of_target(process: Process, access: Access) -> Vec<Check> {
                 ProcessMemory::open(process).is_ok(),
                 "it can be read",
                 "it cannot be read, so generated code lacks names",
-                "run as root with CAP_SYS_PTRACE, or `sysctl kernel.yama.ptrace_scope=0`",
+                ProcessMemory::cure_for_refusal(),
             ),
         ),
         (
@@ -170,7 +173,7 @@ fn of_target(process: Process, access: Access) -> Vec<Check> {
                 limit >= needed,
                 format!("{limit} are allowed"),
                 format!("{limit} are allowed, and up to {needed} are needed"),
-                format!("as root, `ulimit -n {needed}`"),
+                format!("start it under `ulimit -n {needed}`, which takes CAP_SYS_RESOURCE"),
             ),
         ),
     ];

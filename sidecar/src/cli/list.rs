@@ -25,7 +25,11 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
         ("Events of stackweave", OWN_EVENTS.iter().map(|(name, what)| format!("{name:<8} {what}")).collect(), ""),
         ("Software events", names(software), "perf events are forbidden; see `stackweave doctor`"),
         ("Hardware events", names(hardware), "this machine has no PMU, or it is not ours to use"),
-        ("Tracepoints", PerfEvent::tracepoints().unwrap_or_default(), "tracefs cannot be read; run as root"),
+        (
+            "Tracepoints",
+            PerfEvent::tracepoints().unwrap_or_default(),
+            "tracefs cannot be read; see `stackweave doctor`",
+        ),
     ];
     let parts: Vec<&str> = arguments.pattern.iter().flat_map(|pattern| pattern.split('*')).collect();
     super::print(|out| {

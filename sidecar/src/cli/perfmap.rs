@@ -11,7 +11,7 @@ use stackweave_wire::control::Purpose;
 use stackweave_wire::map_style::MapStyle;
 use stackweave_wire::memfd;
 
-use crate::advice::{Advice, refuse};
+use crate::advice::{Advice, Right, refuse};
 use crate::hotspot::Jvm;
 use crate::record::agent_of;
 use crate::sample::link::Link;
@@ -73,7 +73,9 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     }
     let jvms: Vec<Process> = Process::all().filter(|process| Jvm::is_in(*process)).collect();
     if jvms.is_empty() {
-        refuse!("no JVM is running that can be seen", "run as root to see those of other users");
+        let cure =
+            Right::ReadProcesses.way().map(|way| format!("{way} to see those of other users")).unwrap_or_default();
+        refuse!("no JVM is running that can be seen", "{cure}");
     }
     let failures = jvms
         .into_iter()

@@ -12,7 +12,7 @@ use crate::advice::Advice;
 use crate::format::Style;
 use crate::format::report::{self, Layout, Table};
 use crate::profile::Profile;
-use crate::record::{self, Options, Plan, Sink, Summary};
+use crate::record::{self, Circumstances, Options, Plan, Sink, Summary};
 use crate::sample::{Controls, Mark};
 
 #[derive(clap::Args)]
@@ -45,11 +45,16 @@ struct Screen {
     limit: Option<usize>,
     controls: Controls,
     whole: Summary,
+    circumstances: Circumstances,
 }
 
 impl Sink for Screen {
     fn started(&mut self, _: i32, _: &[Advice], controls: &Controls) {
         self.controls = controls.clone();
+    }
+
+    fn learn(&mut self, circumstances: Circumstances) {
+        self.circumstances = circumstances;
     }
 
     fn deliver(&mut self, mut profile: Profile, summary: Summary, mark: Mark) -> Result<()> {
@@ -77,7 +82,7 @@ impl Sink for Screen {
         if mark != Mark::Snapshot {
             self.whole.add(summary);
         }
-        self.whole.lines().iter().filter(|_| mark == Mark::End).for_each(super::say);
+        self.whole.lines_in(self.circumstances).iter().filter(|_| mark == Mark::End).for_each(super::say);
         Ok(())
     }
 }
@@ -94,7 +99,13 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         ..arguments.sampling.options()
     };
     let layout = Layout { tables: vec![arguments.by], tree: false, by_total: arguments.total, limit: 0 };
-    let mut screen =
-        Screen { style, layout, limit: arguments.limit, controls: Controls::default(), whole: Summary::default() };
+    let mut screen = Screen {
+        style,
+        layout,
+        limit: arguments.limit,
+        controls: Controls::default(),
+        whole: Summary::default(),
+        circumstances: Circumstances::default(),
+    };
     record::run(&options, &Plan::new(&options)?, &mut screen)
 }

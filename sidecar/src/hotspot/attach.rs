@@ -17,12 +17,15 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::sys::statvfs::{FsFlags, fstatvfs};
 
 use super::Jvm;
-use crate::advice::refuse;
-use crate::target::{Process, Root, Status, as_user};
+use super::switches::Switches;
+use crate::advice::{Right, refuse};
+use crate::target::{Process, Root, Status, as_user, cgroup};
 
 const MAX_ARGUMENT: usize = 1024;
 const LISTENER_WAIT: Duration = Duration::from_secs(4);
 const START_WAIT: Duration = Duration::from_secs(2);
+/// The agent, its ring and its tables take 6 MB for a small program, and more for each method and thread.
+const AGENT_MEMORY: u64 = 32 << 20;
 const OUTSIDE: &str = "`record --java vm` needs no attach";
 
 /// A JVM that can be attached to without harm.
@@ -47,6 +50,18 @@ fn wait_for<T>(limit: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T
     }
 }
 
+/// Refuses a JVM that the agent's memory could push over its cgroup's limit.
+pub(crate) fn check_memory(process: Process) -> Result<()> {
+    if let Some(room @ ..AGENT_MEMORY) = cgroup::memory_room(process) {
+        let (pid, room, needed) = (process.0, room >> 20, AGENT_MEMORY >> 20);
+        refuse!(
+            "the JVM {pid} is {room} MB below its memory limit, and the agent could get it killed",
+            "raise the limit until {needed} MB are free; `record --java vm` takes none of the JVM's memory"
+        );
+    }
+    Ok(())
+}
+
 /// Sends nothing. `loads_agent` adds what only the loading of an agent needs.
 pub fn check(process: Process, loads_agent: bool) -> Result<Target> {
     let (pid, name) = (process.0, process.name().unwrap_or_default());
@@ -60,18 +75,19 @@ pub fn check(process: Process, loads_agent: bool) -> Result<Target> {
     if matches!(status.state, 'T' | 't') {
         refuse!("the JVM {pid} is stopped, and cannot answer", "continue it with `kill -CONT {pid}`; {OUTSIDE}");
     }
-    let jvm = Jvm::open(process);
-    let names = ["DisableAttachMechanism", "EnableDynamicAgentLoading", "ReduceSignalUsage"];
-    let flags = || jvm.as_ref().map_or([None; 3], |jvm| jvm.flags(names));
-    let [disabled, loading, no_signals] = flags();
-    if disabled == Some(true) {
+    let known = Switches::read(process);
+    let switches = known.unwrap_or_default();
+    if switches.refuses_attach {
         refuse!("the JVM {pid} runs with -XX:+DisableAttachMechanism", "restart it without that flag; {OUTSIDE}");
     }
-    if loads_agent && loading == Some(false) {
+    if loads_agent && switches.refuses_agents {
         refuse!(
             "the JVM {pid} runs with -XX:-EnableDynamicAgentLoading",
             "start it with -agentpath:$(stackweave agent-path), or without that flag; {OUTSIDE}"
         );
+    }
+    if loads_agent {
+        check_memory(process)?;
     }
     let root = process.root().with_context(|| format!("cannot look into the root of process {pid}"))?;
     let Ok(tmp) = root.resolve(Path::new("/tmp")) else {
@@ -84,7 +100,7 @@ pub fn check(process: Process, loads_agent: bool) -> Result<Target> {
     if fstatvfs(&target.tmp).is_ok_and(|facts| facts.flags().contains(FsFlags::ST_RDONLY)) {
         refuse!("the JVM {pid} has a read-only /tmp, where it cannot listen", "mount a tmpfs there; {OUTSIDE}");
     }
-    if no_signals == Some(true) {
+    if switches.ignores_signals {
         refuse!(
             "the JVM {pid} runs with -Xrs and its attach socket is gone, so SIGQUIT would end it",
             "restart it; {OUTSIDE}"
@@ -103,7 +119,14 @@ pub fn check(process: Process, loads_agent: bool) -> Result<Target> {
         );
     }
     // A VM that was starting had not read its arguments yet.
-    if flags() != [disabled, loading, no_signals] { check(process, loads_agent) } else { Ok(target) }
+    if Switches::read(process) != known {
+        return check(process, loads_agent);
+    }
+    if known.is_none() {
+        let cure = Right::ReadProcesses.or(&["start it with -agentpath:$(stackweave agent-path)"]);
+        refuse!("the flags of the JVM {pid} cannot be read, and SIGQUIT is safe only if it takes attach", "{cure}");
+    }
+    Ok(target)
 }
 
 /// A file that is removed again however the attach ends.

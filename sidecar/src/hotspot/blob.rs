@@ -73,6 +73,11 @@ fn identity(start: u64, layout: &Blobs, memory: &dyn Memory) -> Option<Identity>
     ))
 }
 
+/// The innermost scope of the byte at `offset`. A description holds for the code that leads up to its own offset.
+fn scope_at(pcs: &[(i32, i32)], offset: i32) -> u32 {
+    pcs.get(pcs.partition_point(|(end, _)| *end <= offset)).map_or(0, |(_, scope)| (*scope).max(0) as u32)
+}
+
 impl Blob {
     /// The blob in the block at `block`, if `pc` is in its code.
     pub fn read(block: u64, pc: u64, layout: &Blobs, around: &Surroundings<'_>) -> Option<Self> {
@@ -125,10 +130,8 @@ impl Blob {
         methods: &mut Methods,
         around: &Surroundings<'_>,
     ) -> Option<Rc<[RuntimeFrame]>> {
-        // A description holds for the code that leads up to its offset.
-        let (compiled, offset) = (self.compiled.as_ref()?, self.offset(address.inside().wrapping_add(1))?);
-        let next = compiled.pcs.get(compiled.pcs.partition_point(|(pc, _)| *pc < offset));
-        self.scope(next.map_or(0, |(_, scope)| (*scope).max(0) as u32), 0, methods, around)
+        let (compiled, offset) = (self.compiled.as_ref()?, self.offset(address.inside().max(self.code.start))?);
+        self.scope(scope_at(&compiled.pcs, offset), 0, methods, around)
     }
 
     /// A scope is the offset of its caller's scope, an index into the metadata and a bytecode index, the last two
@@ -211,5 +214,22 @@ impl Compiled {
             .iter()
             .fold(stretch, |all, known| all.start.min(known.start)..all.end.max(known.end));
         whole.splice(touched, [merged]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_timer_s_pc_belongs_to_the_instruction_before_it() {
+        // An inlined division ends at offset 20, and its caller's code follows up to 30.
+        let (inlined, caller, pcs) = (7, 3, [(10, 3), (20, 7), (30, 3)]);
+        let scope = |address: FrameAddress| scope_at(&pcs, address.inside() as i32);
+        assert_eq!(scope(FrameAddress::Interrupted(20).due_to(true)), inlined);
+        assert_eq!(scope(FrameAddress::Interrupted(10).due_to(true)), caller);
+        // A page fault stops at its own instruction.
+        assert_eq!(scope(FrameAddress::Interrupted(20).due_to(false)), caller);
+        assert_eq!(scope(FrameAddress::Interrupted(10).due_to(false)), inlined);
     }
 }

@@ -15,7 +15,7 @@ use nix::sys::statvfs::{FsFlags, fstatvfs};
 use stackweave_wire::memfd;
 
 use super::attach::{self, Target};
-use crate::advice::refuse;
+use crate::advice::{Right, refuse};
 use crate::bundle::{AGENT, AGENT_NAME};
 use crate::target::{Process, Root, as_user, in_namespace};
 
@@ -138,9 +138,10 @@ pub fn load(process: Process) -> Result<()> {
         Some(outcome) => outcome,
         None => {
             let (pid, places) = (process.0, PLACES.join(", "));
+            let cure = Right::Mount.or(&["pass `--java vm`, which needs no agent"]);
             refuse!(
                 "cannot bring the agent to the JVM {pid}: none of its {places} is both writable and executable",
-                "run as root; `record --java vm` needs no agent"
+                "{cure}"
             )
         }
     }

@@ -34,14 +34,25 @@ pub fn for_walker(launch: &mut Launch) -> Result<()> {
 
 /// Makes `java` load the agent, and wait at its start until we have connected.
 pub fn with_agent(launch: &mut Launch) -> Result<()> {
+    with_agent_options(launch, "")
+}
+
+/// Makes each JVM announce itself in a lobby. With `children`, so do those that a `java` command starts.
+pub(crate) fn with_lobby(launch: &mut Launch, lobby: &str, children: bool) -> Result<()> {
+    let children = if children && is_java(launch) { ",lobbychildren" } else { "" };
+    with_agent_options(launch, &format!(",lobby={lobby}{children}"))
+}
+
+fn with_agent_options(launch: &mut Launch, options: &str) -> Result<()> {
     let mut flag = OsString::from("-agentpath:");
     flag.push(Bundle::standard()?.agent()?);
-    flag.push(format!("=launcher={}", std::process::id()));
+    flag.push(format!("=launcher={}{options}", std::process::id()));
     add(launch, PRECISION.map(Into::into).into_iter().chain([flag]).collect());
     Ok(())
 }
 
 /// The agent turns `DebugNonSafepoints` on without changing the flag.
 pub fn began_with_agent(process: Process) -> bool {
-    ["cmdline", "environ"].iter().any(|file| process.read(file).is_ok_and(|text| text.contains(AGENT_NAME)))
+    let loads_agent = |word: &str| word.contains("-agentpath:") && word.contains(AGENT_NAME);
+    ["cmdline", "environ"].iter().any(|file| process.read(file).is_ok_and(|text| text.split('\0').any(loads_agent)))
 }

@@ -107,6 +107,7 @@ pub mod names {
     pub const FLAG_COUNT: &str = "Flag::numFlags|JVMFlag::numFlags";
     pub const FLAG_SIZE: &str = "Flag|JVMFlag";
     pub const FLAG_NAME: &str = "Flag::_name|JVMFlag::_name";
+    pub const FLAG_BITS: &str = "Flag::_flags|JVMFlag::_flags";
     pub const FLAG_VALUE: &str = "Flag::_addr|JVMFlag::_addr";
 }
 

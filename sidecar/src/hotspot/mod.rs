@@ -21,6 +21,7 @@ pub mod names;
 mod places;
 mod stream;
 mod structs;
+mod switches;
 mod threads;
 mod vm;
 mod x86_64;
@@ -41,6 +42,7 @@ pub const PROGRAM: Program = Program { name: "Java", is_command: launch::is_java
 const LIBRARY: &str = "libjvm.so";
 /// Between tries at a VM that is still starting.
 const RETRY: u64 = MILLISECOND;
+const OTHER_JVM: &str = "have it write a perf map, which names its compiled methods: for OpenJ9, -Xjit:perfTool";
 
 fn detect(host: &Host<'_>) -> Option<Box<dyn Runtime>> {
     let exports =
@@ -54,6 +56,7 @@ fn detect(host: &Host<'_>) -> Option<Box<dyn Runtime>> {
         next_try: 0,
         notes: Vec::new(),
         java_only: false,
+        has_skid: false,
         began_with_agent: launch::began_with_agent(host.process),
     }))
 }
@@ -74,6 +77,7 @@ struct HotSpot {
     next_try: u64,
     notes: Vec<Advice>,
     java_only: bool,
+    has_skid: bool,
     began_with_agent: bool,
 }
 
@@ -83,16 +87,17 @@ impl HotSpot {
             match Structs::read(&self.exports, memory).map(|structs| (layout::Layout::new(&structs), structs)) {
                 Some((Ok(layout), structs)) => self.state = State::Starting(structs, Box::new(layout)),
                 Some((Err(missing), _)) => self.give_up(&missing),
-                None if self.exports.is_empty() => self.give_up("VMStructs"),
+                None if self.exports.is_empty() => {
+                    self.state = State::Unknown;
+                    self.notes.push(Advice::new("a JVM is not HotSpot, so its stacks cannot be walked", OTHER_JVM));
+                }
                 None => {}
             }
         }
         if let State::Starting(structs, layout) = &self.state
             && let Some(walker) = Walker::new(structs, layout, memory, self.stub_list, self.preferences.lines)
         {
-            if !self.began_with_agent
-                && flags::Flags::read(structs, memory).is_set("DebugNonSafepoints", memory) == Some(false)
-            {
+            if !self.began_with_agent && !flags::Flags::read(structs, memory).describes_every_pc(memory) {
                 self.notes.push(Advice::new(
                     "time in code that a JVM compiled without DebugNonSafepoints can show in a neighbouring inlined method",
                     "start the JVM with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints, or with the idle agent",
@@ -137,8 +142,10 @@ impl RuntimeUnwinder for HotSpot {
     }
 
     fn step(&mut self, walk: &mut Walk<'_>) -> Result<Step, Stop> {
-        let java_only = self.java_only;
-        self.walker().ok_or(Stop::Unwalkable)?.step(walk, java_only)
+        let (java_only, has_skid) = (self.java_only, self.has_skid);
+        let walker = self.walker().ok_or(Stop::Unwalkable)?;
+        walker.has_skid = has_skid;
+        walker.step(walk, java_only)
     }
 
     fn resume(&mut self) -> Option<Cursor> {
@@ -175,6 +182,18 @@ impl Runtime for HotSpot {
         self.java_only = skip;
     }
 
+    fn allow_for_skid(&mut self, has_skid: bool) {
+        self.has_skid = has_skid;
+    }
+
+    fn cure_for_unnamed_code(&self) -> Option<&'static str> {
+        match self.state {
+            State::Unknown if self.exports.is_empty() => Some(OTHER_JVM),
+            State::Unknown => Some("run `stackweave perfmap PID` during the recording"),
+            _ => Some("none is needed while they are few: the JVM was starting or ending, or the code is a library's"),
+        }
+    }
+
     fn thread_name(&mut self, tid: i32, memory: &dyn Memory) -> Option<String> {
         self.walker()?.threads.name(tid, memory)
     }
@@ -184,6 +203,15 @@ impl Runtime for HotSpot {
     }
 
     fn findings(&mut self) -> Findings {
+        // `JvmtiExport::get_jvmti_interface` turns on the reporting of switches, and only the VM's tests turn it off.
+        if self.walker().is_some_and(|walker| std::mem::take(&mut walker.has_met_virtual_thread))
+            && self.began_with_agent
+        {
+            self.notes.push(Advice::new(
+                "the JVM runs virtual threads, and with the agent each of their switches costs up to twice as much",
+                "`record --java vm` launches a JVM without it",
+            ));
+        }
         Findings { notes: std::mem::take(&mut self.notes), ..Findings::default() }
     }
 

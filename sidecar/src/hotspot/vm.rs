@@ -2,16 +2,17 @@
 
 use stackweave_wire::control::VmHints;
 
-use super::LIBRARY;
 use super::flags::Flags;
-use super::layout::{self, Layout};
+use super::layout::{self, Layout, names};
 use super::places::Places;
 use super::structs::{Exports, Structs};
+use super::{LIBRARY, methods, switches};
 use crate::symbol::Elf;
 use crate::target::{Mapping, Memory, Process, ProcessMemory};
 
 /// More than lies before the call in the call stub.
 const CALL_STUB_SIZE: u64 = 1024;
+const MAX_BOOT_CLASSES: usize = 1 << 17;
 
 pub struct Jvm {
     pub process: Process,
@@ -20,20 +21,30 @@ pub struct Jvm {
 }
 
 impl Jvm {
-    fn library(process: Process) -> Option<Mapping> {
-        process.mappings().ok()?.into_iter().find(|mapping| mapping.executable && mapping.file_name() == LIBRARY)
+    fn libraries(process: Process) -> impl Iterator<Item = Mapping> {
+        let mappings = process.mappings().unwrap_or_default();
+        mappings.into_iter().filter(|mapping| mapping.executable && mapping.file_name() == LIBRARY)
     }
 
-    /// Whether the process has loaded HotSpot.
+    /// `None` if the file cannot be read.
+    fn exports(process: Process, library: &Mapping) -> Option<Exports> {
+        let file = Elf::open(library.open(process, process.root().ok().as_ref())?)?;
+        Some(Exports::of(&file, file.bias(library.range.start, library.offset)?))
+    }
+
+    /// Whether the process has loaded HotSpot. OpenJ9 has a library of the same name, but none of its tables.
     pub fn is_in(process: Process) -> bool {
-        Self::library(process).is_some()
+        Self::libraries(process).any(|library| match Self::exports(process, &library) {
+            Some(exports) => !exports.is_empty(),
+            // The JDK has been upgraded under it, and only root could open the old file.
+            None => switches::counters(process).is_some(),
+        })
     }
 
     /// `None` if its tables cannot be read, or not yet.
     pub fn open(process: Process) -> Option<Self> {
-        let library = Self::library(process)?;
-        let file = Elf::open(library.open(process, process.root().ok().as_ref())?)?;
-        let exports = Exports::of(&file, file.bias(library.range.start, library.offset)?);
+        let exports = Self::libraries(process)
+            .find_map(|library| Self::exports(process, &library).filter(|exports| !exports.is_empty()))?;
         let memory = ProcessMemory::open(process).ok()?;
         Some(Self { process, structs: Structs::read(&exports, &memory)?, memory })
     }
@@ -50,6 +61,31 @@ impl Jvm {
     pub fn flags<const N: usize>(&self, names: [&str; N]) -> [Option<bool>; N] {
         let flags = Flags::read(&self.structs, self.fresh());
         names.map(|name| flags.is_set(name, &self.memory))
+    }
+
+    pub(crate) fn describes_every_pc(&self) -> bool {
+        Flags::read(&self.structs, self.fresh()).describes_every_pc(&self.memory)
+    }
+
+    /// Whether `java.lang.VirtualThread` has been initialised, as it is for the first of them.
+    pub(crate) fn has_virtual_threads(&self) -> bool {
+        let (structs, memory) = (&self.structs, self.fresh());
+        let search = || {
+            structs.find("JavaThread::_vthread")?;
+            let (layout, thread) =
+                (Layout::new(structs).ok()?.metadata, memory.u64(structs.find(names::THREAD_CLASS)?)?);
+            let boot_loader = memory.word(thread, structs.find("Klass::_class_loader_data")?)?;
+            let (newest, next) = (
+                memory.word(boot_loader, structs.find("ClassLoaderData::_klasses")?),
+                structs.find("Klass::_next_link")?,
+            );
+            let name = |class| methods::symbol(&layout, memory, memory.word(class, layout.class_name)?);
+            let mut classes = std::iter::successors(newest, |class| memory.word(*class, next)).take(MAX_BOOT_CLASSES);
+            let class = classes.find(|class| name(*class).as_deref() == Some("java/lang/VirtualThread"))?;
+            let state = |class: u64| memory.u8(class.wrapping_add(structs.find("InstanceKlass::_init_state")?));
+            Some(state(class)? == state(thread)?)
+        };
+        search().unwrap_or(false)
     }
 
     /// The error names what the walker would miss.

@@ -4,16 +4,19 @@ use std::time::Duration;
 
 use anyhow::Result;
 use stackweave_wire::beacon::Beacon;
-use stackweave_wire::control::Settings;
+use stackweave_wire::control::{SIGNALS, Settings};
 
-use super::{Engine, Options, Plan};
+use super::lobby::{Arrival, Lobby};
+use super::{Circumstances, Engine, Options, Plan};
 use crate::advice::{Advice, refuse};
-use crate::hotspot::{self, Jvm, deliver};
+use crate::hotspot::{self, Jvm, attach, deliver};
 use crate::runtime::{self, PLUGINS};
 use crate::sample::event::PerfEvent;
 use crate::sample::perf::Access;
+use crate::sample::period::out_of_step;
 use crate::sample::{
-    AgentProbes, AgentSource, Filter, OffCpu, PerCpu, Rate, Request, Reservation, Scope, Signals, Source, link,
+    AgentProbes, AgentSource, ClockPlan, Filter, OffCpu, PerCpu, Probe, Rate, Request, Reservation, Scope, Share,
+    Source, link,
 };
 use crate::target::launch::{Child, Launch};
 use crate::target::{Process, SECOND, now};
@@ -29,7 +32,23 @@ pub struct Engines<'a> {
     pub notes: Vec<Advice>,
     /// The processes that are sampled from the start.
     pub present: Vec<Process>,
+    pub circumstances: Circumstances,
     is_java_command: bool,
+    /// While more of a command's JVMs are wanted.
+    lobby: Option<Lobby>,
+    /// The command's JVMs whose perf events reach all that they start.
+    ancestors: Vec<Process>,
+}
+
+/// How a JVM that gets the agent stands to the rest of the recording.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    /// It was running already.
+    Attached,
+    /// It is the command, or one that the command has started.
+    Launched,
+    /// It has inherited the perf events of another JVM, and needs only what no perf event gives.
+    Descendant,
 }
 
 /// The agent of a JVM, which is loaded if need be.
@@ -49,7 +68,17 @@ pub fn agent_of(process: Process) -> Result<Beacon> {
 
 impl<'a> Engines<'a> {
     pub fn new(plan: &'a Plan, options: &'a Options) -> Self {
-        Self { plan, options, sources: Vec::new(), notes: Vec::new(), present: Vec::new(), is_java_command: false }
+        Self {
+            plan,
+            options,
+            sources: Vec::new(),
+            notes: Vec::new(),
+            present: Vec::new(),
+            circumstances: Circumstances::new(options, plan),
+            is_java_command: false,
+            lobby: None,
+            ancestors: Vec::new(),
+        }
     }
 
     fn has_perf(&self) -> bool {
@@ -71,6 +100,22 @@ impl<'a> Engines<'a> {
         PerfEvent { exclude_kernel: self.plan.access != Access::Kernel, ..PerfEvent::clock() }
     }
 
+    fn stack_size(&self) -> u32 {
+        self.options.stack_size.unwrap_or(u32::MAX).min(Request::MAX_STACK_SIZE) & !7
+    }
+
+    fn clock_plan(&self, jvm: Process, (probe, period): (Probe, u64), share: Share) -> ClockPlan {
+        let request = Request::new(probe, self.clock(), Rate::Period(period));
+        ClockPlan {
+            jvm,
+            request: Request { stack_size: self.stack_size(), ..request },
+            is_lean: self.options.stack_size.is_none(),
+            share,
+            has_walker: Jvm::open(jvm).is_some_and(|jvm| jvm.is_walkable().is_ok()),
+            needs_any_depth: self.options.engine == Engine::Asgct,
+        }
+    }
+
     /// Opens all of the plan's perf events. `with_cpu` is false where the agent samples that.
     fn open_outside(&mut self, scope: &Scope, with_cpu: bool, is_spare: bool) -> Result<()> {
         let (plan, clock) = (self.plan, self.clock());
@@ -78,7 +123,7 @@ impl<'a> Engines<'a> {
         if let Some(advice) = plan.access.advice().filter(|_| cpu.is_some() && !self.has_perf()) {
             return Err(advice.into());
         }
-        let stack_size = self.options.stack_size.unwrap_or(u32::MAX).min(Request::MAX_STACK_SIZE) & !7;
+        let stack_size = self.stack_size();
         let counted = cpu.into_iter().chain(plan.counted.iter().filter(|_| !is_spare).cloned());
         let mut requests: Vec<_> =
             counted.map(|(probe, event, rate)| (Request::new(probe, event, rate), None)).collect();
@@ -115,12 +160,14 @@ impl<'a> Engines<'a> {
     }
 
     /// Records one JVM through its agent, and the rest of the plan from outside.
-    fn open_agent(&mut self, process: Process, beacon: Beacon, with_children: bool) -> Result<()> {
+    fn open_agent(&mut self, process: Process, beacon: Beacon, standing: Standing) -> Result<()> {
         let (plan, options) = (self.plan, self.options);
-        let period = plan.cpu.map(|(_, period)| period).filter(|_| self.wants_signals());
+        let has_inherited = standing == Standing::Descendant && self.has_perf();
+        let cpu = plan.cpu.filter(|_| self.wants_signals() && !has_inherited);
+        let timer_period = cpu.map(|(_, period)| period).filter(|_| !self.has_perf());
         let settings = Settings {
-            signals: period.is_some(),
-            timer_period: period.filter(|_| !self.has_perf()),
+            signals: cpu.is_some(),
+            timer_period: timer_period.map(out_of_step),
             max_frames: options.max_depth.unwrap_or(DEFAULT_DEPTH),
             always_copy: options.tiers || options.detail.preferences.cross_check,
             alloc_interval: plan.allocations.map(|(_, interval)| interval),
@@ -138,28 +185,32 @@ impl<'a> Engines<'a> {
             jvm.as_ref()?.hints()
         };
         let mut agent = AgentSource::connect(process, beacon, settings, probes, Box::new(hints))?;
-        let reserved = plan.all_waits.map(|_| Reservation::for_one_source());
-        let signals = period
-            .filter(|_| self.has_perf())
-            .map(|period| Signals::open(process, self.clock(), period))
-            .transpose()?;
-        drop(reserved);
-        self.open_outside(&Scope::Processes(vec![process]), period.is_none(), false)?;
-        if with_children && signals.is_some() {
+        let clock = cpu.filter(|_| self.has_perf());
+        if let Some(cpu) = clock {
+            let _reserved = plan.all_waits.map(|_| Reservation::for_one_source());
+            let share = if standing == Standing::Launched { Share::Jvm } else { Share::Family };
+            agent.open_clock(self.clock_plan(process, cpu, share))?;
+        } else if let Some(period) = timer_period {
+            agent.rely_on_timers(period)?;
+        }
+        if !has_inherited {
+            self.open_outside(&Scope::Processes(vec![process]), cpu.is_none(), false)?;
+        }
+        if standing == Standing::Launched && clock.is_some() {
             // Rings for what the JVM may start are not worth failing for.
             let spare = self.open_outside(&Scope::FromExec(process), true, true);
             self.notes.extend(
                 spare.err().map(|error| Advice::of(&error.context("processes that the JVM starts are not sampled"))),
             );
         }
-        if let Some(advice) = plan.access.advice().filter(|_| period.is_some() && !self.has_perf()) {
+        if let Some(advice) = plan.access.advice().filter(|_| timer_period.is_some()) {
             let cause = format!(
                 "the agent's CPU timers stand in, with no kernel frames and at most one sample a kernel tick: {}",
                 advice.cause
             );
             self.notes.push(Advice::new(cause, advice.cure));
         }
-        agent.proceed(signals);
+        agent.proceed(None);
         self.sources.push(Box::new(agent));
         self.present.push(process);
         Ok(())
@@ -169,8 +220,41 @@ impl<'a> Engines<'a> {
         if self.insists_on_agent() {
             return Err(error);
         }
+        self.circumstances.agent_would_help = false;
         self.notes.push(Advice::fact(format!("Java stacks are walked from outside, as with `--java vm`: {error:#}")));
         self.open_scope(&Scope::Processes(vec![process]))
+    }
+
+    /// Samples a JVM from outside, but in the agent's shape, if loading the agent would harm it or be of no use.
+    fn keep_agent_out(&mut self, process: Process) -> Result<bool> {
+        let Some(cpu) = self.plan.cpu.filter(|_| !self.insists_on_agent() && link::beacon(process).is_none()) else {
+            return Ok(false);
+        };
+        let plan = self.clock_plan(process, cpu, Share::Family);
+        let caught = process.status().map_or(0, |status| status.caught_signals);
+        let reason = if SIGNALS.iter().all(|signal| caught >> (signal - 1) & 1 == 1) {
+            self.circumstances.agent_would_help = false;
+            "the JVM's own code uses both SIGWINCH and SIGURG"
+        } else if plan.has_walker && Jvm::open(process).is_some_and(|jvm| jvm.has_virtual_threads()) {
+            "the JVM runs virtual threads, whose switches any agent slows for good"
+        } else {
+            return Ok(false);
+        };
+        self.sources.push(Box::new(plan.open_outside(Share::Family)?));
+        self.notes.push(Advice::fact(format!("Java stacks are walked from outside, as with `--java vm`: {reason}")));
+        self.present.push(process);
+        Ok(true)
+    }
+
+    fn attach(&mut self, jvm: Process) -> Result<()> {
+        if self.keep_agent_out(jvm)? {
+            return Ok(());
+        }
+        // An agent that is there already takes its memory only now. One that has started us was asked for.
+        if !self.options.is_for_agent {
+            attach::check_memory(jvm)?;
+        }
+        self.open_agent(jvm, agent_of(jvm)?, Standing::Attached)
     }
 
     fn refuse_without_jvm(&self, what: &str) -> Result<()> {
@@ -215,7 +299,7 @@ impl<'a> Engines<'a> {
         }
         for jvm in jvms {
             self.check_version(jvm)?;
-            if let Err(error) = agent_of(jvm).and_then(|beacon| self.open_agent(jvm, beacon, false)) {
+            if let Err(error) = self.attach(jvm) {
                 self.fall_back(error, jvm)?;
             }
         }
@@ -233,7 +317,7 @@ impl<'a> Engines<'a> {
         if wanted && !is_java && !self.plan.needs_agent() && self.options.engine != Engine::Asgct {
             return self.plan.access.advice().map_or(Ok(false), |advice| Err(advice.into()));
         }
-        match wanted.then(|| hotspot::launch::with_agent(launch)) {
+        match wanted.then(|| self.open_lobby(launch)) {
             Some(Ok(())) => return Ok(true),
             Some(Err(error)) if self.insists_on_agent() => return Err(error),
             Some(Err(error)) => self.notes.push(Advice::of(&error.context("Java stacks are walked from outside"))),
@@ -243,33 +327,90 @@ impl<'a> Engines<'a> {
         Ok(false)
     }
 
-    /// Lets a held command run, and records the first JVM that it becomes or starts.
+    fn open_lobby(&mut self, launch: &mut Launch) -> Result<()> {
+        let lobby = Lobby::open()?;
+        hotspot::launch::with_lobby(launch, lobby.id(), self.plan.needs_agent() || !self.has_perf())?;
+        self.lobby = Some(lobby);
+        Ok(())
+    }
+
+    fn admit(&mut self, arrival: &Arrival) -> Result<()> {
+        let jvm = arrival.jvm;
+        self.ancestors.retain(|ancestor| ancestor.is_alive());
+        let is_descendant = jvm.lineage().any(|process| self.ancestors.contains(&process));
+        if is_descendant && self.has_perf() && !self.plan.needs_agent() {
+            return Ok(());
+        }
+        self.check_version(jvm)?;
+        let beacon = arrival.beacon.map_or_else(|| agent_of(jvm), Ok)?;
+        if let Some(lobby) = &mut self.lobby {
+            lobby.remember(jvm, beacon);
+        }
+        self.open_agent(jvm, beacon, if is_descendant { Standing::Descendant } else { Standing::Launched })?;
+        if !is_descendant {
+            self.ancestors.push(jvm);
+        }
+        Ok(())
+    }
+
+    fn arrivals(&mut self, command: Process) -> Vec<Arrival> {
+        self.lobby.as_mut().map(|lobby| lobby.arrivals(command)).unwrap_or_default()
+    }
+
+    fn admit_or_tell(&mut self, arrival: &Arrival) {
+        if let Err(error) = self.admit(arrival) {
+            self.notes.push(Advice::of(&error.context(format!("the JVM {} is left out", arrival.jvm.0))));
+        }
+    }
+
+    /// Records the JVMs that a command has started since the last call.
+    pub fn admit_jvms(&mut self, command: Process) {
+        for arrival in self.arrivals(command) {
+            self.admit_or_tell(&arrival);
+        }
+    }
+
+    /// Records a command that is a JVM itself.
+    fn admit_command(&mut self, child: &Child, arrival: &Arrival) -> Result<()> {
+        if let Err(error) = self.check_version(arrival.jvm) {
+            // It has not run any of the program yet.
+            child.signal(nix::sys::signal::Signal::SIGKILL);
+            return Err(error);
+        }
+        self.admit(arrival).or_else(|error| self.fall_back(error, arrival.jvm))
+    }
+
+    /// Lets a held command run, and waits for the first JVM that it becomes or starts.
     pub fn follow_to_agent(&mut self, child: &mut Child, gives_up: impl Fn() -> bool) -> Result<()> {
         child.release()?;
-        let (process, start) = (child.process(), now());
-        while child.status().is_none() && !gives_up() {
-            if let Some((jvm, beacon)) =
-                process.family().into_iter().find_map(|member| Some((member, link::beacon(member)?)))
-            {
-                if let Err(error) = self.check_version(jvm) {
-                    if jvm != process {
-                        self.notes.push(Advice::of(&error.context("nothing was recorded")));
-                        return Ok(());
-                    }
-                    // It has not run any of the program yet.
-                    child.signal(nix::sys::signal::Signal::SIGKILL);
-                    return Err(error);
+        let (command, start) = (child.process(), now());
+        let mut has_met_jvm = false;
+        while !has_met_jvm && child.status().is_none() && !gives_up() {
+            for arrival in self.arrivals(command) {
+                has_met_jvm = true;
+                if arrival.jvm == command && arrival.beacon.is_some() {
+                    self.admit_command(child, &arrival)?;
+                } else if self.insists_on_agent() {
+                    self.admit_or_tell(&arrival);
+                } else {
+                    has_met_jvm = false;
                 }
-                return self.open_agent(jvm, beacon, true).or_else(|error| self.fall_back(error, jvm));
             }
-            if now() > start + AGENT_WAIT && !self.insists_on_agent() {
-                return self.fall_back(anyhow::anyhow!("the JVM did not load the agent"), process);
+            if !has_met_jvm && now() > start + AGENT_WAIT && !self.insists_on_agent() {
+                has_met_jvm = true;
+                self.fall_back(anyhow::anyhow!("the JVM did not load the agent"), command)?;
             }
-            std::thread::sleep(
-                Duration::from_nanos((now() - start) / 50).clamp(Duration::from_micros(500), Duration::from_millis(20)),
-            );
+            if !has_met_jvm {
+                let pause = Duration::from_nanos((now() - start) / 50);
+                std::thread::sleep(pause.clamp(Duration::from_micros(500), Duration::from_millis(20)));
+            }
         }
-        self.notes.push(Advice::fact("no JVM started, so nothing was recorded"));
+        if !has_met_jvm {
+            self.notes.push(Advice::fact("no JVM started, so nothing was recorded"));
+        }
+        if !self.insists_on_agent() {
+            self.lobby = None;
+        }
         Ok(())
     }
 }

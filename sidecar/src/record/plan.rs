@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{Engine, Options, Tap};
-use crate::advice::{Advice, refuse};
+use crate::advice::{Advice, Right, refuse};
 use crate::profile::Metric;
 use crate::sample::event::{PerfEvent, TRACEPOINT};
 use crate::sample::perf::{self, Access};
@@ -204,10 +204,12 @@ impl Plan {
         self.need_perf()?;
         event.exclude_kernel |= self.access == Access::UserOnly;
         if event.exclude_kernel && event.happens_in_kernel() {
-            refuse!(
-                "`{name}` happens in the kernel, which is not being sampled",
-                "run as root, or `sysctl kernel.perf_event_paranoid=1`, without --user-only; -e offcpu works as it is"
-            );
+            let cure = match Access::probe() {
+                Access::Kernel if options.user_only => "leave --user-only out".into(),
+                Access::Kernel => "leave its :u out".into(),
+                _ => Right::Sample.or(&["`sysctl kernel.perf_event_paranoid=1`"]),
+            };
+            refuse!("`{name}` happens in the kernel, which is not being sampled", "{cure}; -e offcpu works as it is");
         }
         event.filter = options.tracepoint_filter.clone().filter(|_| event.kind == TRACEPOINT);
         perf::check(&event, true)?;

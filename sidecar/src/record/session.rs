@@ -1,7 +1,5 @@
 //! A recording from its start to its end.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -9,12 +7,13 @@ use anyhow::Result;
 
 use super::engines::Engines;
 use super::signals::Relay;
-use super::{Options, Origin, Plan, Summary, Target, Weaver};
-use crate::advice::Advice;
+use super::watched::{Named, Watched};
+use super::{Circumstances, Options, Origin, Plan, Summary, Target, Weaver};
+use crate::advice::{Advice, refuse};
 use crate::profile::Profile;
 use crate::sample::{Controls, Event, Mark, Pump, Scope};
-use crate::target::launch::{Child, Launch};
-use crate::target::{self, MILLISECOND, Pid, Process, cgroup, find, now};
+use crate::target::launch::Launch;
+use crate::target::{self, MILLISECOND, Pid, Process, cgroup, now};
 
 const LOOK_INTERVAL: u64 = 50 * MILLISECOND;
 /// Between searches for a service that has ended.
@@ -28,57 +27,11 @@ pub trait Sink {
 
     fn progress(&mut self, _summary: &Summary) {}
 
+    /// Comes before each profile.
+    #[doc(hidden)]
+    fn learn(&mut self, _circumstances: Circumstances) {}
+
     fn deliver(&mut self, profile: Profile, summary: Summary, mark: Mark) -> Result<()>;
-}
-
-/// What is being recorded, and how one knows that it has ended or come back.
-enum Watched {
-    Command(Child),
-    /// Each as it was asked for, with the process that it now stands for.
-    Processes(Vec<(String, Process)>),
-    /// With the directory's inode.
-    Cgroup(PathBuf, Option<u64>),
-    All,
-}
-
-fn inode(dir: &Path) -> Option<u64> {
-    std::fs::metadata(dir).ok().map(|facts| facts.ino())
-}
-
-impl Watched {
-    /// Tells whether there is still something to record, or why a service that has come back cannot be. A continuous
-    /// recording waits for that.
-    fn look(&mut self, engines: &mut Engines<'_>, follows: bool, searches: bool) -> Result<bool> {
-        match self {
-            Self::Command(child) => Ok(child.status().is_none()),
-            Self::All => Ok(true),
-            Self::Cgroup(dir, _) if !follows => Ok(dir.exists()),
-            Self::Cgroup(dir, known) => {
-                if std::mem::replace(known, inode(dir)) != *known && known.is_some() {
-                    engines.open_scope(&Scope::Cgroup(dir.clone()))?;
-                }
-                Ok(true)
-            }
-            Self::Processes(targets) => {
-                targets.retain(|(word, process)| follows && word.parse::<Pid>().is_err() || process.is_alive());
-                let ended = targets.iter_mut().filter(|(_, process)| searches && !process.is_alive());
-                let failures = ended.filter_map(|(word, process)| {
-                    let (found, sources) = (find::process(word).ok()?, engines.sources.len());
-                    let outcome = engines.open_processes(&[found]);
-                    outcome.map(|()| *process = found).inspect_err(|_| engines.sources.truncate(sources)).err()
-                });
-                failures.last().map_or(Ok(!targets.is_empty()), Err)
-            }
-        }
-    }
-
-    fn first_pid(&self) -> Pid {
-        match self {
-            Self::Command(child) => child.process().0,
-            Self::Processes(targets) => targets.first().map_or(0, |(_, process)| process.0),
-            _ => 0,
-        }
-    }
 }
 
 /// Starts sampling, and for a command lets it run.
@@ -108,23 +61,68 @@ fn begin(
             Watched::Command(child)
         }
         (Target::Processes(words), _) => {
-            let mut targets =
-                words.iter().map(|word| Ok((word.clone(), find::process(word)?))).collect::<Result<Vec<_>>>()?;
+            let mut targets = words.iter().map(|word| Named::find(word)).collect::<Result<Vec<_>>>()?;
             let mut distinct = rustc_hash::FxHashSet::default();
-            targets.retain(|(_, process)| distinct.insert(*process));
-            let seen: Vec<Process> = targets.iter().map(|(_, process)| *process).collect();
+            targets.retain(|target| distinct.insert(target.process()));
+            let seen: Vec<Process> = targets.iter().filter_map(Named::process).collect();
             seen.iter().for_each(|process| weaver.warm_up(*process));
             engines.open_processes(&seen)?;
             Watched::Processes(targets)
         }
         (Target::Cgroup(name), _) => {
             let dir = cgroup::locate(name)?;
+            let identity = cgroup::identity(&dir);
             engines.open_scope(&Scope::Cgroup(dir.clone()))?;
-            Watched::Cgroup(dir.clone(), inode(&dir))
+            Watched::Cgroup(dir, identity)
         }
         _ => engines.open_scope(&Scope::All).map(|()| Watched::All)?,
     };
     Ok((watched, relay, weaver))
+}
+
+/// When to look for a service that has ended.
+struct Search {
+    next: u64,
+    interval: u64,
+}
+
+impl Search {
+    fn run_if_due(&mut self, watched: &mut Watched, engines: &mut Engines<'_>) {
+        if now() < self.next {
+            return;
+        }
+        match watched.search(engines) {
+            Ok(()) => self.interval = SEARCH_INTERVAL,
+            Err(error) => {
+                engines.notes.push(Advice::of(&error.context("cannot follow the target through its restart")));
+                // A try that fails may have signalled a JVM, so the next waits longer.
+                self.interval = (self.interval * 2).min(LONGEST_SEARCH_INTERVAL);
+            }
+        }
+        // A look for a cgroup costs next to nothing.
+        let is_cheap = matches!(watched, Watched::Cgroup(..)) && self.interval == SEARCH_INTERVAL;
+        self.next = if is_cheap { 0 } else { now() + self.interval };
+    }
+}
+
+fn deliver(
+    weaver: &mut Weaver,
+    watched: &mut Watched,
+    engines: &Engines<'_>,
+    time: u64,
+    mark: Mark,
+    sink: &mut dyn Sink,
+) -> Result<()> {
+    for note in watched.departures() {
+        weaver.take(Event::Note(note).now());
+    }
+    let mut circumstances = engines.circumstances;
+    circumstances.has_command_failed =
+        if let Watched::Command(child) = watched { child.failure().is_some() } else { false };
+    let (mut profile, summary) = weaver.cut(time, mark);
+    profile.comments = summary.lines_in(circumstances);
+    sink.learn(circumstances);
+    sink.deliver(profile, summary, mark)
 }
 
 /// Returns the command's status, or 0.
@@ -138,12 +136,16 @@ pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
     weaver.start_at(start);
     engines.notes.splice(..0, plan.notes.iter().cloned());
     sink.started(watched.first_pid(), &engines.notes, &controls);
-    let (mut next_look, mut next_search, mut search_interval, mut outcome) = (0, 0, SEARCH_INTERVAL, Ok(()));
-    loop {
+    let (follows, mut next_look) = (options.window.is_some(), 0);
+    let mut search = Search { next: 0, interval: SEARCH_INTERVAL };
+    let (outcome, is_cut_short) = loop {
         engines.present.drain(..).for_each(|process| weaver.meet(process));
         engines.notes.drain(..).for_each(|note| weaver.take(Event::Note(note).now()));
         engines.sources.drain(..).for_each(|source| pump.add(source));
-        let Some(batch) = pump.receive() else { break };
+        let Some(batch) = pump.receive() else {
+            weaver.take(Event::Note(Advice::of_panic("sampling stopped early", &"the pump has panicked")).now());
+            break (deliver(&mut weaver, &mut watched, &engines, now(), Mark::End, sink), true);
+        };
         // An exiting JVM waits for the sidecar that it has started, so that one cannot wait for the JVM's end.
         controls.stop.fetch_or(
             options.is_for_agent && batch.events.iter().any(|timed| matches!(timed.event, Event::Keep(_))),
@@ -153,31 +155,29 @@ pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
         weaver.end_batch(batch.time);
         pump.relax(weaver.is_patient());
         if let Some(mark) = batch.mark {
-            let (profile, summary) = weaver.cut(batch.time, mark);
-            outcome = sink.deliver(profile, summary, mark);
+            let outcome = deliver(&mut weaver, &mut watched, &engines, batch.time, mark, sink);
+            if mark == Mark::End {
+                break (outcome, pump.has_failed());
+            }
         } else if now() >= next_look {
-            let searches = now() >= next_search;
-            let seen = watched.look(&mut engines, options.window.is_some(), searches);
+            engines.notes.append(&mut watched.departures());
+            if follows {
+                search.run_if_due(&mut watched, &mut engines);
+            }
+            controls.stop.fetch_or(!watched.goes_on(follows), SeqCst);
             next_look = now() + LOOK_INTERVAL;
-            if searches {
-                // A try that fails may have signalled a JVM, so the next waits longer.
-                search_interval =
-                    if seen.is_err() { (search_interval * 2).min(LONGEST_SEARCH_INTERVAL) } else { SEARCH_INTERVAL };
-                next_search = now() + search_interval;
-            }
-            match seen {
-                Ok(goes_on) => _ = controls.stop.fetch_or(!goes_on, SeqCst),
-                Err(error) => {
-                    engines.notes.push(Advice::of(&error.context("cannot follow the target through its restart")))
-                }
-            }
             sink.progress(weaver.summary());
         }
         if let Watched::Command(child) = &watched {
+            engines.admit_jvms(child.process());
             relay.pass_on(child);
         }
-    }
-    drop(weaver);
+    };
+    drop((weaver, engines, pump));
     let status = if let Watched::Command(child) = watched { relay.wait_for(child) } else { 0 };
-    outcome.map(|()| status)
+    outcome?;
+    if is_cut_short {
+        refuse!("sampling stopped early, through a bug in stackweave", "the profile has what was sampled until then");
+    }
+    Ok(status)
 }

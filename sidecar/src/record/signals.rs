@@ -9,6 +9,7 @@ use nix::sys::signal::Signal;
 
 use crate::sample::Controls;
 use crate::target::launch::Child;
+use crate::target::{SECOND, now};
 
 /// Holds a signal that is to be passed on to the command.
 #[derive(Clone, Default)]
@@ -52,8 +53,13 @@ impl Relay {
 
     /// Returns the command's status.
     pub fn wait_for(&self, mut child: Child) -> u8 {
+        let mut next_trim = 0;
         loop {
             self.pass_on(&child);
+            if now() >= next_trim {
+                crate::v8::trim_maps(child.process());
+                next_trim = now() + SECOND;
+            }
             match child.status() {
                 Some(status) => return status,
                 None => std::thread::sleep(std::time::Duration::from_millis(10)),

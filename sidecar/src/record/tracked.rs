@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use rustc_hash::FxHashMap;
 
+use super::causes::cure_for_unmapped;
 use super::naming::Names;
 use super::{Origin, Summary};
 use crate::advice::Advice;
@@ -22,6 +23,8 @@ const LATENESS: u64 = 3 * SECOND;
 /// Some sources tell of no exits, so a thread that has been quiet for this long is looked for.
 const QUIET: u64 = 60 * SECOND;
 const MAX_THREAD_NAME_AGE: u64 = SECOND;
+/// Past so many, the names of a perf map are evicted if the runtime can do without them.
+const MAX_JIT_NAMES: usize = 1 << 15;
 
 /// For a process that has ended, or that we may not read.
 pub struct NoMemory;
@@ -64,10 +67,14 @@ pub struct Tracked {
     map: Option<(PathBuf, Option<SystemTime>)>,
     is_in_our_namespace: bool,
     skipped_lines: u64,
+    /// The number of JIT names at which to evict some.
+    next_eviction: usize,
+    is_memory_refused: bool,
     next_remap: u64,
     /// The batch for which its map was last read.
     read_for: u64,
     pub last_seen: u64,
+    pub panics: u32,
     has_first_thread_exited: bool,
 }
 
@@ -91,9 +98,12 @@ impl Tracked {
             map: None,
             is_in_our_namespace: true,
             skipped_lines: 0,
+            next_eviction: MAX_JIT_NAMES,
+            is_memory_refused: false,
             next_remap: 0,
             read_for: 0,
             last_seen: 0,
+            panics: 0,
             has_first_thread_exited: false,
         }
     }
@@ -182,10 +192,8 @@ impl Tracked {
                     "no permission to read the memory of `{}`, so its generated code may lack names and callers",
                     self.name
                 );
-                summary.note(Advice::new(
-                    cause,
-                    "run as root (with CAP_SYS_PTRACE in a container), or `sysctl kernel.yama.ptrace_scope=0`",
-                ));
+                summary.note(Advice::new(cause, ProcessMemory::cure_for_refusal()));
+                self.is_memory_refused = true;
             }
             Err(_) => {}
         }
@@ -211,7 +219,40 @@ impl Tracked {
             }
             self.jit.store.forget_before(time.saturating_sub(LATENESS));
             self.jit.read();
+            self.bound_jit_names(time);
         }
+    }
+
+    /// A program that keeps making functions would grow its map, and our copy of it, without end.
+    fn bound_jit_names(&mut self, time: u64) {
+        let Some(runtime) = &self.runtime else { return };
+        if self.jit.store.len() >= self.next_eviction {
+            self.jit.store.evict(time.saturating_sub(SECOND / 4), |name| runtime.can_name(name));
+            self.next_eviction = self.jit.store.len() + MAX_JIT_NAMES.max(self.jit.store.len() / 2);
+        }
+        if runtime.has_our_map() {
+            self.jit.trim_map();
+        }
+    }
+
+    pub fn cure_for_unnamed_code(&self) -> String {
+        if !self.jit.store.is_empty() {
+            return "none is needed while they are few: its map had no line for the code".into();
+        }
+        if self.is_memory_refused {
+            return ProcessMemory::cure_for_refusal();
+        }
+        let of_runtime = self.runtime.as_ref().and_then(|runtime| runtime.cure_for_unnamed_code());
+        of_runtime.unwrap_or_else(|| cure_for_unmapped(&self.name)).into()
+    }
+
+    /// Forgets all that its walks have learnt, which a panic may have left half changed.
+    pub fn reset(&mut self) {
+        self.runtime = None;
+        self.unexamined = self.space.regions().cloned().collect();
+        self.untabled = Untabled::default();
+        self.names.forget_profile();
+        self.panics += 1;
     }
 
     pub fn memory(memory: &Option<ProcessMemory>) -> &dyn Memory {
@@ -278,6 +319,9 @@ impl Tracked {
         if let Some(findings) = self.runtime.as_mut().map(|runtime| runtime.findings()) {
             findings.notes.into_iter().for_each(|note| summary.note(note));
             summary.cross_check.add(findings.agreement);
+        }
+        for (module, _) in self.space.regions().filter_map(|region| region.module.as_ref()) {
+            module.shortage().into_iter().for_each(|note| summary.note(note));
         }
         self.jit.refusal.take().into_iter().for_each(|note| summary.note(note));
         if let skipped @ 1.. = self.jit.skipped() - std::mem::replace(&mut self.skipped_lines, self.jit.skipped()) {

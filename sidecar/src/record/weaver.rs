@@ -1,5 +1,6 @@
 //! Takes events in time order, and makes profiles of them.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
@@ -8,13 +9,18 @@ use rustc_hash::FxHashMap;
 use super::Summary;
 use super::naming::{Namer, Woven};
 use super::tracked::Tracked;
+use crate::advice::Advice;
 use crate::profile::{Metric, OwnerId, Profile, StackId, Stacks, Timeline};
-use crate::runtime::Preferences;
+use crate::runtime::{Agreement, Preferences};
+use crate::sample::event::has_skid;
 use crate::sample::{Event, Mark, Probe, Sample, Timed, Token};
 use crate::symbol::{KernelNames, Modules, SearchPaths};
 use crate::target::{Pid, Process, SECOND, now};
 use crate::unwind::Stop;
-use crate::unwind::x86_64::IP;
+use crate::unwind::x86_64::{IP, Registers};
+
+/// After so many panics in its walks, a process's stacks are no longer walked.
+const MAX_PANICS: u32 = 3;
 
 /// How much is kept of each sample. What no output shows is left out, so that equal stacks merge.
 #[derive(Clone, Debug, Default)]
@@ -57,6 +63,8 @@ struct Entry {
 
 pub struct Weaver {
     taps: Vec<Vec<Tap>>,
+    /// By probe: whether its samples come after the instruction that they are due to.
+    skids: Vec<bool>,
     detail: Detail,
     origin: Origin,
     modules: Modules,
@@ -90,7 +98,9 @@ impl Weaver {
             Origin::Live => None,
         };
         let kernel = kernel.unwrap_or_else(KernelNames::start_reading);
+        let skids = |tap: &Tap| metrics.get(usize::from(tap.metric)).is_some_and(|metric| has_skid(&metric.name));
         Self {
+            skids: taps.iter().map(|taps| taps.iter().any(skids)).collect(),
             taps,
             modules: Modules::new(detail.search.clone()),
             namer: Namer::new(new_profile(metrics, &detail), detail.preferences, kernel),
@@ -167,9 +177,39 @@ impl Weaver {
         Some(())
     }
 
+    /// Runs `work`, and tells whether it came to its end. A panic costs what it was working on, and no more.
+    fn guarded(&mut self, work: impl FnOnce(&mut Self)) -> bool {
+        let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(self))) else { return true };
+        self.summary.note(Advice::of_panic("some stacks were not walked or not named", &*panic));
+        false
+    }
+
     pub fn take(&mut self, Timed { time, event }: Timed) {
+        let Event::Sample(sample) = event else {
+            self.guarded(|this| this.follow(event, time));
+            return;
+        };
+        if self.processes.get(&sample.pid).is_none_or(|tracked| tracked.panics < MAX_PANICS) {
+            if self.guarded(|this| this.sample(&sample, time)) {
+                return;
+            }
+            if let Some(tracked) = self.processes.get_mut(&sample.pid) {
+                tracked.reset();
+            }
+        }
+        // It still counts, as a stack that could not be taken.
+        let bare = Sample {
+            registers: Some(Registers::default()),
+            chain: Vec::new(),
+            stack: Vec::new(),
+            agent: None,
+            ..*sample
+        };
+        self.guarded(|this| this.sample(&bare, time));
+    }
+
+    fn follow(&mut self, event: Event, time: u64) {
         match event {
-            Event::Sample(sample) => self.sample(&sample, time),
             Event::Settle(token, weight) => {
                 let Some((held, stack)) = self.held.get_mut(&token) else { return };
                 let entry = Entry {
@@ -224,7 +264,7 @@ impl Weaver {
             }
             Event::Lost(loss, count) => *self.summary.lost.entry(loss).or_default() += count,
             Event::Note(note) => self.summary.note(note),
-            Event::Switch { .. } | Event::Keep(_) => {}
+            Event::Sample(_) | Event::Switch { .. } | Event::Keep(_) => {}
         }
     }
 
@@ -237,6 +277,10 @@ impl Weaver {
             tracked.remap(&mut self.modules);
         }
         tracked.prepare(time, self.batch, self.detail.preferences, &mut self.summary);
+        // A thread in the kernel stands at the instruction that took it there, and a waiting one has not run at all.
+        self.namer.has_skid = self.skids.get(usize::from(sample.probe)) == Some(&true)
+            && sample.kernel.is_empty()
+            && sample.token.is_none();
         let mut woven = std::mem::take(&mut self.woven);
         self.namer.weave(tracked, sample, time, &mut woven);
         if woven.stop == Some(Stop::NoCaller) && tracked.remap(&mut self.modules) {
@@ -244,7 +288,11 @@ impl Weaver {
             self.namer.weave(tracked, sample, time, &mut woven);
         }
         self.summary.engines.extend(woven.engine);
-        sample.agent.iter().filter_map(|part| part.joined).for_each(|joined| self.summary.join.count(joined));
+        if let Some(joined) = sample.agent.as_ref().and_then(|part| part.joined) {
+            self.summary
+                .join
+                .add(Agreement { compared: sample.weight, agreed: if joined { sample.weight } else { 0 } });
+        }
         let owner = tracked.owner(sample.tid, time, self.detail.threads, &mut self.namer.profile);
         let entry = Entry {
             probe: sample.probe,
@@ -271,7 +319,7 @@ impl Weaver {
     fn count_unnamed_yet(&mut self, waits: bool) {
         for (entry, stack, time) in std::mem::take(&mut self.unnamed_yet) {
             self.waiting_stacks.read(stack, &mut self.woven.frames);
-            self.count(entry, time, waits);
+            self.guarded(|this| this.count(entry, time, waits));
         }
     }
 
@@ -345,8 +393,10 @@ impl Weaver {
             if mark == Mark::Window { std::mem::take(&mut self.held) } else { FxHashMap::default() }
         {
             self.waiting_stacks.read(stack, &mut self.woven.frames);
-            let entry = self.complete(entry);
-            self.held.insert(token, (entry, self.waiting_stacks.intern(&self.woven.frames)));
+            self.guarded(|this| {
+                let entry = this.complete(entry);
+                this.held.insert(token, (entry, this.waiting_stacks.intern(&this.woven.frames)));
+            });
         }
         self.processes.values_mut().for_each(|tracked| tracked.report(&mut self.summary));
         self.summary.cross_check.add(std::mem::take(&mut self.namer.cross_check));
@@ -382,5 +432,64 @@ impl Weaver {
         }
         self.modules.release_unused();
         self.namer.renew_kernel_names();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::{Findings, Runtime};
+    use crate::symbol::Frame;
+    use crate::unwind::{Cursor, RuntimeFrame, RuntimeUnwinder, Step, Surroundings, Walk};
+
+    struct Broken;
+
+    impl RuntimeUnwinder for Broken {
+        fn owns(&self, _: &Cursor, _: &Surroundings<'_>) -> bool {
+            true
+        }
+
+        fn step(&mut self, _: &mut Walk<'_>) -> Result<Step, Stop> {
+            panic!("a planted bug")
+        }
+    }
+
+    impl Runtime for Broken {
+        fn engine(&self) -> &'static str {
+            "broken"
+        }
+
+        fn is_ready(&self) -> bool {
+            true
+        }
+
+        fn frame(&mut self, _: RuntimeFrame) -> Option<Frame> {
+            None
+        }
+
+        fn findings(&mut self) -> Findings {
+            Findings::default()
+        }
+
+        fn shed(&mut self) {}
+    }
+
+    #[test]
+    fn a_walker_that_panics_costs_only_its_stack() {
+        let taps = vec![vec![Tap { metric: 0, times: 1, over: 1, only_locks: false }]];
+        let kernel = Some(KernelNames::known(crate::symbol::Kernel::parse(std::io::empty()), 0));
+        let origin = Origin::File { build_ids: FxHashMap::default(), kernel };
+        let mut weaver = Weaver::new(vec![Metric::unnamed()], taps, Detail::default(), origin, 0);
+        let registers = Some(Cursor::caller(1, 8, None).registers);
+        let sample = |pid| Event::Sample(Box::new(Sample { pid, weight: 1, registers, ..Sample::default() })).at(1);
+        weaver.take(sample(-7));
+        for _ in 0..10 {
+            weaver.processes.get_mut(&-7).unwrap().runtime = Some(Box::new(Broken));
+            weaver.take(sample(-7));
+        }
+        assert_eq!(weaver.processes[&-7].panics, MAX_PANICS);
+        let (profile, summary) = weaver.cut(2, Mark::End);
+        assert_eq!((profile.weights.values().sum::<u64>(), summary.samples), (11, 11));
+        assert!(summary.notes[0].cause.contains("a planted bug"));
     }
 }

@@ -9,7 +9,7 @@ use perf_event::Counter;
 use super::event::PerfEvent;
 use super::ring::PerfRing;
 use super::{Rate, Request, perf};
-use crate::advice::{Advice, refuse};
+use crate::advice::{Advice, Right};
 use crate::target::{MILLISECOND, SECOND};
 
 /// A ring holds the samples of this long, so that a late drain loses none.
@@ -49,6 +49,7 @@ pub fn map(request: &Request) -> Result<(CpuRings, Option<Advice>)> {
     };
     let bytes = (hertz * SLACK / SECOND) as usize * (request.stack_size as usize + 8);
     let wanted = 1 << (bytes * 3 / 2).min(ALL_RINGS / cpus.len()).clamp(RING_SIZES.start * 8, RING_SIZES.end).ilog2();
+    let cure = || Right::LockMemory.or(&["raise the limit on locked memory (`ulimit -l`)"]);
     let mut size = wanted;
     let rings = loop {
         match map_sized(&cpus, size) {
@@ -57,12 +58,9 @@ pub fn map(request: &Request) -> Result<(CpuRings, Option<Advice>)> {
                 Err(perf::explain(&request.event, &error))?
             }
             Err(_) if size > RING_SIZES.start => size /= 2,
-            Err(error) => refuse!(
-                "cannot map a ring for samples: {error}",
-                "raise the limit on locked memory (`ulimit -l`), or run as root"
-            ),
+            Err(error) => Err(Advice::new(format!("cannot map a ring for samples: {error}"), cure()))?,
         }
     };
     let cause = format!("the limit on locked memory allows rings of only {} KB, so samples may be lost", size >> 10);
-    Ok((rings, (size * 8 < wanted).then(|| Advice::new(cause, "raise `ulimit -l`, or run as root"))))
+    Ok((rings, (size * 8 < wanted).then(|| Advice::new(cause, cure()))))
 }

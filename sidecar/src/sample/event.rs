@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::Result;
 
 use super::tracefs;
-use crate::advice::refuse;
+use crate::advice::{Right, refuse};
 
 pub const HARDWARE: u32 = 0;
 pub const SOFTWARE: u32 = 1;
@@ -70,6 +70,14 @@ fn fixed() -> impl Iterator<Item = (String, u32, u64)> {
     numbered(&SOFTWARE_NAMES, SOFTWARE)
         .chain(numbered(&HARDWARE_NAMES, HARDWARE))
         .chain((0..).zip(CACHES).flat_map(of_cache))
+}
+
+/// Whether the samples of an event, by perf's name or ours, come by an interrupt: after the instruction that they are
+/// due to. A fault, a probe and a precise counter stop at that very instruction.
+pub(crate) fn has_skid(name: &str) -> bool {
+    let (event, modifiers) = name.split_once(':').unwrap_or((name, ""));
+    let is_exact = event.contains("faults") || !modifiers.chars().all(|modifier| "ukhHG".contains(modifier));
+    !is_exact
 }
 
 /// Reads `cpu/event=0x3c,umask=1/` and `msr/tsc/` by the PMU's description of itself.
@@ -158,10 +166,8 @@ impl PerfEvent {
         }
         let tracepoints = tracefs::names();
         if name.contains(':') && tracepoints.is_none() {
-            refuse!(
-                "cannot use the tracepoint `{name}`: tracefs cannot be read",
-                "run as root, or use -e context-switches or -e page-faults"
-            );
+            let cure = Right::Mount.or(&["use -e context-switches or -e page-faults"]);
+            refuse!("cannot use the tracepoint `{name}`: tracefs cannot be read", "{cure}");
         }
         let names = Self::all().into_iter().map(|event| event.name).chain(tracepoints.unwrap_or_default());
         let distance = |known: &String| {
@@ -199,6 +205,12 @@ impl PerfEvent {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_an_interrupt_comes_late() {
+        assert_eq!(["cpu", "wall", "cpu-clock:u", "cycles"].map(has_skid), [true; 4]);
+        assert_eq!(["page-faults", "cycles:ppu", "cycles:P", "probe_libc:malloc"].map(has_skid), [false; 4]);
+    }
 
     #[test]
     fn names_aliases_and_modifiers_are_perf_s() {

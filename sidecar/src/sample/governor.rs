@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::Event;
+use super::period::{Thinner, out_of_step, samples_in};
 use crate::target::{MILLISECOND, Pid, SECOND};
 
 /// A new thread starts with a full period, so one that lives for less is never sampled. While there are such,
@@ -10,6 +11,10 @@ use crate::target::{MILLISECOND, Pid, SECOND};
 const FOR_BRIEF_TASKS: u64 = MILLISECOND;
 const BRIEF_TASKS: u32 = 3;
 const CALM: u64 = 3 * SECOND;
+/// At that period each task still loses half a millisecond. That calls for bursts once so many tasks in a row have
+/// ended within so long, and have had less CPU time each than this.
+const CROWD: (u64, u64) = (10, SECOND / 4);
+const CPU_FOR_EACH_TASK: u64 = 8 * MILLISECOND;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rate {
@@ -31,6 +36,20 @@ pub struct Governor {
     births: FxHashMap<Pid, u64>,
     brief: u32,
     last_brief: u64,
+    /// The clock's periods for usual times and for brief tasks.
+    usual_period: u64,
+    brief_period: u64,
+    thinner: Thinner,
+    crowd: Crowd,
+    last_crowd: Option<u64>,
+}
+
+/// Brief tasks that have ended one after the other, and the CPU time that was sampled meanwhile.
+#[derive(Default)]
+struct Crowd {
+    since: u64,
+    tasks: u64,
+    nanoseconds: u64,
 }
 
 /// A period with a factor in common with a loop's number of events would see only some of them.
@@ -42,7 +61,11 @@ fn next_prime(from: u64) -> u64 {
 
 impl Governor {
     pub fn new(rate: Rate, is_clock: bool, now: u64) -> Self {
-        let period = if let Rate::Period(period) = rate { period } else { 1 };
+        let period = match rate {
+            Rate::Period(wanted) if is_clock => out_of_step(wanted),
+            Rate::Period(period) => period,
+            _ => 1,
+        };
         Self {
             rate,
             is_clock,
@@ -53,22 +76,35 @@ impl Governor {
             births: FxHashMap::default(),
             brief: 0,
             last_brief: 0,
+            usual_period: period,
+            brief_period: period.min(out_of_step(FOR_BRIEF_TASKS)),
+            thinner: Thinner::default(),
+            crowd: Crowd::default(),
+            last_crowd: None,
         }
     }
 
     /// The weight of a sample that was taken at `period`. It is 0 for one to drop.
     pub fn weigh(&mut self, period: u64) -> u64 {
         self.events += period;
+        self.crowd.nanoseconds = self.crowd.nanoseconds.saturating_add(period);
         match self.rate {
-            Rate::Period(wanted) if self.is_clock => (fastrand::u64(..wanted) < period).into(),
+            Rate::Period(wanted) if self.is_clock && period == self.usual_period => samples_in(period, wanted),
+            Rate::Period(wanted) if self.is_clock => self.thinner.samples_in(period, wanted),
             _ => period,
         }
     }
 
-    /// How many of so many samples would have been kept.
-    pub fn wanted_of(&self, count: u64) -> u64 {
+    /// What a brief task's first sample stands for. The time after its last sample is half a period on average, and
+    /// would go uncounted.
+    pub fn with_tail(&self, period: u64) -> u64 {
+        if self.is_clock && period != self.usual_period { period + period / 2 } else { period }
+    }
+
+    /// How many of so many samples would have been kept, had each stood for `period`.
+    pub fn wanted_of(&self, count: u64, period: u64) -> u64 {
         match self.rate {
-            Rate::Period(wanted) if self.is_clock => count.saturating_mul(self.period).div_ceil(wanted),
+            Rate::Period(wanted) if self.is_clock => count.saturating_mul(period).div_ceil(wanted),
             _ => count,
         }
     }
@@ -82,10 +118,26 @@ impl Governor {
                 if lifetime < period.saturating_mul(5) {
                     self.brief = if time < self.last_brief + SECOND { self.brief + 1 } else { 1 };
                     self.last_brief = time;
+                    self.join_crowd(time);
                 }
             }
             _ => {}
         }
+    }
+
+    fn join_crowd(&mut self, time: u64) {
+        if time > self.crowd.since + CROWD.1 {
+            self.crowd = Crowd { since: time, ..Crowd::default() };
+        }
+        self.crowd.tasks += 1;
+        if self.crowd.tasks >= CROWD.0 && self.crowd.nanoseconds < self.crowd.tasks * CPU_FOR_EACH_TASK {
+            self.last_crowd = Some(time);
+        }
+    }
+
+    /// Whether tasks come and go so quickly that only a far faster clock would see them.
+    pub fn wants_bursts(&self, now: u64) -> bool {
+        self.last_crowd.is_some_and(|time| now < time + CALM)
     }
 
     /// A better period than the present one, if there is one.
@@ -95,7 +147,7 @@ impl Governor {
             Rate::Period(period) if self.is_clock => {
                 self.births.retain(|_, birth| now < *birth + 5 * period + SECOND / 10);
                 let has_brief = self.brief >= BRIEF_TASKS && now < self.last_brief + CALM;
-                Some(if has_brief { period.min(FOR_BRIEF_TASKS) } else { period })
+                Some(if has_brief { self.brief_period } else { self.usual_period })
             }
             Rate::AtMost(budget) => {
                 // A burst may use a quarter of a second's samples at once.

@@ -9,10 +9,21 @@ use super::{AgentPart, Sample};
 use crate::target::Pid;
 use crate::unwind::x86_64::{IP, SP, SYSCALL_LENGTH};
 
+const MAX_THREADS: usize = 1 << 16;
+
 #[derive(Default)]
 pub struct Join {
     /// Each thread's samples with their times, oldest first.
     waiting: FxHashMap<Pid, Vec<(u64, Sample)>>,
+    /// How many of each thread's samples in user mode have expired since its last record.
+    unanswered: FxHashMap<Pid, u64>,
+    /// The records of earlier samples may have been dropped.
+    excused_until: u64,
+}
+
+/// In user mode the handler runs at once. In the kernel it may be long in coming.
+fn is_due_at_once(sample: &Sample) -> bool {
+    sample.kernel.is_empty()
 }
 
 fn alone((time, sample): (u64, Sample)) -> (u64, Sample) {
@@ -31,6 +42,7 @@ impl Join {
     }
 
     pub fn add_record(&mut self, time: u64, mut record: Sample, out: &mut Vec<(u64, Sample)>) {
+        self.unanswered.remove(&record.tid);
         let Some(waiting) = self.waiting.get_mut(&record.tid) else { return };
         record.agent.iter_mut().for_each(|part| part.joined = Some(true));
         let mut due = waiting.drain(..waiting.partition_point(|(taken, _)| *taken <= time)).peekable();
@@ -46,10 +58,38 @@ impl Join {
 
     /// Gives up on the samples from before `time`.
     pub fn expire(&mut self, time: u64, out: &mut Vec<(u64, Sample)>) {
-        self.waiting.retain(|_, waiting| {
-            out.extend(waiting.drain(..waiting.partition_point(|(taken, _)| *taken < time)).map(alone));
+        self.waiting.retain(|tid, waiting| {
+            for (taken, sample) in waiting.drain(..waiting.partition_point(|(taken, _)| *taken < time)) {
+                if is_due_at_once(&sample) && taken > self.excused_until {
+                    *self.unanswered.entry(*tid).or_default() += 1;
+                }
+                out.push(alone((taken, sample)));
+            }
             !waiting.is_empty()
         });
+        // The last sample of a thread that has ended stays unanswered.
+        if self.unanswered.len() > MAX_THREADS {
+            self.unanswered.clear();
+        }
+    }
+
+    /// The most samples in a row, of one thread and from before `time`, to which the handler has not answered.
+    pub fn most_unanswered(&self, time: u64) -> u64 {
+        let of_thread = |(tid, waiting): (&Pid, &Vec<(u64, Sample)>)| {
+            let is_overdue =
+                |(taken, sample): &&(u64, Sample)| (self.excused_until..time).contains(taken) && is_due_at_once(sample);
+            waiting.iter().filter(is_overdue).count() as u64 + self.unanswered.get(tid).unwrap_or(&0)
+        };
+        self.waiting.iter().map(of_thread).max().unwrap_or(0)
+    }
+
+    pub fn excuse_until(&mut self, time: u64) {
+        self.excused_until = time;
+    }
+
+    /// The id is a new thread's.
+    pub fn forget(&mut self, tid: Pid) {
+        self.unanswered.remove(&tid);
     }
 }
 

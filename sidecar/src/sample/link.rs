@@ -43,7 +43,7 @@ impl Link {
         let (pid, theirs, ours) = (process.0, beacon.version, stackweave_wire::VERSION);
         if theirs != ours {
             refuse!(
-                "the JVM {pid} has an agent of wire version {theirs}, and this is version {ours}",
+                "the JVM {pid} has an agent of wire version {theirs}, and this stackweave has wire version {ours}",
                 "use the stackweave that came with that agent, or restart the JVM; `record --java vm` needs no agent"
             );
         }

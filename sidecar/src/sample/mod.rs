@@ -15,6 +15,7 @@ mod off_cpu;
 mod pace;
 mod per_cpu;
 pub mod perf;
+pub(crate) mod period;
 mod pump;
 mod ring;
 mod signals;
@@ -26,6 +27,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use agent::{AgentProbes, AgentSource};
+pub(crate) use agent::{ClockPlan, Share};
 pub use cpu_rings::Reservation;
 pub use governor::Rate;
 pub use ledger::Filter;
@@ -61,6 +63,11 @@ pub trait Source: Send {
 
     /// Accounts for waits that are still going on.
     fn flush(&mut self, _out: &mut Vec<Timed>) {}
+
+    /// Stops sampling, and tells whether its last events take time to come. If so, it is drained until it is done.
+    fn wind_down(&mut self, _out: &mut Vec<Timed>) -> bool {
+        false
+    }
 
     /// Stops, and appends all that is left.
     fn finish(&mut self, out: &mut Vec<Timed>);
@@ -192,4 +199,9 @@ pub struct AgentPart {
     pub class: Option<String>,
     /// Whether a sample of the kernel's has found its record, or `None` if there was none to join.
     pub joined: Option<bool>,
+}
+
+impl AgentPart {
+    /// A flag of the sidecar's own: the sample only has the shape of the agent's, and was copied by the kernel.
+    pub(crate) const NO_AGENT: u16 = 1 << 15;
 }

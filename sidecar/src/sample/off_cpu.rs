@@ -9,8 +9,9 @@ use anyhow::Result;
 
 use super::event::PerfEvent;
 use super::ledger::{Filter, Ledger, Wait};
+use super::perf::Access;
 use super::{Event, PerCpu, Rate, Request, Sample, Scope, Source, State, Timed, Token, blocked, tracefs};
-use crate::advice::Advice;
+use crate::advice::{Advice, Right};
 use crate::target::{MILLISECOND, Process, SECOND, now};
 
 /// A thread is watched in turns from so many waits a second on.
@@ -30,6 +31,7 @@ pub struct OffCpu {
     /// Events that a slower ring may still have earlier ones than.
     ahead: Vec<Timed>,
     polled_after: u64,
+    shows_kernel: bool,
     /// Not where the user has fixed the period.
     may_pause: bool,
     next_poll: u64,
@@ -37,9 +39,11 @@ pub struct OffCpu {
 }
 
 impl OffCpu {
-    /// `request.event` says only whether the kernel may be sampled. If not, all stacks come from `/proc`.
+    /// `request.event` says only whether the kernel's frames are wanted. Where the kernel may not be sampled, all
+    /// stacks come from `/proc`.
     pub fn open(mut request: Request, scope: Scope, filter: Filter) -> Result<Self> {
-        let (has_samples, mut ahead) = (!request.event.exclude_kernel, Vec::new());
+        let (shows_kernel, mut ahead) = (!request.event.exclude_kernel, Vec::new());
+        let has_samples = shows_kernel || Access::probe() == Access::Kernel;
         request.switches = true;
         request.event = if has_samples { PerfEvent::switches() } else { PerfEvent::dummy() };
         if has_samples && filter.wants(State::Interruptible) != filter.wants(State::Uninterruptible) {
@@ -49,7 +53,9 @@ impl OffCpu {
         }
         if !has_samples {
             let cause = "without the kernel's samples, stacks are read from /proc a hundred times a second, and waits for a CPU and rare short waits have none";
-            ahead.push(Event::Note(Advice::new(cause, "run as root, or `sysctl kernel.perf_event_paranoid=1`")).now());
+            ahead.push(
+                Event::Note(Advice::new(cause, Right::Sample.or(&["`sysctl kernel.perf_event_paranoid=1`"]))).now(),
+            );
         }
         let mut ledger = Ledger::new(request.probe, filter, request.side_band);
         let may_pause = matches!(request.rate, Rate::AtMost(_));
@@ -65,6 +71,7 @@ impl OffCpu {
             ledger,
             ahead,
             polled_after: if has_samples { WORTH_POLLING } else { 0 },
+            shows_kernel,
             may_pause,
             next_poll: 0,
             next_flush: 0,
@@ -74,7 +81,13 @@ impl OffCpu {
     fn take_until(&mut self, time: u64, out: &mut Vec<Timed>) {
         self.ahead.sort_by_key(|timed| timed.time);
         let ready = self.ahead.partition_point(|timed| timed.time <= time);
-        self.ahead.drain(..ready).for_each(|timed| self.ledger.take(timed, out));
+        for mut timed in self.ahead.drain(..ready) {
+            if let (Event::Sample(sample), false) = (&mut timed.event, self.shows_kernel) {
+                sample.kernel.clear();
+                sample.kernel_names.clear();
+            }
+            self.ledger.take(timed, out);
+        }
     }
 
     /// Pauses the threads that have had their turn, and resumes those whose pause is over, or with `all` every one.

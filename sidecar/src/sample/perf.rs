@@ -12,7 +12,7 @@ use perf_event::{Builder, Clock, Counter, SampleFlag};
 
 use super::event::PerfEvent;
 use super::tracefs;
-use crate::advice::Advice;
+use crate::advice::{Advice, Right};
 use crate::target::kernel_setting;
 
 const IOC_PERIOD: libc::Ioctl = 0x4008_2404;
@@ -46,11 +46,11 @@ impl Access {
                 format!(
                     "the kernel's frames and the time spent there are missing: kernel.perf_event_paranoid is {level}"
                 ),
-                "run as root, or `sysctl kernel.perf_event_paranoid=1`; or pass --user-only",
+                Right::Sample.or(&["`sysctl kernel.perf_event_paranoid=1`", "pass --user-only"]),
             ),
             Self::Forbidden(_) if level > 2 && !is_filtered => Advice::new(
                 format!("perf events are forbidden: kernel.perf_event_paranoid is {level}"),
-                "run as root, or `sysctl kernel.perf_event_paranoid=1`",
+                Right::Mount.or(&["`sysctl kernel.perf_event_paranoid=1`"]),
             ),
             Self::Forbidden(errno) => Advice::new(
                 format!(
@@ -147,7 +147,7 @@ pub fn explain(event: &PerfEvent, error: &io::Error) -> Advice {
         ),
         Errno::EMFILE | Errno::ENFILE => Advice::new(
             format!("cannot open `{name}` on every thread: there are too few descriptors"),
-            "raise the hard limit (`ulimit -Hn`), or run as root",
+            Right::RaiseLimits.or(&["raise the hard limit (`ulimit -Hn`)"]),
         ),
         Errno::EACCES | Errno::EPERM | Errno::ENOSYS => match Access::probe() {
             access @ Access::Forbidden(_) => access.advice().unwrap_or(Advice::fact("perf events are forbidden")),
@@ -155,7 +155,12 @@ pub fn explain(event: &PerfEvent, error: &io::Error) -> Advice {
                 let level = kernel_setting("perf_event_paranoid").unwrap_or(2);
                 Advice::new(
                     format!("no permission to open `{name}` on this target: kernel.perf_event_paranoid is {level}"),
-                    "run as root; or `sysctl kernel.perf_event_paranoid=1` for your own processes, and 0 for -a and --cgroup",
+                    match Right::Sample.way() {
+                        Some(way) => format!(
+                            "{way}; or `sysctl kernel.perf_event_paranoid=1` for your own processes, and 0 for -a and --cgroup"
+                        ),
+                        None => Right::ReadProcesses.or(&["look for a denial in the log of SELinux or AppArmor"]),
+                    },
                 )
             }
         },

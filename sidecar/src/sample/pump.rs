@@ -1,5 +1,6 @@
 //! The thread that empties the sources' rings, so that slow work further on loses no sample.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -9,6 +10,7 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
 use super::{Event, Loss, Source, Timed};
+use crate::advice::Advice;
 use crate::target::{MILLISECOND, now};
 
 /// Runtimes' data goes stale, so samples are passed on this often.
@@ -52,15 +54,51 @@ pub struct Pump {
     additions: Sender<Box<dyn Source>>,
     backlog: Arc<AtomicUsize>,
     is_relaxed: Arc<AtomicBool>,
+    has_failed: Arc<AtomicBool>,
 }
 
 struct State {
     sources: Vec<Box<dyn Source>>,
     events: Vec<Timed>,
     backlog: Arc<AtomicUsize>,
+    has_failed: Arc<AtomicBool>,
 }
 
 impl State {
+    /// Keeps the sources for which `work` returns true. One that panics is dropped, and the others go on.
+    fn visit(&mut self, mut work: impl FnMut(&mut dyn Source, &mut Vec<Timed>) -> bool) {
+        self.sources.retain_mut(|source| {
+            catch_unwind(AssertUnwindSafe(|| work(&mut **source, &mut self.events))).unwrap_or_else(|panic| {
+                self.has_failed.store(true, SeqCst);
+                self.events.push(Event::Note(Advice::of_panic("a source of samples stopped early", &*panic)).now());
+                false
+            })
+        });
+    }
+
+    fn read(&mut self, mark: Option<Mark>) {
+        self.visit(|source, out| {
+            let is_done = source.is_done();
+            match mark {
+                _ if is_done => source.finish(out),
+                Some(_) => source.flush(out),
+                None => source.drain(out),
+            }
+            !is_done
+        });
+    }
+
+    /// All stop at once. Those that are left have last events to wait for.
+    fn stop(&mut self) {
+        self.visit(|source, out| {
+            let takes_time = source.wind_down(out);
+            if !takes_time {
+                source.finish(out);
+            }
+            takes_time
+        });
+    }
+
     fn wait_until(&self, time: u64) {
         let wakers = self.sources.iter().flat_map(|source| source.wakers());
         let mut wakers: Vec<PollFd<'_>> = wakers.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
@@ -88,6 +126,18 @@ impl State {
         self.backlog.fetch_add(bytes, SeqCst);
         Batch { events, mark, time, bytes }
     }
+
+    fn end(&mut self, time: u64, sender: &Sender<Batch>) {
+        self.stop();
+        while !self.sources.is_empty() {
+            self.read(None);
+            if !self.sources.iter().all(|source| source.is_done()) {
+                self.wait_until(now() + TICK);
+                let _ = sender.send(Batch { time, ..self.cut(now(), None) });
+            }
+        }
+        let _ = sender.send(self.cut(time, Some(Mark::End)));
+    }
 }
 
 impl Pump {
@@ -99,7 +149,8 @@ impl Pump {
         window: Option<u64>,
     ) -> std::io::Result<Self> {
         let ((sender, batches), (additions, added), backlog) = (channel(), channel(), Arc::<AtomicUsize>::default());
-        let mut state = State { sources, events: Vec::new(), backlog: backlog.clone() };
+        let has_failed = Arc::<AtomicBool>::default();
+        let mut state = State { sources, events: Vec::new(), backlog: backlog.clone(), has_failed: has_failed.clone() };
         let (deadline, window) = (deadline.unwrap_or(u64::MAX), window.unwrap_or(u64::MAX));
         let start = now();
         let (mut next_tick, mut last_sent, mut next_window) = (start, 0, start.saturating_add(window));
@@ -109,24 +160,18 @@ impl Pump {
             state.wait_until(next_tick.min(deadline).min(next_window));
             state.sources.extend(added.try_iter());
             let time = now();
+            let has_nothing_left = state.sources.is_empty() && state.has_failed.load(SeqCst);
+            if time >= deadline || controls.stop.load(SeqCst) || has_nothing_left {
+                return state.end(time, &sender);
+            }
             // A last window of a moment is no use to anyone.
-            let mark = if time >= deadline || controls.stop.load(SeqCst) {
-                Some(Mark::End)
-            } else if time >= next_window {
+            let mark = if time >= next_window {
                 next_window = next_window.saturating_add(window).max(time + 1);
                 (time + TICK < deadline).then_some(Mark::Window)
             } else {
                 controls.snapshot.swap(false, SeqCst).then_some(Mark::Snapshot)
             };
-            state.sources.retain_mut(|source| {
-                let ends = mark == Some(Mark::End) || source.is_done();
-                match mark {
-                    _ if ends => source.finish(&mut state.events),
-                    Some(_) => source.flush(&mut state.events),
-                    None => source.drain(&mut state.events),
-                }
-                !ends
-            });
+            state.read(mark);
             let is_due = time >= next_tick && (!state.events.is_empty() || time >= last_sent + IDLE_TICK);
             if time >= next_tick {
                 let longest = if may_relax.load(SeqCst) { (time - start) / FEWEST_TICKS } else { 0 };
@@ -135,13 +180,13 @@ impl Pump {
             }
             if is_due || mark.is_some() {
                 last_sent = time;
-                if sender.send(state.cut(time, mark)).is_err() || mark == Some(Mark::End) {
+                if sender.send(state.cut(time, mark)).is_err() {
                     return;
                 }
             }
         };
         std::thread::Builder::new().name("pump".into()).spawn(run)?;
-        Ok(Self { batches, additions, backlog, is_relaxed })
+        Ok(Self { batches, additions, backlog, is_relaxed, has_failed })
     }
 
     /// Tells whether what samples point to keeps for a while.
@@ -153,8 +198,82 @@ impl Pump {
         let _ = self.additions.send(source);
     }
 
+    /// Whether a source has panicked, and has been dropped.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.has_failed.load(SeqCst)
+    }
+
     /// `None` after the batch with [`Mark::End`].
     pub fn receive(&self) -> Option<Batch> {
         self.batches.recv().ok().inspect(|batch| _ = self.backlog.fetch_sub(batch.bytes, SeqCst))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::BorrowedFd;
+
+    use super::*;
+
+    /// It gives a sample at each drain, and after so many it panics, or lets the pump end.
+    struct Scripted {
+        probe: u8,
+        drains_left: u32,
+        panics: bool,
+        is_stopped: bool,
+    }
+
+    impl Source for Scripted {
+        fn drain(&mut self, out: &mut Vec<Timed>) {
+            assert!(self.drains_left > 0 || !self.panics, "a planted bug");
+            self.drains_left = self.drains_left.saturating_sub(1);
+            out.push(Event::Sample(Box::new(crate::sample::Sample { probe: self.probe, ..Default::default() })).now());
+        }
+
+        fn wakers(&self) -> Vec<BorrowedFd<'_>> {
+            Vec::new()
+        }
+
+        fn wind_down(&mut self, _: &mut Vec<Timed>) -> bool {
+            self.is_stopped = true;
+            self.drains_left > 0
+        }
+
+        fn finish(&mut self, out: &mut Vec<Timed>) {
+            out.push(Event::Exit { pid: self.probe.into(), tid: 0 }.now());
+        }
+
+        fn is_done(&self) -> bool {
+            self.is_stopped && self.drains_left == 0
+        }
+    }
+
+    fn all_events(sources: Vec<Scripted>, deadline: Option<u64>) -> (Pump, Vec<Event>) {
+        let sources = sources.into_iter().map(|source| Box::new(source) as Box<dyn Source>).collect();
+        let pump = Pump::start(sources, Controls::default(), deadline, None).unwrap();
+        let batches: Vec<Batch> = std::iter::from_fn(|| pump.receive()).collect();
+        assert_eq!(batches.last().unwrap().mark, Some(Mark::End));
+        (pump, batches.into_iter().flat_map(|batch| batch.events).map(|timed| timed.event).collect())
+    }
+
+    #[test]
+    fn a_source_that_panics_leaves_its_samples_and_a_note() {
+        let (pump, events) =
+            all_events(vec![Scripted { probe: 0, drains_left: 2, panics: true, is_stopped: false }], None);
+        assert!(
+            matches!(&events[..], [Event::Sample(_), Event::Sample(_), Event::Note(note)] if note.cause.contains("a planted bug"))
+        );
+        assert!(pump.has_failed());
+    }
+
+    #[test]
+    fn a_source_that_is_slow_to_end_holds_no_other_up() {
+        let source = |probe, drains_left| Scripted { probe, drains_left, panics: false, is_stopped: false };
+        let (_, events) = all_events(vec![source(0, 2), source(1, 0)], Some(0));
+        let is_in_order = matches!(
+            events[..],
+            [Event::Exit { pid: 1, .. }, Event::Sample(_), Event::Sample(_), Event::Exit { pid: 0, .. }]
+        );
+        assert!(is_in_order);
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-use linux_perf_event_reader::{EventRecord, RecordParseInfo};
+use linux_perf_event_reader::{EventRecord, RawEventRecord, ReadFormat, RecordParseInfo};
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use perf_event::{Builder, Counter, SampleFlag};
@@ -12,9 +12,10 @@ use stackweave_wire::control::SIGURG;
 
 use super::event::PerfEvent;
 use super::pace::HEADROOM;
+use super::period::{out_of_step, samples_in};
 use super::ring::PerfRing;
 use super::{Event, Sample, Timed, decode, perf};
-use crate::advice::Advice;
+use crate::advice::{Advice, Right};
 use crate::target::{MILLISECOND, Pid, Process, SECOND, now};
 use crate::unwind::x86_64::{IP, PERF_NUMBERS, SP};
 
@@ -33,8 +34,10 @@ struct Thread {
     counter: Counter,
     /// `None` past the limit on locked memory. The agent's records then stand alone.
     ring: Option<PerfRing>,
-    /// Whether it is still on its first period, which is random so that brief threads get their share.
-    is_first: bool,
+    /// Its first period while it is still on that. It is random, so that brief threads get their share.
+    first: Option<u64>,
+    /// Its period after the first.
+    period: u64,
     /// Until then, samples are repeats of the first period.
     quiet_until: u64,
 }
@@ -43,6 +46,8 @@ pub struct Signals {
     process: Process,
     event: PerfEvent,
     period: u64,
+    /// `None` once no more threads are to be signalled.
+    signal: Option<i32>,
     info: RecordParseInfo,
     threads: FxHashMap<Pid, Thread>,
     /// Wakes us once for each thread's first sample. Waking for all would double the cost.
@@ -56,16 +61,25 @@ pub struct Signals {
 fn builder<'a>(event: &PerfEvent) -> Builder<'a> {
     let mut builder = perf::builder(event);
     perf::for_records(&mut builder, true);
-    builder.sample(SampleFlag::CALLCHAIN | SampleFlag::REGS_USER).exclude_callchain_user(true).wakeup_events(1);
+    builder
+        .sample(SampleFlag::READ | SampleFlag::CALLCHAIN | SampleFlag::REGS_USER)
+        .exclude_callchain_user(true)
+        .wakeup_events(1);
     builder.sample_regs_user(1 << PERF_NUMBERS[usize::from(SP)] | 1 << PERF_NUMBERS[usize::from(IP)]);
     builder
 }
 
-fn signal_on_overflow(counter: &Counter, tid: Pid) -> nix::Result<()> {
+/// The CPU time of a sample's thread since its event was opened. The count follows the id, the task and the time.
+fn age(sample: &RawEventRecord<'_>) -> u64 {
+    let bytes = sample.data.get(24..32).map(|count| count.as_slice().into_owned()).unwrap_or_default();
+    bytes.try_into().map_or(0, u64::from_ne_bytes)
+}
+
+fn signal_on_overflow(counter: &Counter, tid: Pid, signal: i32) -> nix::Result<()> {
     let (fd, owner) = (counter.as_raw_fd(), [F_OWNER_TID, tid]);
     // SAFETY: `owner` has the layout of `f_owner_ex`, and the other calls take only numbers.
     unsafe {
-        Errno::result(libc::fcntl(fd, F_SETSIG, SIGURG))?;
+        Errno::result(libc::fcntl(fd, F_SETSIG, signal))?;
         Errno::result(libc::fcntl(fd, F_SETOWN_EX, &owner))?;
         Errno::result(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC)).map(drop)
     }
@@ -74,11 +88,18 @@ fn signal_on_overflow(counter: &Counter, tid: Pid) -> nix::Result<()> {
 impl Signals {
     /// The agent's handler must be in place.
     pub fn open(process: Process, event: PerfEvent, period: u64) -> anyhow::Result<Self> {
-        let (info, firsts) = (perf::parse_info(&builder(&event))?, Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
+        Self::open_with(process, event, period, SIGURG)
+    }
+
+    pub(super) fn open_with(process: Process, event: PerfEvent, period: u64, signal: i32) -> anyhow::Result<Self> {
+        let (mut info, firsts) = (perf::parse_info(&builder(&event))?, Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
+        // linux-perf-event-reader 0.10 has the layouts of one count and of a group's swapped (its src/sample.rs).
+        info.read_format |= ReadFormat::GROUP;
         let mut this = Self {
             process,
             event,
             period,
+            signal: Some(signal),
             info,
             threads: FxHashMap::default(),
             firsts,
@@ -94,7 +115,18 @@ impl Signals {
         }
     }
 
-    fn try_add(&mut self, tid: Pid) -> io::Result<()> {
+    /// Changes to the signal that the agent has taken.
+    pub(super) fn use_signal(&mut self, signal: Option<i32>) {
+        self.signal = signal;
+        for (tid, thread) in &mut self.threads {
+            let _ = match signal {
+                Some(signal) => signal_on_overflow(&thread.counter, *tid, signal).map_err(io::Error::from),
+                None => thread.counter.disable(),
+            };
+        }
+    }
+
+    fn try_add(&mut self, tid: Pid, signal: i32) -> io::Result<()> {
         let first = fastrand::u64(1..=self.period).max(SHORTEST_FIRST).min(self.period);
         let mut counter = builder(&self.event).observe_pid(tid).sample_period(first).build()?;
         let wanted = (RECORD as u64 * SECOND / 10 / self.period) as usize;
@@ -102,26 +134,29 @@ impl Signals {
             wanted.min(ALL_RINGS / self.expected.max(self.threads.len() + 1)).max(SMALLEST_RING).next_power_of_two();
         let ring = PerfRing::map(&counter, size).or_else(|_| PerfRing::map(&counter, SMALLEST_RING)).ok();
         self.smallest_ring = ring.iter().map(PerfRing::size).fold(self.smallest_ring, usize::min);
-        let is_first = ring.is_some() && first < self.period;
-        if is_first {
+        if ring.is_some() {
             self.firsts
                 .add(perf::descriptor(&counter), EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, 0))?;
-        } else if ring.is_none() {
+        } else {
             perf::set_period(&counter, self.period)?;
             let cause = "locked memory ran out, so some threads' samples lack the kernel's frames";
-            self.shortage.get_or_insert(Advice::new(cause, "raise `ulimit -l`, or run as root"));
+            self.shortage.get_or_insert(Advice::new(cause, Right::LockMemory.or(&["raise `ulimit -l`"])));
         }
-        signal_on_overflow(&counter, tid)?;
+        signal_on_overflow(&counter, tid, signal)?;
         counter.enable()?;
-        self.threads.insert(tid, Thread { counter, ring, is_first, quiet_until: 0 });
+        self.threads.insert(
+            tid,
+            Thread { counter, ring, first: Some(first), period: out_of_step(self.period), quiet_until: 0 },
+        );
         Ok(())
     }
 
     /// The id may be the agent's word, so it is checked.
     pub fn add(&mut self, tid: Pid) {
-        if !self.threads.contains_key(&tid)
+        if let Some(signal) = self.signal
+            && !self.threads.contains_key(&tid)
             && self.process.path(&format!("task/{tid}")).exists()
-            && let Err(error) = self.try_add(tid)
+            && let Err(error) = self.try_add(tid, signal)
             && error.raw_os_error() != Some(libc::ESRCH)
         {
             let advice = perf::explain(&self.event, &error);
@@ -150,12 +185,19 @@ impl Signals {
             let Some(ring) = &mut thread.ring else { continue };
             ring.drain(self.info, |raw| match (raw.parse(), raw.timestamp().unwrap_or(0)) {
                 (Ok(EventRecord::Sample(record)), time) if time >= thread.quiet_until => {
-                    if std::mem::take(&mut thread.is_first) {
-                        let _ = perf::set_period(&thread.counter, self.period);
-                        let _ = self.firsts.delete(perf::descriptor(&thread.counter));
-                        thread.quiet_until = now();
+                    let counts = match thread.first.take() {
+                        Some(first) => {
+                            let _ = perf::set_period(&thread.counter, thread.period);
+                            let _ = self.firsts.delete(perf::descriptor(&thread.counter));
+                            thread.quiet_until = now();
+                            // An overflow in the kernel may have left no sample, and this one is then a repeat.
+                            !(first * 3 / 2..self.period).contains(&age(raw))
+                        }
+                        None => samples_in(thread.period, self.period) > 0,
+                    };
+                    if counts {
+                        sampled(time, decode::sample(&record));
                     }
-                    sampled(time, decode::sample(&record));
                 }
                 (Ok(other), time) => out.extend(decode::side_band(raw, other).map(|event| event.at(time))),
                 (Err(_), _) => {}
@@ -186,7 +228,7 @@ impl Signals {
     /// Returns what fell short, if anything did.
     pub fn disable(&mut self) -> Option<Advice> {
         self.next_scan = u64::MAX;
-        self.threads.values_mut().for_each(|thread| _ = thread.counter.disable());
+        self.use_signal(None);
         self.shortage.take()
     }
 }

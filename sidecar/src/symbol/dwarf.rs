@@ -11,13 +11,30 @@ const MAX_INLINED: usize = 256;
 
 pub struct Dwarf(addr2line::Context<EndianArcSlice<LittleEndian>>);
 
+/// Those that tell functions and lines.
+const SECTIONS: [SectionId; 10] = [
+    SectionId::DebugAbbrev,
+    SectionId::DebugAddr,
+    SectionId::DebugAranges,
+    SectionId::DebugInfo,
+    SectionId::DebugLine,
+    SectionId::DebugLineStr,
+    SectionId::DebugRanges,
+    SectionId::DebugRngLists,
+    SectionId::DebugStr,
+    SectionId::DebugStrOffsets,
+];
+
 impl Dwarf {
+    /// The memory that [`Self::read`] would take.
+    pub fn size(file: &Elf) -> u64 {
+        SECTIONS.iter().fold(0, |sum, id| sum.saturating_add(file.size_of(id.name())))
+    }
+
     pub fn read(file: &Elf) -> Option<Self> {
         file.section(".debug_info")?;
         let section = |id: SectionId| {
-            let unused = matches!(id, SectionId::DebugLoc | SectionId::DebugLocLists | SectionId::DebugTypes)
-                || id.name().starts_with(".debug_mac");
-            let bytes = if unused { None } else { file.contents(id.name()) };
+            let bytes = if SECTIONS.contains(&id) { file.contents(id.name()) } else { None };
             Ok::<_, ()>(EndianArcSlice::new(Arc::from(bytes.unwrap_or_default()), LittleEndian))
         };
         addr2line::Context::from_dwarf(gimli::Dwarf::load(section).ok()?).ok().map(Self)

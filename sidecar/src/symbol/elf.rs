@@ -128,6 +128,26 @@ impl Elf {
         self.sections.iter().find(|section| section.name == name && section.kind != elf::SHT_NOBITS)
     }
 
+    /// The memory that [`Self::contents`] would take.
+    pub(super) fn size_of(&self, name: &str) -> u64 {
+        let Some(section) = self.section(name) else { return 0 };
+        let header = || self.array::<CompressionHeader64<LE>>(section.offset, 1)?.pop();
+        section.compressed.then(header).flatten().map_or(section.size, |header| header.ch_size.get(LE))
+    }
+
+    /// The memory that [`Self::eh_frame`] would take, at most.
+    pub(super) fn size_of_eh_frame(&self) -> u64 {
+        let header = self.segments(elf::PT_GNU_EH_FRAME).next().map_or(0, |segment| segment.p_filesz.get(LE));
+        let is_found_by_header = header > 0 && self.section(".eh_frame").is_none();
+        header.saturating_add(if is_found_by_header { self.length() } else { self.size_of(".eh_frame") })
+    }
+
+    /// The memory that reading its symbols would take.
+    pub(super) fn size_of_symbols(&self) -> u64 {
+        let tables = self.sections.iter().filter(|section| matches!(section.kind, elf::SHT_SYMTAB | elf::SHT_DYNSYM));
+        tables.fold(0, |sum, table| sum.saturating_add(table.size))
+    }
+
     /// A section's contents, inflated if need be.
     pub fn contents(&self, name: &str) -> Option<Vec<u8>> {
         let section = self.section(name)?;

@@ -7,6 +7,8 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::{Frame, Kind, Library, demangle};
+use crate::advice::Right;
+use crate::target::kernel_setting;
 
 pub struct Kernel {
     /// Each symbol's address, and where its line starts in `names`. Symbols of data end the function before them.
@@ -15,6 +17,17 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    /// What would make `/proc/kallsyms` tell its addresses (`kallsyms_show_value` in kernel/ksyms_common.c).
+    pub(crate) fn cure_for_hidden_names() -> String {
+        let (right, setting) = (Right::ReadKernelNames, kernel_setting("kptr_restrict"));
+        match right.way() {
+            None if setting == Some(2) => "`sysctl kernel.kptr_restrict=1`".into(),
+            None => "none: they are in a module or a program that has gone, or in another kernel".into(),
+            Some(way) if setting == Some(2) => format!("`sysctl kernel.kptr_restrict=1`, and {way}"),
+            Some(way) => format!("{way}, or `sysctl kernel.kptr_restrict=0 kernel.perf_event_paranoid=1`"),
+        }
+    }
+
     /// No function is thought to be longer. Code that was loaded later than the table was read lies further off.
     const REACH: u64 = 1 << 16;
 

@@ -1,5 +1,6 @@
 //! Address and time in, name out: ELF and DWARF, the kernel, perf maps and jitdump files.
 
+mod budget;
 mod debug_file;
 mod demangle;
 mod dwarf;

@@ -4,16 +4,20 @@ use std::cell::{OnceCell, RefCell};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 use rustc_hash::FxHashMap;
 
+use super::budget::{Budget, DEBUG_INFO, Lease, TABLES};
 use super::dwarf::Dwarf;
 use super::table::Table;
-use super::x86_64::{Callee, linkage_entry};
+use super::x86_64::{Callee, last_instruction, linkage_entry};
 use super::{Elf, Frame, Kind, Library, SearchPaths, debug_file, demangle};
+use crate::advice::Advice;
 use crate::target::{Mapping, Memory, Process, ProcessMemory, Root};
 use crate::unwind::{Rule, Tables, Tier};
 
@@ -22,6 +26,8 @@ const MAX_MODULES: usize = 400;
 
 /// `_start` has made its call within this many bytes.
 const START_SIZE: u64 = 0x22;
+/// A function is decoded no further than this to find an instruction.
+const MAX_DECODED: u64 = 64 << 10;
 
 pub struct Module {
     pub file: Elf,
@@ -33,6 +39,25 @@ pub struct Module {
     debug_frame: OnceCell<Option<Tables>>,
     names: OnceCell<Names>,
     reader: RefCell<Option<JoinHandle<Names>>>,
+    account: Arc<Account>,
+}
+
+/// What one file has taken of the budgets.
+#[derive(Default)]
+struct Account {
+    leases: Mutex<Vec<Lease>>,
+    was_refused: AtomicBool,
+}
+
+impl Account {
+    /// Runs `read` if there is room for so many bytes.
+    fn spend<T>(&self, budget: &'static Budget, bytes: u64, read: impl FnOnce() -> Option<T>) -> Option<T> {
+        let Some(lease) = budget.take(bytes) else {
+            self.was_refused.store(true, Relaxed);
+            return None;
+        };
+        read().inspect(|_| self.leases.lock().unwrap_or_else(PoisonError::into_inner).push(lease))
+    }
 }
 
 struct Names {
@@ -42,15 +67,17 @@ struct Names {
 }
 
 impl Names {
-    fn read(file: &Elf, debug: Option<&Elf>) -> Self {
-        let tables = match Table::read(file, SHT_SYMTAB) {
+    fn read(file: &Elf, debug: Option<&Elf>, account: &Account) -> Self {
+        let table = |file: &Elf, kind| account.spend(&TABLES, file.size_of_symbols(), || Table::read(file, kind));
+        let dwarf = |file: &Elf| account.spend(&DEBUG_INFO, Dwarf::size(file), || Dwarf::read(file));
+        let tables = match table(file, SHT_SYMTAB) {
             Some(table) => vec![(table, false)],
             None => {
-                let stripped = debug.and_then(|debug| Table::read(debug, SHT_SYMTAB)).map(|table| (table, true));
-                Table::read(file, SHT_DYNSYM).map(|table| (table, false)).into_iter().chain(stripped).collect()
+                let stripped = debug.and_then(|debug| table(debug, SHT_SYMTAB)).map(|table| (table, true));
+                table(file, SHT_DYNSYM).map(|table| (table, false)).into_iter().chain(stripped).collect()
             }
         };
-        Self { tables, dwarf: Dwarf::read(file).or_else(|| Dwarf::read(debug?)) }
+        Self { tables, dwarf: dwarf(file).or_else(|| dwarf(debug?)) }
     }
 }
 
@@ -68,29 +95,48 @@ impl Module {
             debug_frame: OnceCell::new(),
             names: OnceCell::new(),
             reader: RefCell::new(None),
+            account: Arc::default(),
         }
     }
 
     fn debug(&self) -> Option<&Elf> {
         let find = || {
             let path = Path::new(&self.library.path);
-            self.search.separate(&self.file, path, self.root.as_deref()).or_else(|| debug_file::embedded(&self.file))
+            self.search.separate(&self.file, path, self.root.as_deref()).or_else(|| {
+                let embedded = debug_file::embedded(&self.file)?;
+                self.account.spend(&TABLES, embedded.length(), || Some(embedded))
+            })
         };
         self.debug.get_or_init(|| self.file.section(".debug_info").is_none().then(find)?).as_ref()
     }
 
     /// Addresses here are those that the file was linked for.
     pub fn rule(&self, address: u64) -> Option<Rc<Rule>> {
-        let debug_frame = || self.file.contents(".debug_frame").or_else(|| self.debug()?.contents(".debug_frame"));
-        let usual = self.eh_frame.get_or_init(|| self.file.eh_frame()).as_ref().and_then(|tables| tables.rule(address));
-        usual.or_else(|| {
-            self.debug_frame.get_or_init(|| debug_frame().map(Tables::from_debug_frame)).as_ref()?.rule(address)
+        let eh_frame = || self.account.spend(&TABLES, self.file.size_of_eh_frame(), || self.file.eh_frame());
+        let debug_frame = || {
+            const NAME: &str = ".debug_frame";
+            let file = if self.file.section(NAME).is_some() { &self.file } else { self.debug()? };
+            self.account.spend(&TABLES, file.size_of(NAME), || file.contents(NAME).map(Tables::from_debug_frame))
+        };
+        let usual = self.eh_frame.get_or_init(eh_frame).as_ref().and_then(|tables| tables.rule(address));
+        usual.or_else(|| self.debug_frame.get_or_init(debug_frame).as_ref()?.rule(address))
+    }
+
+    /// Tells if a part of it was left unread for lack of memory.
+    pub(crate) fn shortage(&self) -> Option<Advice> {
+        let (name, tables, debug_info) = (self.library.name(), TABLES.limit >> 20, DEBUG_INFO.limit >> 20);
+        self.account.was_refused.load(Relaxed).then(|| {
+            let cause = format!(
+                "{name} lacks inlined functions, names or callers: all files together get {debug_info} MB for debug \
+                 information, and {tables} MB for symbols and unwind tables"
+            );
+            Advice::new(cause, "record fewer programs at once, or build with -g1")
         })
     }
 
     fn names(&self) -> &Names {
         let read = || self.reader.take().and_then(|reader| reader.join().ok());
-        self.names.get_or_init(|| read().unwrap_or_else(|| Names::read(&self.file, self.debug())))
+        self.names.get_or_init(|| read().unwrap_or_else(|| Names::read(&self.file, self.debug(), &self.account)))
     }
 
     fn symbol(&self, address: u64) -> Option<String> {
@@ -117,8 +163,11 @@ impl Module {
         let mut reader = self.reader.borrow_mut();
         if self.names.get().is_none() && reader.is_none() {
             *reader = self.file.try_clone().and_then(|file| {
-                let debug = self.debug().and_then(Elf::try_clone);
-                std::thread::Builder::new().name("names".into()).spawn(move || Names::read(&file, debug.as_ref())).ok()
+                let (debug, account) = (self.debug().and_then(Elf::try_clone), self.account.clone());
+                std::thread::Builder::new()
+                    .name("names".into())
+                    .spawn(move || Names::read(&file, debug.as_ref(), &account))
+                    .ok()
             });
         }
         reader.as_ref().is_none_or(JoinHandle::is_finished)
@@ -127,6 +176,14 @@ impl Module {
     /// The start of the function at an address, if all of it is known to have the same [`Self::frames`].
     pub fn plain_function(&self, address: u64) -> Option<u64> {
         self.names.get().filter(|names| names.dwarf.is_none())?.tables.first()?.0.start(address)
+    }
+
+    /// The instruction of the same function that runs just before the one at `address`, if that is known and matters.
+    pub(crate) fn instruction_before(&self, address: u64) -> Option<u64> {
+        let names = Some(self.names()).filter(|names| names.dwarf.is_some())?;
+        let start = names.tables.iter().find_map(|(table, _)| table.start(address))?;
+        let length = Some(address - start).filter(|length| *length <= MAX_DECODED)?;
+        last_instruction(&self.file.read(self.file.offsets_from(start)?.start, length)?, start)
     }
 
     /// The function at an address, after those that are inlined there. Empty if it has no name.

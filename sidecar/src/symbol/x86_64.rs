@@ -1,6 +1,6 @@
-//! x86-64's procedure linkage table, whose entries have no symbols.
+//! What only x86-64's instructions tell: where an entry of the procedure linkage table leads, and what ran before a pc.
 
-use iced_x86::{Decoder, DecoderOptions, Mnemonic};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic};
 use object::LittleEndian as LE;
 use object::elf::{self, Rela64, Sym64};
 
@@ -37,4 +37,23 @@ pub fn linkage_entry(file: &Elf, address: u64) -> Option<Callee> {
         })
     };
     Some(callee().unwrap_or(Callee::Resolver))
+}
+
+/// The address of the last instruction of `code`, which starts at `start`, if it runs on into the one after it.
+pub fn last_instruction(code: &[u8], start: u64) -> Option<u64> {
+    let last = Decoder::with_ip(64, code, start, DecoderOptions::NONE).into_iter().last()?;
+    // What follows a jump, a return or padding was jumped to. After a call, the time was the callee's.
+    let runs_on = matches!(last.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch);
+    (runs_on && !last.is_invalid() && last.mnemonic() != Mnemonic::Nop).then(|| last.ip())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_an_instruction_that_runs_on_comes_before_a_pc() {
+        // add rbx, rax; div rcx; jmp +0; nop
+        let code = [0x48, 0x01, 0xc3, 0x48, 0xf7, 0xf1, 0xeb, 0x00, 0x90];
+        let before = |length: usize| super::last_instruction(&code[..length], 100);
+        assert_eq!([0, 3, 5, 6, 8, 9].map(before), [None, Some(100), None, Some(103), None, None]);
+    }
 }

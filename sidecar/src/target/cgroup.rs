@@ -1,6 +1,7 @@
 //! Control groups, as perf events know them.
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -46,6 +47,11 @@ pub fn locate(name: &Path) -> Result<PathBuf> {
     Ok(dir)
 }
 
+/// Tells a cgroup from a later one of the same name. `None` if there is none.
+pub(crate) fn identity(dir: &Path) -> Option<u64> {
+    fs::metadata(dir).ok().map(|facts| facts.ino())
+}
+
 /// The processes in a cgroup and below it.
 pub fn members(dir: &Path) -> Vec<Process> {
     let own = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
@@ -53,23 +59,75 @@ pub fn members(dir: &Path) -> Vec<Process> {
     own.lines().flat_map(str::parse).map(Process).chain(below.flat_map(|entry| members(&entry.path()))).collect()
 }
 
+/// The names of a memory controller's files.
+struct Controller {
+    mount: &'static str,
+    limits: &'static [&'static str],
+    usage: &'static str,
+    /// The lines of `memory.stat` for the page cache, and for the parts of it that are in use or not yet on disk.
+    cache: [&'static str; 2],
+    needed_cache: [&'static str; 3],
+}
+
+const MEMORY_V1: Controller = Controller {
+    mount: "/sys/fs/cgroup/memory",
+    limits: &["memory.limit_in_bytes"],
+    usage: "memory.usage_in_bytes",
+    cache: ["total_active_file", "total_inactive_file"],
+    needed_cache: ["total_mapped_file", "total_dirty", "total_writeback"],
+};
+const MEMORY_V2: Controller = Controller {
+    mount: "/sys/fs/cgroup",
+    limits: &["memory.max", "memory.high"],
+    usage: "memory.current",
+    cache: ["active_file", "inactive_file"],
+    needed_cache: ["file_mapped", "file_dirty", "file_writeback"],
+};
+
+impl Controller {
+    /// The page cache fills any limit in time, so what the kernel can drop of it counts as room.
+    fn room(&self, dir: &Path) -> Option<u64> {
+        let number = |file: &str| fs::read_to_string(dir.join(file)).ok()?.trim().parse::<u64>().ok();
+        let limit = self.limits.iter().filter_map(|file| number(file)).min()?;
+        let stat = fs::read_to_string(dir.join("memory.stat")).unwrap_or_default();
+        let sum = |keys: &[&str]| -> u64 {
+            let pairs = stat.lines().filter_map(|line| line.split_once(' '));
+            pairs.filter(|(key, _)| keys.contains(key)).filter_map(|(_, bytes)| bytes.parse::<u64>().ok()).sum()
+        };
+        let droppable = sum(&self.cache).saturating_sub(sum(&self.needed_cache));
+        Some(limit.saturating_sub(number(self.usage)?.saturating_sub(droppable)))
+    }
+}
+
 /// The bytes that are left below the tightest memory limit on a process.
 pub fn memory_room(process: Process) -> Option<u64> {
-    let groups = process.read("cgroup").ok()?;
-    let rooms =
-        groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':')).flat_map(|(controllers, path)| {
-            let (mount, limit, used) = match controllers {
-                "memory" => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
-                _ => ("/sys/fs/cgroup", "memory.max", "memory.current"),
-            };
-            let levels = Path::new(path.trim_start_matches('/'))
-                .ancestors()
-                .filter(move |_| matches!(controllers, "" | "memory"));
-            levels.filter_map(move |level| {
-                let read =
-                    |file| fs::read_to_string(Path::new(mount).join(level).join(file)).ok()?.trim().parse::<u64>().ok();
-                Some(read(limit)?.saturating_sub(read(used)?))
-            })
-        });
-    rooms.min()
+    let mut rooms = Vec::new();
+    for line in process.read("cgroup").ok()?.lines() {
+        let (controller, path) = match line.split_once(':').and_then(|(_, rest)| rest.split_once(':')) {
+            Some(("", path)) => (MEMORY_V2, path),
+            Some((names, path)) if names.split(',').any(|name| name == "memory") => (MEMORY_V1, path),
+            _ => continue,
+        };
+        for level in Path::new(path.trim_start_matches('/')).ancestors() {
+            rooms.extend(controller.room(&Path::new(controller.mount).join(level)));
+        }
+    }
+    rooms.into_iter().min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clean_page_cache_is_room_and_no_limit_is_none() {
+        let dir = tempfile::tempdir().unwrap();
+        let write = |file, text: &str| fs::write(dir.path().join(file), text).unwrap();
+        write("memory.max", "max\n");
+        write("memory.current", "990\n");
+        write("memory.stat", "anon 500\nfile_mapped 70\nfile_dirty 30\ninactive_file 300\nactive_file 100\n");
+        assert_eq!(MEMORY_V2.room(dir.path()), None);
+        write("memory.max", "1000\n");
+        assert_eq!(MEMORY_V2.room(dir.path()), Some(310));
+    }
 }

@@ -4,8 +4,8 @@ use std::io::ErrorKind;
 
 use anyhow::Result;
 
-use super::{Pid, Process};
-use crate::advice::refuse;
+use super::{Pid, Process, Status};
+use crate::advice::{Advice, Right, capabilities, refuse};
 
 /// Takes a pid, or a name that matches exactly one process, and checks that we may look at it.
 pub fn process(word: &str) -> Result<Process> {
@@ -22,20 +22,37 @@ pub fn process(word: &str) -> Result<Process> {
         refuse!("{pid} is a thread of process {owner}", "pass {owner}, and --threads to tell its threads apart");
     }
     if process.mappings().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
-        let (theirs, ours) = (status.uid, nix::unistd::geteuid());
-        refuse!(
-            "no permission to look at process {pid}: it runs as uid {theirs}, and this is uid {ours}",
-            "run as root (with CAP_SYS_PTRACE in a container), or as its user: `sudo -u '#{theirs}' stackweave ...`"
-        );
+        return Err(refusal(process, &status).into());
     }
     Ok(process)
+}
+
+/// In the order of the kernel's own checks (`__ptrace_may_access` in kernel/ptrace.c, and `cap_ptrace_access_check`).
+fn refusal(process: Process, status: &Status) -> Advice {
+    let (uid, gid) = (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
+    let permitted = |process: Process| capabilities(&process.read("status").unwrap_or_default(), "CapPrm");
+    let has_more = permitted(process) & !permitted(Process::current()) != 0;
+    let as_its_user = format!("run as its user: `sudo -u '#{}' -g '#{}' stackweave ...`", status.uid, status.gid);
+    let (reason, others) = if status.uid != uid {
+        (format!("it runs as uid {}, and this is uid {uid}", status.uid), vec![as_its_user.as_str()])
+    } else if status.gid != gid {
+        (format!("it runs as gid {}, and this is gid {gid}", status.gid), vec![as_its_user.as_str()])
+    } else if has_more {
+        ("it has capabilities that this process lacks".into(), Vec::new())
+    } else {
+        ("it is not dumpable, as after a setuid, or a security module guards it".into(), Vec::new())
+    };
+    let cure = match Right::ReadProcesses.way() {
+        None => "look for a denial in the log of SELinux or AppArmor".into(),
+        Some(_) => Right::ReadProcesses.or(if has_more { &[] } else { &others }),
+    };
+    Advice::new(format!("no permission to look at process {}: {reason}", process.0), cure)
 }
 
 /// The processes with this name, or failing that with this program, main class, jar or script.
 pub fn matching(name: &str) -> Vec<Process> {
     // Our own command line has the name in it, and so have those of sudo and the shells above us.
-    let parent = |process: &Process| process.status().ok().map(|status| Process(status.parent)).filter(|up| up.0 > 0);
-    let ancestors: Vec<Process> = std::iter::successors(Some(Process::current()), parent).collect();
+    let ancestors: Vec<Process> = Process::current().lineage().collect();
     let others: Vec<Process> =
         Process::all().filter(|process| process.is_alive() && *process != ancestors[0]).collect();
     let named: Vec<Process> =

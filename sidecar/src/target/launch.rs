@@ -67,7 +67,9 @@ impl Launch {
         let ((mut held, go), (outcome, mut report)) = (std::io::pipe()?, std::io::pipe()?);
         // SAFETY: the process has one thread, so the child may do anything.
         match unsafe { fork() }? {
-            ForkResult::Parent { child } => Ok(Child { pid: child, gate: Some((go, outcome)), status: None }),
+            ForkResult::Parent { child } => {
+                Ok(Child { pid: child, gate: Some((go, outcome)), status: None, killer: None })
+            }
             ForkResult::Child => {
                 drop(go);
                 if held.read(&mut [0]).is_ok_and(|count| count == 1) {
@@ -87,6 +89,7 @@ pub struct Child {
     pid: nix::unistd::Pid,
     gate: Option<(PipeWriter, PipeReader)>,
     status: Option<u8>,
+    killer: Option<Signal>,
 }
 
 impl Child {
@@ -111,12 +114,21 @@ impl Child {
         }
     }
 
+    /// How the command has ended, if it has, and not well.
+    pub(crate) fn failure(&mut self) -> Option<String> {
+        match (self.status()?, self.killer) {
+            (0, _) => None,
+            (_, Some(signal)) => Some(format!("was killed by {signal}")),
+            (status, None) => Some(format!("failed with status {status}")),
+        }
+    }
+
     /// The status as a shell gives it, once the command has ended.
     pub fn status(&mut self) -> Option<u8> {
         if self.status.is_none() {
             self.status = match waitpid(self.pid, Some(WaitPidFlag::WNOHANG)) {
                 Ok(WaitStatus::Exited(_, code)) => Some(code as u8),
-                Ok(WaitStatus::Signaled(_, signal, _)) => Some(128 + signal as u8),
+                Ok(WaitStatus::Signaled(_, signal, _)) => Some(128 + *self.killer.insert(signal) as u8),
                 Ok(_) | Err(nix::Error::EINTR) => None,
                 Err(_) => Some(1),
             };

@@ -7,7 +7,8 @@ use std::os::unix::fs::FileExt;
 
 use rustc_hash::FxHashMap;
 
-use super::Process;
+use super::{Process, kernel_setting};
+use crate::advice::Right;
 
 /// Bytes at addresses. They are the target's, and may be anything.
 pub trait Memory {
@@ -92,6 +93,15 @@ impl ProcessMemory {
     pub fn open(process: Process) -> io::Result<Self> {
         let file = File::open(process.path("mem"))?;
         Ok(Self { file, index: RefCell::default(), blocks: RefCell::default(), cached_since: Cell::new(0) })
+    }
+
+    /// What would let [`Self::open`] succeed.
+    pub(crate) fn cure_for_refusal() -> String {
+        match kernel_setting("yama/ptrace_scope") {
+            Some(3) => "none: kernel.yama.ptrace_scope is 3, which lasts until the next boot".into(),
+            Some(1..) => Right::ReadProcesses.or(&["`sysctl kernel.yama.ptrace_scope=0`"]),
+            _ => Right::ReadProcesses.or(&["look for a denial in the log of SELinux or AppArmor"]),
+        }
     }
 
     /// Forgets what was read before `time`.

@@ -8,6 +8,10 @@ use std::time::{Duration, SystemTime};
 
 use super::{Mapping, Pid, Root};
 
+/// What the kernel tells of a process through one of its threads, and no longer through one that has ended.
+const THROUGH_A_THREAD: [&str; 11] =
+    ["maps", "map_files", "mem", "root", "cwd", "exe", "cmdline", "environ", "ns", "timens_offsets", "cgroup"];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Process(pub Pid);
 
@@ -61,7 +65,23 @@ impl Process {
     }
 
     pub fn path(self, entry: &str) -> PathBuf {
-        format!("/proc/{}/{entry}", self.0).into()
+        let needs_thread = entry.split('/').next().is_some_and(|first| THROUGH_A_THREAD.contains(&first));
+        format!("/proc/{}/{entry}", if needs_thread { self.living_thread() } else { self.0 }).into()
+    }
+
+    /// The first thread, unless that has ended before the others. Any thread has a directory in `/proc` (proc(5)).
+    pub(crate) fn living_thread(self) -> Pid {
+        let has_memory = |tid: &Pid| fs::read_link(format!("/proc/{tid}/exe")).is_ok();
+        if has_memory(&self.0) || !self.status().is_ok_and(|status| status.state == 'Z') {
+            return self.0;
+        }
+        self.threads().into_iter().find(|tid| *tid != self.0).unwrap_or(self.0)
+    }
+
+    /// This process and all above it.
+    pub(crate) fn lineage(self) -> impl Iterator<Item = Self> {
+        let parent = |process: &Self| process.status().ok().map(|status| Self(status.parent)).filter(|up| up.0 > 0);
+        std::iter::successors(Some(self), parent)
     }
 
     pub fn read(self, entry: &str) -> io::Result<String> {

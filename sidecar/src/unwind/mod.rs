@@ -33,6 +33,14 @@ impl FrameAddress {
             Self::Return(address) => address.wrapping_sub(1),
         }
     }
+
+    /// Where a sample's time was spent. With skid, the interrupt came after that instruction, as a return does.
+    pub(crate) fn due_to(self, has_skid: bool) -> Self {
+        match self {
+            Self::Interrupted(address) if has_skid => Self::Return(address),
+            _ => self,
+        }
+    }
 }
 
 /// How a function's code came to be.

@@ -143,7 +143,8 @@ fn an_agent_of_another_version_is_named() {
     scratch.run(&words("cc -shared -fPIC other.c -o other.so"));
     let mut jvm =
         scratch.ready(&java(17, &format!("-agentpath:{} Known blocked 600", scratch.path("other.so").display())));
-    scratch.refuses(&stackweave(&format!("record -o - --java asgct -p {}", jvm.pid())), "wire version 2");
+    let cause = format!("an agent of wire version {}", beacon.version);
+    scratch.refuses(&stackweave(&format!("record -o - --java asgct -p {}", jvm.pid())), &cause);
     assert!(jvm.is_alive());
 }
 

@@ -40,6 +40,7 @@ impl Walker {
             let top = sp.wrapping_add(size) & !(ALIGNMENT as u64 - 1);
             let caller = Cursor::caller(walk.stack.slot(top, -1)?, top, walk.stack.slot(top, -2).ok());
             if self.is_carrier(walk, &caller) {
+                self.has_met_virtual_thread = true;
                 return Ok(caller);
             }
         }

@@ -46,6 +46,9 @@ pub struct Walker {
     pub threads: Threads,
     /// The Java frame that called the native code which the walk is now in.
     pub anchor: Option<Cursor>,
+    /// Whether the sample was taken after the instruction that it is due to.
+    pub has_skid: bool,
+    pub has_met_virtual_thread: bool,
     layout: Layout,
     activities: FxHashMap<u64, Option<Activity>>,
     java_only: bool,
@@ -72,6 +75,8 @@ impl Walker {
             code: CodeCache::new(places, &layout, stubs, lines),
             threads: Threads::new(structs, &layout),
             anchor: None,
+            has_skid: false,
+            has_met_virtual_thread: false,
             layout,
             activities: FxHashMap::default(),
             java_only: false,
@@ -131,12 +136,17 @@ impl Walker {
         let callers = site.callers.get_or_init(|| shapes::callers(&site.blob, &cursor, walk.around.memory));
         let is_whole = !cursor.interrupted
             || callers.first().is_none_or(|rule| *rule == Caller::by_frame_size(site.blob.frame_size));
+        let address = cursor.address().due_to(self.has_skid);
+        let before = match compiled {
+            Some(_) if address != cursor.address() => site.blob.frames(address, &mut self.code.methods, walk.around),
+            _ => None,
+        };
         let frames = match compiled {
             // A trampoline, which the method itself has just called.
             Some(compiled) if pc >= compiled.stubs => &[][..],
             // No inlined code runs in a prologue or an epilogue.
             Some(_) if !is_whole => &site.frames[site.frames.len() - 1..],
-            _ => &site.frames[..],
+            _ => before.as_deref().unwrap_or(&site.frames),
         };
         walk.frames.extend(frames.iter().copied().map(RawFrame::Runtime));
         for rule in callers {

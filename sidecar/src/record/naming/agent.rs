@@ -7,7 +7,7 @@ use stackweave_wire::record::{FRAMES_CUT, TRUSTED, WHOLE_STACK};
 use super::{MAX_CACHED, Named, Namer, Woven};
 use crate::hotspot::{locks, names};
 use crate::profile::FrameId;
-use crate::record::summary::Unnamed;
+use crate::record::causes::Unnamed;
 use crate::record::tracked::Tracked;
 use crate::runtime::Agreement;
 use crate::sample::{AgentPart, Sample};

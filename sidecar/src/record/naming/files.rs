@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::{Named, Namer, Woven};
 use crate::profile::FrameId;
-use crate::record::summary::Unnamed;
+use crate::record::causes::Unnamed;
 use crate::sample::Sample;
 use crate::symbol::{Frame, Kernel, Kind, Module};
 
@@ -25,12 +25,21 @@ const ROOTS: [&str; 10] = [
 /// Marks a stand-in for the frames of an address whose file is still being read. The rest is its index.
 const DEFERRED: FrameId = 1 << 31;
 
+/// An address of the kernel's, or one that a file was linked for.
+#[derive(Clone)]
+pub enum Place {
+    Kernel(u64),
+    At(Rc<Module>, u64),
+    /// The instruction that has run before the one at this address.
+    Before(Rc<Module>, u64),
+}
+
 impl Namer {
     pub(super) fn kernel_part(&mut self, sample: &Sample, woven: &mut Woven) {
         for (index, address) in sample.kernel.iter().enumerate() {
             let inside = address.wrapping_sub((index > 0).into());
             if !self.kernel_frames.contains_key(&inside) {
-                let named = self.name_or_defer(None, inside);
+                let named = self.name_or_defer(Place::Kernel(inside));
                 self.kernel_frames.insert(inside, named);
             }
             woven.push(&self.kernel_frames[&inside]);
@@ -45,15 +54,18 @@ impl Namer {
         self.kernel.renew();
     }
 
-    fn is_ready(&self, module: Option<&Rc<Module>>) -> bool {
-        module.map_or_else(|| self.kernel.is_ready(), |module| module.is_ready())
+    fn is_ready(&self, place: &Place) -> bool {
+        match place {
+            Place::Kernel(_) => self.kernel.is_ready(),
+            Place::At(module, _) | Place::Before(module, _) => module.is_ready(),
+        }
     }
 
-    pub(super) fn name_or_defer(&mut self, module: Option<&Rc<Module>>, address: u64) -> Named {
-        if self.is_ready(module) {
-            return self.in_module(module, address);
+    pub(super) fn name_or_defer(&mut self, place: Place) -> Named {
+        if self.is_ready(&place) {
+            return self.name_place(&place);
         }
-        self.deferred.push((module.cloned(), address, None));
+        self.deferred.push((place, None));
         Named::One(DEFERRED | (self.deferred.len() - 1) as FrameId)
     }
 
@@ -62,7 +74,7 @@ impl Namer {
         frames
             .iter()
             .filter(|frame| **frame >= DEFERRED)
-            .all(|frame| self.is_ready(self.deferred[(frame - DEFERRED) as usize].0.as_ref()))
+            .all(|frame| self.is_ready(&self.deferred[(frame - DEFERRED) as usize].0))
     }
 
     /// Puts frames in the place of their stand-ins, and drops the mark of a gap below a thread's first function.
@@ -74,9 +86,9 @@ impl Namer {
                     woven.frames.push(frame);
                     continue;
                 };
-                let (module, address, known) = self.deferred[index].clone();
-                let named = known.unwrap_or_else(|| self.in_module(module.as_ref(), address));
-                woven.push(self.deferred[index].2.insert(named));
+                let (place, known) = self.deferred[index].clone();
+                let named = known.unwrap_or_else(|| self.name_place(&place));
+                woven.push(self.deferred[index].1.insert(named));
             }
             woven.frames.reverse();
         }
@@ -88,10 +100,14 @@ impl Namer {
         }
     }
 
-    fn in_module(&mut self, module: Option<&Rc<Module>>, address: u64) -> Named {
-        let Some(module) = module else {
-            let frame = self.kernel.frame(address);
-            return self.named(frame, Kind::Kernel, Unnamed::Kernel);
+    fn name_place(&mut self, place: &Place) -> Named {
+        let (module, address) = match place {
+            Place::Kernel(address) => {
+                let frame = self.kernel.frame(*address);
+                return self.named(frame, Kind::Kernel, Unnamed::Kernel);
+            }
+            Place::At(module, address) => (module, *address),
+            Place::Before(module, address) => (module, module.instruction_before(*address).unwrap_or(*address)),
         };
         let frames: Vec<FrameId> = module.frames(address).into_iter().map(|frame| self.intern(frame)).collect();
         match frames[..] {

@@ -9,12 +9,13 @@ use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use self::agent::AgentNames;
-use super::summary::Unnamed;
+use self::files::Place;
+use super::causes::Unnamed;
 use super::tracked::Tracked;
 use crate::profile::{FrameId, Profile};
 use crate::runtime::{Agreement, Preferences, jit_frame};
-use crate::sample::Sample;
-use crate::symbol::{Frame, KernelNames, Kind, Module, SpaceView};
+use crate::sample::{AgentPart, Sample};
+use crate::symbol::{Frame, KernelNames, Kind, SpaceView};
 use crate::unwind::x86_64::SP;
 use crate::unwind::{Cursor, FrameAddress, RawFrame, RuntimeFrame, RuntimeUnwinder, Stack, Stop, Surroundings, Walk};
 
@@ -33,6 +34,8 @@ enum Named {
 pub struct Names {
     /// By an address in a file's code.
     code: FxHashMap<u64, Named>,
+    /// By a pc at which a timer has interrupted a file's code.
+    before: FxHashMap<u64, Named>,
     runtime: FxHashMap<RuntimeFrame, FrameId>,
     /// Those with no position, by function and tier. They are most of all frames.
     plain: Vec<[FrameId; 4]>,
@@ -43,10 +46,11 @@ pub struct Names {
 impl Names {
     pub fn forget_code(&mut self) {
         self.code.clear();
+        self.before.clear();
     }
 
     pub fn forget_profile(&mut self) {
-        (self.code, self.runtime, self.plain, self.jit, self.agent.frames) = Default::default();
+        (self.code, self.before, self.runtime, self.plain, self.jit, self.agent.frames) = Default::default();
     }
 
     fn runtime_frame(&self, frame: RuntimeFrame) -> Option<FrameId> {
@@ -67,7 +71,7 @@ impl Names {
     }
 
     fn len(&self) -> usize {
-        self.code.len() + self.runtime.len() + self.jit.len() + self.agent.frames.len()
+        self.code.len() + self.before.len() + self.runtime.len() + self.jit.len() + self.agent.frames.len()
     }
 }
 
@@ -102,14 +106,16 @@ pub struct Namer {
     kernel: KernelNames,
     kernel_frames: FxHashMap<u64, Named>,
     raw: Vec<RawFrame>,
-    /// Linked addresses in files or, with none, the kernel's, and their frames once those are known.
-    deferred: Vec<(Option<Rc<Module>>, u64, Option<Named>)>,
+    /// Whether the present sample was taken after the instruction that it is due to.
+    pub has_skid: bool,
+    /// With their frames once those are known.
+    deferred: Vec<(Place, Option<Named>)>,
 }
 
 impl Namer {
     pub fn new(profile: Profile, preferences: Preferences, kernel: KernelNames) -> Self {
         let (reasons, cross_check, kernel_frames, raw, deferred) = Default::default();
-        Self { profile, reasons, cross_check, preferences, kernel, kernel_frames, raw, deferred }
+        Self { profile, reasons, cross_check, preferences, kernel, kernel_frames, raw, has_skid: false, deferred }
     }
 
     /// Returns the old one. The processes' [`Names`] are void from then on.
@@ -150,7 +156,7 @@ impl Namer {
                 tracked.space.at(address).map(|region| &region.mapping).filter(|mapping| mapping.is_ordinary_file());
             return match file.map(|mapping| mapping.file_name()) {
                 Some(name) => self.unnamed(Frame::new(format!("[{name}]"), Kind::Native), Unnamed::Unreadable(name)),
-                None => self.named(None, Kind::Native, Unnamed::Generated),
+                None => self.named(None, Kind::Native, Unnamed::Generated(tracked.cure_for_unnamed_code())),
             };
         };
         if let Some(frame) = tracked.names.jit.get(name) {
@@ -164,26 +170,30 @@ impl Namer {
     }
 
     fn name_code(&mut self, tracked: &mut Tracked, address: FrameAddress, time: u64, woven: &mut Woven) {
-        let inside = address.inside();
-        if let Some(named) = tracked.names.code.get(&inside) {
+        let (inside, has_skid) = (address.inside(), self.has_skid && matches!(address, FrameAddress::Interrupted(_)));
+        if let Some(named) = if has_skid { &tracked.names.before } else { &tracked.names.code }.get(&inside) {
             return woven.push(named);
         }
         let Some((module, bias)) = tracked.space.at(inside).and_then(|region| region.module.as_ref()) else {
             return woven.push(&self.generated(tracked, inside, time));
         };
         // Most interrupted pcs never recur, but their functions do.
-        let key = module.plain_function(inside.wrapping_sub(*bias)).map_or(inside, |start| start.wrapping_add(*bias));
-        let known = tracked.names.code.get(&key).cloned();
-        let named = match known.unwrap_or_else(|| self.name_or_defer(Some(module), inside.wrapping_sub(*bias))) {
+        let linked = inside.wrapping_sub(*bias);
+        let start = module.plain_function(linked).map(|start| start.wrapping_add(*bias));
+        let place = if has_skid { Place::Before(module.clone(), linked) } else { Place::At(module.clone(), linked) };
+        let known = start.and_then(|start| tracked.names.code.get(&start)).cloned();
+        let named = match known.unwrap_or_else(|| self.name_or_defer(place)) {
             // A stripped runtime names its own builtins in its map.
             Named::Not(..) if tracked.jit.store.name(inside, time).is_some() => self.generated(tracked, inside, time),
             named => named,
         };
         woven.push(&named);
-        if matches!(address, FrameAddress::Return(_)) {
-            tracked.names.code.insert(inside, named.clone());
+        if let Some(start) = start {
+            tracked.names.code.insert(start, named.clone());
         }
-        tracked.names.code.insert(key, named);
+        if start.is_none() || matches!(address, FrameAddress::Return(_)) {
+            if has_skid { &mut tracked.names.before } else { &mut tracked.names.code }.insert(inside, named);
+        }
     }
 
     fn name_runtime_frame(&mut self, tracked: &mut Tracked, frame: RuntimeFrame, woven: &mut Woven) {
@@ -231,7 +241,10 @@ impl Namer {
         let (around, cursor) = (Surroundings { code: &code, memory, time, thread }, Cursor::interrupted(registers));
         let stack = Stack { base: cursor.sp(), bytes: &sample.stack };
         let mut walk = Walk { cursor, stack, around: &around, untabled: &mut tracked.untabled, frames: &mut self.raw };
-        tracked.runtime.iter_mut().for_each(|runtime| runtime.skip_native_callers(sample.agent.is_some()));
+        if let Some(runtime) = &mut tracked.runtime {
+            runtime.skip_native_callers(sample.agent.is_some());
+            runtime.allow_for_skid(self.has_skid);
+        }
         if only_top {
             tracked.runtime.iter_mut().for_each(|runtime| runtime.begin(&around));
             let arrived = walk.run_until(|cursor| around.code.is_generated(cursor.pc()));
@@ -246,6 +259,10 @@ impl Namer {
         }
         if let Some(RawFrame::Gap(stop)) = self.raw.last_mut().filter(|_| sample.stack.is_empty()) {
             *stop = Stop::NoStack;
+            // During an `exec` the registers are still the old program's, and its code is gone.
+            if !sample.kernel.is_empty() && tracked.space.at(cursor.pc()).is_none() {
+                self.raw.retain(|frame| matches!(frame, RawFrame::Gap(_)));
+            }
         }
     }
 
@@ -261,11 +278,12 @@ impl Namer {
                 self.name_raw(tracked, time, woven);
             }
         }
-        woven.engine = sample.agent.as_ref().map(|_| "asgct").or(tracked
-            .runtime
+        woven.engine = sample
+            .agent
             .as_ref()
-            .filter(|runtime| runtime.is_ready())
-            .map(|runtime| runtime.engine()));
+            .filter(|part| part.flags & AgentPart::NO_AGENT == 0)
+            .map(|_| "asgct")
+            .or(tracked.runtime.as_ref().filter(|runtime| runtime.is_ready()).map(|runtime| runtime.engine()));
         woven.frames.reverse();
     }
 }

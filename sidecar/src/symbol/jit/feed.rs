@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::growth::Growth;
+use super::trim::trim;
 use super::{Jitdump, Parser, PerfMap, Store};
 use crate::advice::Advice;
 use crate::target::{MILLISECOND, Mapping, Process, Root, SECOND, now};
@@ -163,6 +164,15 @@ impl Feed {
             // A jitdump's writer may map and extend it before it writes. It is never rewritten.
             dump.stamp = (0, 0, 0);
             dump.read(time, &[], &mut self.store);
+        }
+    }
+
+    /// Gives the disk back what has been read of the map. It is for a map that is written for us alone.
+    pub(crate) fn trim_map(&mut self) {
+        let Some(map) = &mut self.map else { return };
+        if trim(&map.file, map.position) {
+            // Otherwise the new time of change would look like a rewrite.
+            map.stamp = (0, 0, 0);
         }
     }
 

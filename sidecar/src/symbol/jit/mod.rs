@@ -5,6 +5,7 @@ mod growth;
 mod jitdump;
 mod perf_map;
 mod store;
+pub(crate) mod trim;
 
 pub use feed::Feed;
 pub use jitdump::Jitdump;

@@ -65,6 +65,15 @@ impl Store {
         self.retired.drain(..self.retired.partition_point(|(until, _)| *until <= time));
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.live.len()
+    }
+
+    /// Drops the names from before `time` that nobody else holds, and for which `is_spare` holds.
+    pub(crate) fn evict(&mut self, time: u64, is_spare: impl Fn(&str) -> bool) {
+        self.live.retain(|_, entry| entry.since >= time || Rc::strong_count(&entry.name) > 1 || !is_spare(&entry.name));
+    }
+
     /// Code can run before its name is written, so an address that had no name yet gets its first one.
     pub fn name(&self, address: u64, time: u64) -> Option<&Rc<str>> {
         let live = self.live.range(..=address).next_back().map(|(_, entry)| entry);

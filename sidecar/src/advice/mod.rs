@@ -1,5 +1,8 @@
 //! Something that went wrong or is missing, with its cure. It serves as an error and as a note in the summary.
 
+mod rights;
+
+pub(crate) use rights::{Right, capabilities};
 use serde::Serialize;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, thiserror::Error)]
@@ -23,6 +26,15 @@ impl Advice {
     pub fn of(error: &anyhow::Error) -> Self {
         let cure = error.downcast_ref::<Self>().map(|advice| advice.cure.clone());
         Self::new(format!("{error:#}"), cure.unwrap_or_default())
+    }
+
+    /// Tells of a panic that was caught, after what it has cost.
+    pub(crate) fn of_panic(consequence: &str, panic: &(dyn std::any::Any + Send)) -> Self {
+        let message = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
+        Self::new(
+            format!("{consequence}, through a bug in stackweave: {:.200}", message.unwrap_or("a panic")),
+            "the rest of the profile is sound; please report the bug",
+        )
     }
 
     /// Writes it to stderr, which may be closed.

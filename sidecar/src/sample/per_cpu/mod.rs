@@ -1,29 +1,29 @@
 //! Events that copy the stack into one ring for each CPU: inherited ones on tasks, or those of a cgroup or of all.
 
-use std::fs::File;
+mod bursts;
+mod open;
+
 use std::io;
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use linux_perf_event_reader::{EventRecord, RecordParseInfo, SampleRecord};
-use perf_event::{Builder, Counter, SampleFlag};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::bursts::Schedule;
+use self::open::{Counters, Role, builder};
 use super::copy_size::CopySize;
 use super::cpu_rings::{self, CpuRings};
 use super::event::PerfEvent;
 use super::governor::Governor;
 use super::{Event, Probe, Rate, Source, State, Timed, decode, perf};
 use crate::advice::Advice;
-use crate::target::{self, MILLISECOND, Pid, Process, SECOND, cgroup, now};
-use crate::unwind::x86_64::PERF_NUMBERS;
+use crate::target::{MILLISECOND, Pid, Process, SECOND, cgroup, now};
 
-/// Descriptors that are left for other things.
-const RESERVE: u64 = 400;
-/// Opening more takes seconds, and each thread that starts would inherit its share.
-const MAX_TASK_EVENTS: usize = 20_000;
 const FEW_EVENTS: usize = 256;
 
 #[derive(Clone, Debug)]
@@ -81,6 +81,23 @@ struct Origin {
     period: u64,
     /// Old and new events overlap when the period changes.
     valid: Range<u64>,
+    role: Role,
+}
+
+/// A second, far faster clock for a time of brief tasks.
+struct Bursts {
+    schedule: Schedule,
+    counters: Counters,
+    /// Wakes the pump for the next switch.
+    timer: TimerFd,
+}
+
+/// The newest set of events.
+struct Opening {
+    /// A task that was forked before this may have been neither listed nor an heir.
+    end: u64,
+    period: u64,
+    role: Role,
 }
 
 pub struct PerCpu {
@@ -88,8 +105,11 @@ pub struct PerCpu {
     scope: Scope,
     rings: CpuRings,
     info: RecordParseInfo,
-    /// With the thread that each was opened on.
-    counters: Vec<(Counter, Pid)>,
+    counters: Counters,
+    bursts: Option<Bursts>,
+    opening: Option<Opening>,
+    /// The inode of the scope's cgroup. Another of the same name needs other events.
+    group: Option<u64>,
     /// The threads whose events others have inherited.
     parents: FxHashSet<Pid>,
     origins: FxHashMap<u64, Origin>,
@@ -106,24 +126,6 @@ pub struct PerCpu {
     next_change: u64,
     next_census: u64,
     notes: Vec<Advice>,
-}
-
-fn builder<'a>(request: &Request, period: u64) -> Builder<'a> {
-    let mut builder = perf::builder(&request.event);
-    perf::for_records(&mut builder, true);
-    builder.mmap(request.side_band).mmap2(request.side_band).context_switch(request.switches).exclude_idle(true);
-    builder.sample(SampleFlag::CALLCHAIN | SampleFlag::REGS_USER | SampleFlag::STACK_USER);
-    builder.sample_regs_user(PERF_NUMBERS.iter().fold(0, |mask, number| mask | 1 << number));
-    builder.sample_stack_user(request.stack_size);
-    if request.state_field.is_some() {
-        builder.sample(SampleFlag::RAW);
-    }
-    match request.rate {
-        // With this flag a software event would sample each occurrence, whatever its period.
-        Rate::Frequency(hertz) => builder.sample(SampleFlag::PERIOD).sample_frequency(hertz),
-        _ => builder.sample_period(period),
-    };
-    builder
 }
 
 fn state(record: &SampleRecord<'_>, field: usize) -> Option<State> {
@@ -155,14 +157,17 @@ impl PerCpu {
             _ => FxHashSet::default(),
         };
         let mut this = Self {
-            info: perf::parse_info(&builder(&request, 1))?,
+            info: perf::parse_info(&builder(&request, 1, Role::Steady))?,
             governor: Governor::new(request.rate, request.event.is_clock(), now()),
             copy_size: None,
             is_chainless,
+            group: if let Scope::Cgroup(dir) = &scope { cgroup::identity(dir) } else { None },
             request,
             scope,
             rings,
             counters: Vec::new(),
+            bursts: None,
+            opening: None,
             parents: FxHashSet::default(),
             origins: FxHashMap::default(),
             roots: FxHashMap::default(),
@@ -177,6 +182,18 @@ impl PerCpu {
     }
 
     fn adjust(&mut self, time: u64) -> io::Result<()> {
+        match (self.governor.wants_bursts(time), self.request.rate, &self.bursts) {
+            (true, _, Some(_)) => return Ok(()),
+            (true, Rate::Period(wanted @ bursts::SHORTEST_SERVED..), None) if !self.is_wide => {
+                return self.begin_bursts(wanted).inspect_err(|error| {
+                    let advice = perf::explain(&self.request.event, error);
+                    let cause = format!("tasks that live for under a millisecond are missed: {}", advice.cause);
+                    self.notes.push(Advice::new(cause, advice.cure));
+                });
+            }
+            (false, _, Some(_)) => self.end_bursts(),
+            _ => {}
+        }
         // Going back to the full size must be quick.
         let is_few = self.counters.len() <= FEW_EVENTS;
         let size = self.copy_size.as_mut().and_then(|copy| copy.advise(time));
@@ -192,16 +209,12 @@ impl PerCpu {
 
     /// A change of period does not reach the events that were inherited, so all are opened anew.
     fn set_period(&mut self, period: u64) -> io::Result<()> {
-        let (start, mut opened) = (now(), Vec::new());
-        self.open_all(period, &mut opened)?;
+        let start = now();
+        let opened = self.open_steady(period)?;
         let change = if self.counters.is_empty() { 0 } else { now() };
         self.origins.retain(|_, origin| origin.valid.end.saturating_add(SECOND) > change);
         self.origins.values_mut().for_each(|origin| origin.valid.end = origin.valid.end.min(change));
-        self.origins.extend(
-            opened
-                .iter()
-                .map(|(counter, root)| (counter.id(), Origin { root: *root, period, valid: change..u64::MAX })),
-        );
+        self.register(&opened, Opening { end: change, period, role: Role::Steady });
         self.counters = opened;
         self.parents.clear();
         self.governor.adopt(period);
@@ -209,74 +222,82 @@ impl PerCpu {
         Ok(())
     }
 
-    fn open_on_each_cpu(
-        &self,
-        builder: &mut Builder<'_>,
-        root: Pid,
-        enable: bool,
-        opened: &mut Vec<(Counter, Pid)>,
-    ) -> io::Result<()> {
-        builder.exclude_callchain_user(self.is_chainless);
-        for (cpu, owner, _) in &self.rings {
-            let mut counter = perf::open(builder.one_cpu(*cpu), &self.request.event)?;
-            perf::redirect(&counter, owner)?;
-            if enable {
-                counter.enable()?;
-            }
-            opened.push((counter, root));
+    fn register(&mut self, opened: &Counters, opening: Opening) {
+        for (counter, root) in opened {
+            let Opening { end, period, role } = opening;
+            self.origins.insert(counter.id(), Origin { root: *root, period, valid: end..u64::MAX, role });
         }
+        self.opening = Some(opening);
+    }
+
+    /// Gives the newest events to the tasks that were forked while those were being opened.
+    fn adopt_orphans(&mut self, events: &[Timed]) {
+        let Some(opening) = self.opening.take().filter(|_| self.is_inherited()) else { return };
+        let mut opened = Counters::new();
+        let has_own =
+            |tid: Pid| self.origins.values().any(|origin| origin.root == tid && origin.valid.start == opening.end);
+        for timed in events.iter().filter(|timed| timed.time <= opening.end) {
+            if let Event::Fork { pid, tid, .. } = timed.event
+                && !has_own(tid)
+            {
+                // It may have ended already.
+                let _ = self.open_on_task(pid, tid, opening.period, opening.role, &mut opened);
+            }
+        }
+        let role = opening.role;
+        self.register(&opened, opening);
+        self.opening = None;
+        match &mut self.bursts {
+            Some(bursts) if role == Role::Burst => bursts.counters.append(&mut opened),
+            _ => self.counters.append(&mut opened),
+        }
+    }
+
+    fn begin_bursts(&mut self, wanted: u64) -> io::Result<()> {
+        if self.lacks_room_for_tasks() {
+            return Err(io::Error::from_raw_os_error(libc::EMFILE));
+        }
+        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
+        let period = bursts::period();
+        let counters = self.open_on_tasks(period, Role::Burst)?;
+        self.register(&counters, Opening { end: now(), period, role: Role::Burst });
+        self.bursts = Some(Bursts { schedule: Schedule::new(period, wanted, now()), counters, timer });
         Ok(())
     }
 
-    fn open_all(&mut self, period: u64, opened: &mut Vec<(Counter, Pid)>) -> io::Result<()> {
-        let tasks = |followed: &FxHashSet<Pid>| -> Vec<(Pid, Pid)> {
-            followed.iter().flat_map(|pid| Process(*pid).threads().into_iter().map(|tid| (*pid, tid))).collect()
-        };
-        let needed = tasks(&self.followed).len() * self.rings.len() + self.counters.len();
-        let is_dear = needed > MAX_TASK_EVENTS && perf::may_sample_cpus();
-        self.is_wide |= matches!(self.scope, Scope::Processes(_))
-            && (is_dear || needed as u64 + RESERVE > target::raise_descriptor_limit());
-        let group = match &self.scope {
-            Scope::Cgroup(dir) => Some(dir.clone()),
-            Scope::All => None,
-            Scope::Processes(processes) if self.is_wide => {
-                let groups: FxHashSet<_> = processes.iter().map(|process| cgroup::of(*process)).collect();
-                groups.iter().next().cloned().flatten().filter(|_| groups.len() == 1)
-            }
-            _ => {
-                let mut seen = FxHashSet::default();
-                // A thread that an unopened one has started meanwhile is caught in the next round.
-                for round in 0..3 {
-                    for (pid, tid) in tasks(&self.followed).into_iter().filter(|(_, tid)| seen.insert(*tid)) {
-                        let waits = matches!(self.scope, Scope::FromExec(process) if process.0 == pid);
-                        let mut builder = builder(&self.request, period);
-                        builder.observe_pid(tid).inherit(true).enable_on_exec(waits);
-                        match self.open_on_each_cpu(&mut builder, tid, !waits, opened) {
-                            // It has ended, or since its start become another user's.
-                            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-                            Err(error)
-                                if error.kind() == io::ErrorKind::PermissionDenied
-                                    && (round > 0 || !self.counters.is_empty()) => {}
-                            outcome => outcome?,
-                        }
-                    }
-                }
-                return Ok(());
-            }
-        };
-        let (group, mut builder) = (group.map(File::open).transpose()?, builder(&self.request, period));
-        match &group {
-            Some(group) => builder.observe_cgroup(group),
-            None => builder.any_pid(),
-        };
-        self.open_on_each_cpu(&mut builder, 0, true, opened).map_err(|error| match self.is_wide {
-            true => io::Error::from_raw_os_error(libc::EMFILE),
-            false => error,
-        })
+    fn end_bursts(&mut self) {
+        self.bursts = None;
+        self.origins.retain(|_, origin| origin.role == Role::Steady);
+        self.roots.clear();
+    }
+
+    /// Turning an event on or off reaches all that have inherited it.
+    fn switch_bursts(&mut self) {
+        let Some(Bursts { schedule, counters, timer }) = &mut self.bursts else { return };
+        let start = now();
+        if start < schedule.next_switch() {
+            return;
+        }
+        for (counter, _) in counters {
+            let _ = if schedule.is_open() { counter.disable() } else { counter.enable() };
+        }
+        schedule.switch(start..now());
+        let wait = Duration::from_nanos(schedule.next_switch().saturating_sub(now()).max(1));
+        let _ = timer.set(Expiration::OneShot(wait.into()), TimerSetTimeFlags::empty());
+    }
+
+    /// The clock of a CPU or a cgroup runs on from task to task, and so misses no brief one.
+    fn is_inherited(&self) -> bool {
+        !self.is_wide && matches!(self.scope, Scope::Processes(_) | Scope::FromExec(_))
+    }
+
+    fn awaits_exec(&self, pid: Pid) -> bool {
+        matches!(self.scope, Scope::FromExec(process) if process.0 == pid)
     }
 
     fn read_rings(&mut self, out: &mut Vec<Timed>) {
         let (first, own) = (out.len(), Process::current().0);
+        let unstarted = if let Scope::FromExec(process) = self.scope { process.0 } else { 0 };
         for (_, _, ring) in &mut self.rings {
             ring.drain(self.info, |raw| {
                 let time = raw.timestamp().unwrap_or(0);
@@ -298,14 +319,22 @@ impl PerCpu {
                 {
                     return;
                 }
+                let period = match (&self.bursts, origin.role) {
+                    (Some(bursts), Role::Steady) if bursts.schedule.covers(time) => return,
+                    (Some(bursts), Role::Burst) if pid != unstarted => bursts.schedule.weigh(time),
+                    (_, Role::Burst) => return,
+                    (_, Role::Steady) => record.period.unwrap_or(origin.period),
+                };
                 self.parents.extend((origin.root != tid && origin.valid.end == u64::MAX).then_some(origin.root));
+                let is_first = !self.roots.contains_key(&tid);
                 let root = self.roots.entry(tid).or_insert((origin.root, origin.valid.start));
                 if root.1 < origin.valid.start {
                     *root = (origin.root, origin.valid.start);
                 } else if root.1 == origin.valid.start && root.0 != origin.root {
                     return;
                 }
-                if let weight @ 1.. = self.governor.weigh(record.period.unwrap_or(origin.period)) {
+                let period = if is_first { self.governor.with_tail(period) } else { period };
+                if let weight @ 1.. = self.governor.weigh(period) {
                     let state = self.request.state_field.and_then(|field| state(&record, field));
                     let sample = super::Sample { probe: self.request.probe, weight, state, ..decode::sample(&record) };
                     self.copy_size.iter_mut().for_each(|copy| copy.observe(sample.stack.len()));
@@ -315,10 +344,12 @@ impl PerCpu {
         }
         let mut new = out.split_off(first);
         new.sort_by_key(|timed| timed.time);
+        self.adopt_orphans(&new);
         new.retain(|timed| self.follow(timed));
         for timed in &mut new {
             if let Event::Lost(_, count) = &mut timed.event {
-                *count = self.governor.wanted_of(*count);
+                let period = self.bursts.as_ref().map_or(self.governor.period, |bursts| bursts.schedule.weight());
+                *count = self.governor.wanted_of(*count, period);
             }
         }
         out.extend(new);
@@ -354,9 +385,7 @@ impl PerCpu {
             _ => Pid::MAX,
         };
         let is_ours = pid > 0 && (!self.is_wide || pid == Pid::MAX || self.followed.contains(&pid));
-        // The clock of a CPU or a cgroup runs on from task to task, and so misses no brief one.
-        let is_inherited = !self.is_wide && matches!(self.scope, Scope::Processes(_) | Scope::FromExec(_));
-        if is_ours && (is_inherited || !matches!(timed.event, Event::Fork { .. })) {
+        if is_ours && (self.is_inherited() || !matches!(timed.event, Event::Fork { .. })) {
             self.governor.observe(&timed.event, timed.time);
         }
         let is_repeated = matches!(timed.event, Event::Fork { .. } | Event::Name { .. });
@@ -389,11 +418,13 @@ impl Source for PerCpu {
         if time >= self.next_change && self.adjust(time).is_err() {
             self.next_change = now() + 5 * SECOND;
         }
+        self.switch_bursts();
         out.extend(self.notes.drain(..).map(|note| Event::Note(note).at(time)));
     }
 
     fn wakers(&self) -> Vec<BorrowedFd<'_>> {
-        self.rings.iter().map(|(_, owner, _)| perf::descriptor(owner)).collect()
+        let timer = self.bursts.as_ref().map(|bursts| bursts.timer.as_fd());
+        self.rings.iter().map(|(_, owner, _)| perf::descriptor(owner)).chain(timer).collect()
     }
 
     /// A clock's samples come evenly, and a ring wakes the pump when it is a quarter full.
@@ -410,6 +441,7 @@ impl Source for PerCpu {
         self.origins.values_mut().for_each(|origin| origin.valid.end = origin.valid.end.min(now()));
         self.read_rings(out);
         self.counters.clear();
+        self.bursts = None;
         if let (Rate::AtMost(_), period @ 2..) = (self.request.rate, self.governor.longest) {
             let cause = format!(
                 "`{}` was frequent, so as few as 1 in {period} gave a stack; the weights make up for that",
@@ -422,7 +454,7 @@ impl Source for PerCpu {
     fn is_done(&self) -> bool {
         match &self.scope {
             Scope::Processes(_) | Scope::FromExec(_) => self.followed.is_empty(),
-            Scope::Cgroup(dir) => !dir.exists(),
+            Scope::Cgroup(dir) => cgroup::identity(dir).is_none_or(|identity| Some(identity) != self.group),
             Scope::All => false,
         }
     }

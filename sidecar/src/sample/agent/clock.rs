@@ -1,0 +1,218 @@
+//! What samples the CPU time of a JVM that has the agent, and what takes over when the agent cannot go on.
+//!
+//! A signal ends a `poll`, a `nanosleep` or an `epoll_wait` with EINTR whatever its flags (signal(7)), and not all JNI
+//! code tries again. So only samples in user mode are signalled. Those in the kernel are copied for the walker.
+
+use std::os::fd::BorrowedFd;
+
+use anyhow::Result;
+
+use super::echoes::Echoes;
+use super::outside::{Outside, Share};
+use crate::advice::Advice;
+use crate::sample::event::PerfEvent;
+use crate::sample::{Event, PerCpu, Rate, Request, Sample, Scope, Signals, Source, Timed};
+use crate::target::{MILLISECOND, Process};
+
+/// A thread that has run for this long, and for so many samples, with no word from the handler, will not answer.
+const UNANSWERED: (u64, u64) = (20 * MILLISECOND, 3);
+/// So many cut stacks in the kernel are no accident.
+const CUT_STACKS: u64 = 3;
+
+/// How a JVM's CPU time is to be sampled.
+#[derive(Clone)]
+pub struct ClockPlan {
+    pub jvm: Process,
+    /// For events that copy the stack.
+    pub request: Request,
+    pub is_lean: bool,
+    /// What the walker is to get if the agent gives up.
+    pub share: Share,
+    pub has_walker: bool,
+    /// Whether whole stacks in the kernel are worth an EINTR now and then.
+    pub needs_any_depth: bool,
+}
+
+impl ClockPlan {
+    fn period(&self) -> u64 {
+        if let Rate::Period(period) = self.request.rate { period } else { MILLISECOND }
+    }
+
+    pub fn open_outside(&self, share: Share) -> Result<Outside> {
+        Outside::open(&self.request, self.jvm, share, self.is_lean)
+    }
+
+    fn open_signals(&self, signal: i32, in_kernel: bool) -> Result<Signals> {
+        let event = PerfEvent { exclude_kernel: !in_kernel, ..self.request.event.clone() };
+        Signals::open_with(self.jvm, event, self.period(), signal)
+    }
+}
+
+fn interruption_note(reason: &str) -> Advice {
+    Advice::new(
+        format!("threads were signalled in system calls too, so JNI code may have seen EINTR: {reason}"),
+        "--user-only signals none there",
+    )
+}
+
+#[derive(Default)]
+pub struct Clock {
+    /// Without it, nothing takes over.
+    plan: Option<ClockPlan>,
+    pub signals: Option<Signals>,
+    /// The samples that are not signalled.
+    copied: Option<Box<dyn Source>>,
+    in_kernel: Option<Outside>,
+    echoes: Echoes,
+    notes: Vec<Advice>,
+}
+
+impl Clock {
+    pub fn of_signals(signals: Option<Signals>) -> Self {
+        Self { signals, ..Self::default() }
+    }
+
+    pub fn open(plan: ClockPlan, signal: Option<i32>) -> Result<Self> {
+        let mut clock = Self { plan: Some(plan.clone()), ..Self::default() };
+        let Some(signal) = signal else {
+            clock.copied = Some(Box::new(plan.open_outside(plan.share)?));
+            clock.notes.push(walker_note("the JVM's own code uses both SIGWINCH and SIGURG"));
+            return Ok(clock);
+        };
+        let has_kernel = !plan.request.event.exclude_kernel;
+        clock.signals = Some(plan.open_signals(signal, has_kernel && !plan.has_walker)?);
+        if has_kernel && !plan.has_walker {
+            clock.notes.push(interruption_note("the JVM's stacks cannot be walked from outside"));
+        } else if has_kernel {
+            match plan.open_outside(Share::Kernel) {
+                Ok(outside) => clock.in_kernel = Some(outside),
+                Err(error) => {
+                    clock.signals = None;
+                    clock.signals = Some(plan.open_signals(signal, true)?);
+                    clock.notes.push(interruption_note(&format!("{error:#}")));
+                }
+            }
+        }
+        Ok(clock)
+    }
+
+    /// How many of a thread's samples in a row may lack the handler's record.
+    pub fn max_unanswered(&self) -> u64 {
+        self.plan.as_ref().map_or(u64::MAX, |plan| (UNANSWERED.0 / plan.period()).max(UNANSWERED.1))
+    }
+
+    /// Takes note of the handler's record of a signal.
+    pub fn observe(&mut self, time: u64, record: &Sample) {
+        if let (Some(_), Some(registers)) = (&self.in_kernel, record.registers) {
+            self.echoes.add_signal(record.tid, time, registers);
+        }
+    }
+
+    /// The records from before `observed_until` have been observed.
+    pub fn drain(&mut self, observed_until: u64, out: &mut Vec<Timed>) {
+        if let Some(source) = &mut self.in_kernel {
+            let mut events = Vec::new();
+            source.drain(&mut events);
+            self.echoes.filter(events, observed_until, out);
+        }
+        if let Some(source) = &mut self.copied {
+            source.drain(out);
+        }
+        if let Some(mut source) = self.copied.take_if(|source| source.is_done()) {
+            source.finish(out);
+        }
+        out.extend(self.notes.drain(..).map(|note| Event::Note(note).now()));
+    }
+
+    /// Signals in the kernel too, if stacks there are too deep for a copy and the user has asked for any depth.
+    /// The present signals must have been drained.
+    pub fn deepen(&mut self, signal: i32, out: &mut Vec<Timed>) {
+        let Some(plan) = self.plan.as_mut().filter(|plan| plan.needs_any_depth) else { return };
+        if self.in_kernel.as_ref().is_none_or(|source| source.cut_stacks < CUT_STACKS) {
+            return;
+        }
+        plan.needs_any_depth = false;
+        if let Ok(signals) = plan.open_signals(signal, true) {
+            self.stop_signalling(out);
+            self.signals = Some(signals);
+            self.notes.push(interruption_note("their stacks were too deep for the kernel's copy"));
+        }
+    }
+
+    /// The signals' rings can still be drained afterwards.
+    fn stop_signalling(&mut self, out: &mut Vec<Timed>) {
+        self.notes.extend(self.signals.as_mut().and_then(Signals::disable));
+        if let Some(mut source) = self.in_kernel.take() {
+            let mut events = Vec::new();
+            source.finish(&mut events);
+            self.echoes.filter(events, u64::MAX, out);
+        }
+    }
+
+    /// The agent gives no more stacks, for this reason.
+    pub fn leave_to_walker(&mut self, reason: &str, out: &mut Vec<Timed>) {
+        let Some(plan) = self.plan.clone().filter(|_| self.signals.is_some()) else { return };
+        self.stop_signalling(out);
+        self.signals = None;
+        match plan.open_outside(plan.share) {
+            Ok(source) => {
+                self.copied = Some(Box::new(source));
+                self.notes.push(walker_note(reason));
+            }
+            Err(error) => self.notes.push(Advice::of(&error.context(format!("sampling stopped, since {reason}")))),
+        }
+    }
+
+    /// The process has replaced the JVM with another program.
+    pub fn follow_exec(&mut self, out: &mut Vec<Timed>) {
+        let Some(plan) = self.plan.clone().filter(|_| self.signals.is_some()) else { return };
+        self.stop_signalling(out);
+        self.signals = None;
+        if plan.share != Share::Family {
+            return;
+        }
+        match PerCpu::open(Request { side_band: true, ..plan.request }, Scope::Processes(vec![plan.jvm])) {
+            Ok(source) => self.copied = Some(Box::new(source)),
+            Err(error) => {
+                self.notes.push(Advice::of(&error.context("the JVM has become a program that is not sampled")))
+            }
+        }
+        // The kernel's own record of it may have come after the rings were drained.
+        let (pid, name) = (plan.jvm.0, plan.jvm.name().unwrap_or_default());
+        out.push(Event::Name { pid, tid: pid, name, exec: true }.now());
+    }
+
+    pub fn stop(&mut self, out: &mut Vec<Timed>) {
+        self.plan = None;
+        self.stop_signalling(out);
+        if let Some(mut source) = self.copied.take() {
+            source.finish(out);
+        }
+        self.drain(u64::MAX, out);
+    }
+
+    fn sources(&self) -> impl Iterator<Item = &dyn Source> {
+        self.copied.as_deref().into_iter().chain(self.in_kernel.as_ref().map(|source| source as &dyn Source))
+    }
+
+    pub fn wakers(&self) -> Vec<BorrowedFd<'_>> {
+        self.sources().flat_map(Source::wakers).chain(self.signals.iter().map(Signals::waker)).collect()
+    }
+
+    pub fn patience(&self) -> u64 {
+        self.signals.as_ref().map_or(u64::MAX, Signals::patience)
+    }
+
+    pub fn is_watchful(&self) -> bool {
+        self.sources().any(Source::is_watchful)
+    }
+
+    /// Whether it samples without the agent.
+    pub fn goes_on_alone(&self) -> bool {
+        self.copied.is_some()
+    }
+}
+
+fn walker_note(reason: &str) -> Advice {
+    Advice::fact(format!("Java stacks are walked from outside, as with `--java vm`: {reason}"))
+}
