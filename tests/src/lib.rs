@@ -2,6 +2,7 @@
 
 pub mod fuzz;
 pub mod load;
+pub mod neighbours;
 pub mod process;
 pub mod recording;
 pub mod soak;

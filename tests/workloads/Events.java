@@ -33,9 +33,36 @@ public class Events {
                 break;
             case "virtual": virtual(end); break;
             case "migrate": migrate(end); break;
+            case "fork": fork(args[2]); break;
+            case "flood": while (System.nanoTime() < end) { garbage(); } leak(); break;
+            case "crowd": crowd(end); break;
             case "child": new ProcessBuilder(args[2], args[1]).inheritIO().start().waitFor(); break;
             default: throw new IllegalArgumentException("unknown case " + args[0]);
         }
+    }
+
+    /** Runs `alloc` in another JVM, as a build tool runs its tests. With "bare", that one has no environment. */
+    static void fork(String how) throws Exception {
+        String java = System.getProperty("java.home") + "/bin/java", path = System.getProperty("java.class.path");
+        boolean isBare = how.equals("bare");
+        ProcessBuilder child = new ProcessBuilder(java, "-XX:-UsePerfData", "-cp", path, "Events", isBare ? "flood" : "alloc", "2");
+        if (isBare) child.environment().clear();
+        child.inheritIO().start().waitFor();
+    }
+
+    /** Threads with deep stacks contend for a monitor until the end, and then nothing does. */
+    static void crowd(long end) throws Exception {
+        Object monitor = new Object();
+        List<Thread> threads = new ArrayList<>();
+        for (int i = 0; i < 200; i++) threads.add(Known.daemon("crowd", () -> queue(100, monitor, end)));
+        for (Thread thread : threads) thread.join();
+        System.out.println("calm");
+        Thread.sleep(600_000);
+    }
+
+    static void queue(int depth, Object monitor, long end) {
+        if (depth > 0) queue(depth - 1, monitor, end);
+        else while (System.nanoTime() < end) { synchronized (monitor) { LockSupport.parkNanos(1000); } LockSupport.parkNanos(1000); }
     }
 
     /** Fills the heap with what looks like a thread's name. */

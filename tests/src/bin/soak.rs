@@ -1,5 +1,7 @@
-//! `make soak ARGS=SAMPLES`: goes round the JDKs and collectors until there are so many samples.
+//! `make soak ARGS=SAMPLES`: goes round the JDKs and collectors until there are so many samples, and then round
+//! the JVMs whose native code has signal habits of its own.
 
+use stackweave_tests::neighbours;
 use stackweave_tests::soak::{COLLECTORS, has_collector, round};
 use stackweave_tests::tools::JDKS;
 
@@ -15,6 +17,14 @@ fn main() {
         }
         total += round(*jdk, collector, seconds);
         println!("JDK {jdk}, {collector}: {total} samples so far");
+    }
+    for jdk in JDKS {
+        for case in neighbours::cases() {
+            for hertz in [99, 999, 5000] {
+                total += neighbours::launch(jdk, &format!("-F {hertz}"), &case, 2.0).count("samples") as u64;
+            }
+        }
+        println!("JDK {jdk}, with neighbours: {total} samples so far");
     }
     println!("no crash, hang or panic");
 }

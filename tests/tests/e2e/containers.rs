@@ -17,7 +17,7 @@ pub fn contained(set_up: &str, line: Line) -> Line {
 }
 
 /// A copy that `nobody` can run, wherever the checkout is.
-fn public_stackweave() -> Line {
+pub fn public_stackweave() -> Line {
     vec![crate::java::agent().replace("-agentpath:", "").replace("libstackweave_agent.so", "stackweave")]
 }
 
@@ -31,6 +31,21 @@ impl Group {
             .join(format!("stackweave-{}-{name}", std::process::id()));
         fs::create_dir(&dir).unwrap();
         Self(dir)
+    }
+
+    /// One with a memory controller, and the names of its files for the usage and the limit.
+    pub fn for_memory(name: &str) -> Option<(Self, [&'static str; 2])> {
+        let groups = Process::current().read("cgroup").unwrap();
+        let (parent, files) = match groups.lines().find_map(|line| line.split_once(":memory:")) {
+            Some((_, own)) => {
+                (format!("/sys/fs/cgroup/memory{own}"), ["memory.usage_in_bytes", "memory.limit_in_bytes"])
+            }
+            // A cgroup with processes cannot hand the controller down, so the new one is a sibling of ours.
+            None => (format!("{}/..", cgroup::of(Process::current())?.display()), ["memory.current", "memory.max"]),
+        };
+        let dir = PathBuf::from(parent).join(format!("stackweave-{}-{name}", std::process::id()));
+        let group = fs::create_dir(&dir).ok().map(|()| Self(dir))?;
+        group.0.join(files[1]).exists().then_some((group, files))
     }
 
     pub fn running(&self, script: &str) -> Line {

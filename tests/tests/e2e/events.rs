@@ -7,7 +7,7 @@ use stackweave_tests::tools::{JDKS, has_root, java, node, stackweave, words, wor
 use crate::{alone, shared};
 
 #[track_caller]
-fn assert_near(value: f64, expected: f64, tolerance: f64) {
+pub fn assert_near(value: f64, expected: f64, tolerance: f64) {
     assert!((value / expected - 1.0).abs() <= tolerance, "{value} is not within {tolerance} of {expected}");
 }
 

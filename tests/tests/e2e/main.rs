@@ -1,5 +1,6 @@
 //! The packaged binary against real runtimes and the real kernel.
 
+mod advice;
 mod attach;
 mod containers;
 mod continuous;
@@ -9,8 +10,10 @@ mod install;
 mod java;
 mod javascript;
 mod native;
+mod neighbours;
 mod push;
 mod replay;
+mod totals;
 mod walker;
 
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};

@@ -1,0 +1,59 @@
+/**
+ * Neighbours CASE SECONDS [ARGUMENT]: a JVM whose native code has signal habits of its own. It prints `done` if it
+ * came to no harm. A case that changes something halfway spins in `before`, and then in `after`. Java 8 source.
+ */
+public class Neighbours {
+    static native void alternateStack(int bytes);
+    static native void handleSignals(boolean onAlternateStack);
+    static native void handleUrgent();
+    static native void blockSignals();
+    static native long straySignals();
+    static native boolean urgentInterruptsRead();
+    static native int interruptedWaits();
+    static native void runOnSmallStack(int bytes);
+    static native void exec(String program, String argument);
+    static native void startGoroutine();
+    static native void collectGo();
+
+    static volatile long sink;
+    static int interrupted;
+
+    public static void main(String[] args) throws Exception {
+        double seconds = Double.parseDouble(args[1]);
+        System.load(System.getProperty("java.class.path").split(":")[0] + "/libneighbours.so");
+        switch (args[0]) {
+            case "altstack": alternateStack(Integer.parseInt(args[2])); break;
+            case "onstack": alternateStack(Integer.parseInt(args[2])); handleSignals(true); break;
+            case "interrupt": handleUrgent(); break;
+            case "taken": handleSignals(false); break;
+            case "go": System.load(args[2]); startGoroutine(); break;
+            default:
+        }
+        System.out.println("ready");
+        switch (args[0]) {
+            case "altstack": case "onstack": case "taken": before(seconds); break;
+            case "interrupt": before(seconds); System.out.println("interrupts " + urgentInterruptsRead()); break;
+            case "takeover": before(seconds / 2); handleSignals(false); after(seconds / 2); break;
+            case "block": before(seconds / 2); blockSignals(); after(seconds / 2); break;
+            case "exec": before(seconds / 2); exec(args[2], String.valueOf(seconds / 2)); break;
+            case "go": repeat(seconds, () -> { collectGo(); after(0.01); }); break;
+            case "coroutine": repeat(seconds, () -> runOnSmallStack(Integer.parseInt(args[2]))); break;
+            case "waits": repeat(seconds, () -> interrupted += interruptedWaits()); break;
+            case "deepwaits": descend(1500, seconds); break;
+            default: throw new IllegalArgumentException("unknown case " + args[0]);
+        }
+        System.out.println("interrupted " + interrupted + "\nstray " + straySignals() + "\ndone");
+    }
+
+    static void descend(int depth, double seconds) {
+        if (depth > 0) descend(depth - 1, seconds); else repeat(seconds, Neighbours::interruptedWaits);
+    }
+
+    static void before(double seconds) { repeat(seconds, Neighbours::spin); }
+    static void after(double seconds) { repeat(seconds, Neighbours::spin); }
+    static void spin() { sink = Known.spin(100_000); }
+
+    static void repeat(double seconds, Runnable round) {
+        for (long end = System.nanoTime() + (long) (seconds * 1e9); System.nanoTime() < end; ) round.run();
+    }
+}

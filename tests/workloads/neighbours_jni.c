@@ -1,0 +1,112 @@
+/* The native half of Neighbours.java. */
+#include <errno.h>
+#include <jni.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+enum { GUARD = 65536 };
+
+static volatile long stray, sink;
+
+static stack_t guarded_stack(int bytes) {
+    char *memory = mmap(0, GUARD + bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(memory, GUARD, PROT_NONE);
+    return (stack_t){.ss_sp = memory + GUARD, .ss_size = bytes};
+}
+
+/* As crash reporters and Rust's runtime do. */
+JNIEXPORT void Java_Neighbours_alternateStack(JNIEnv *env, jclass class, jint bytes) {
+    stack_t stack = guarded_stack(bytes);
+    sigaltstack(&stack, 0);
+}
+
+static void count(int signal) { stray++; }
+
+/* Without SA_RESTART, so that the signal ends a blocked read. */
+JNIEXPORT void Java_Neighbours_handleUrgent(JNIEnv *env, jclass class) {
+    sigaction(SIGURG, &(struct sigaction){.sa_handler = count}, 0);
+}
+
+/* Either both signals that a profiler can use, or as Go does SIGURG alone, on the alternate stack. */
+JNIEXPORT void Java_Neighbours_handleSignals(JNIEnv *env, jclass class, jboolean on_alternate_stack) {
+    struct sigaction action = {.sa_handler = count, .sa_flags = on_alternate_stack ? SA_ONSTACK : 0};
+    sigaction(SIGURG, &action, 0);
+    if (!on_alternate_stack) sigaction(SIGWINCH, &action, 0);
+}
+
+JNIEXPORT void Java_Neighbours_blockSignals(JNIEnv *env, jclass class) {
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGURG);
+    sigaddset(&signals, SIGWINCH);
+    pthread_sigmask(SIG_BLOCK, &signals, 0);
+}
+
+JNIEXPORT jlong Java_Neighbours_straySignals(JNIEnv *env, jclass class) { return stray; }
+
+static int ends[2];
+static volatile int has_read;
+
+static void *block(void *unused) {
+    char byte;
+    long interrupted = read(ends[0], &byte, 1) < 0 && errno == EINTR;
+    has_read = 1;
+    return (void *)interrupted;
+}
+
+JNIEXPORT jboolean Java_Neighbours_urgentInterruptsRead(JNIEnv *env, jclass class) {
+    pthread_t reader;
+    void *interrupted;
+    if (pipe(ends) || pthread_create(&reader, 0, block, 0)) return 0;
+    for (int tries = 0; tries < 200 && !has_read; tries++) {
+        usleep(5000);
+        pthread_kill(reader, SIGURG);
+    }
+    close(ends[1]);
+    pthread_join(reader, &interrupted);
+    return interrupted != 0;
+}
+
+/* Three short waits that no flag restarts, after some work. It returns how many a signal has ended. */
+JNIEXPORT jint Java_Neighbours_interruptedWaits(JNIEnv *env, jclass class) {
+    static struct pollfd quiet[400];
+    static int epoll;
+    struct epoll_event event;
+    if (!epoll) {
+        epoll = epoll_create1(0);
+        for (int i = 0; i < 400; i++) quiet[i] = (struct pollfd){epoll, POLLIN};
+    }
+    for (int i = 0; i < 20000; i++) sink += i;
+    int interrupted = poll(quiet, 400, 0) < 0 && errno == EINTR;
+    interrupted += nanosleep(&(struct timespec){0, 1000}, 0) < 0 && errno == EINTR;
+    if (sink % 64 == 0) interrupted += epoll_wait(epoll, &event, 1, 1) < 0 && errno == EINTR;
+    sink++;
+    return interrupted;
+}
+
+static void on_small_stack(void) {
+    for (int i = 0; i < 1000000; i++) sink += i;
+}
+
+/* As libraries of coroutines do. */
+JNIEXPORT void Java_Neighbours_runOnSmallStack(JNIEnv *env, jclass class, jint bytes) {
+    static stack_t stack;
+    ucontext_t caller, coroutine;
+    if (!stack.ss_sp) stack = guarded_stack(bytes);
+    getcontext(&coroutine);
+    coroutine.uc_stack = stack;
+    coroutine.uc_link = &caller;
+    makecontext(&coroutine, on_small_stack, 0);
+    swapcontext(&caller, &coroutine);
+}
+
+JNIEXPORT void Java_Neighbours_exec(JNIEnv *env, jclass class, jstring program, jstring argument) {
+    const char *path = (*env)->GetStringUTFChars(env, program, 0);
+    execl(path, path, (*env)->GetStringUTFChars(env, argument, 0), (char *)0);
+}
