@@ -1,6 +1,11 @@
 import java.io.ByteArrayOutputStream;
 import java.io.DataOutputStream;
+import java.io.FileInputStream;
+import java.io.InputStream;
+import java.lang.management.ManagementFactory;
 import java.nio.channels.Selector;
+import java.nio.file.Files;
+import java.nio.file.Paths;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.concurrent.Callable;
@@ -35,10 +40,37 @@ public class Events {
             case "migrate": migrate(end); break;
             case "fork": fork(args[2]); break;
             case "flood": while (System.nanoTime() < end) { garbage(); } leak(); break;
+            case "spawn": while (System.nanoTime() < end) new ProcessBuilder("/bin/true").start().waitFor(); printTimes(); break;
+            case "fleeting": while (System.nanoTime() < end) Known.daemon("fleeting", Events::handle).join(); printTimes(); break;
+            case "syscalls": for (InputStream in = new FileInputStream("/dev/urandom"); System.nanoTime() < end; ) readAndSpin(in); printTimes(); break;
+            case "shell": new ProcessBuilder("sh", "-c", args[2]).inheritIO().start().waitFor(); Thread.sleep((end - System.nanoTime()) / 1_000_000); break;
             case "crowd": crowd(end); break;
             case "child": new ProcessBuilder(args[2], args[1]).inheritIO().start().waitFor(); break;
             default: throw new IllegalArgumentException("unknown case " + args[0]);
         }
+    }
+
+    static long handled;
+
+    /** A quarter of a millisecond. */
+    static void handle() {
+        long start = System.nanoTime();
+        while (System.nanoTime() < start + 250_000) Known.sink = Known.spin(1000);
+        handled += System.nanoTime() - start;
+    }
+
+    /** The JDK reads into a buffer on its stack, whose unused part keeps what was there before. */
+    static void readAndSpin(InputStream in) throws Exception {
+        in.read(Known.BLOCK, 0, 2048);
+        Known.sink = Known.spin(2000);
+    }
+
+    /** In seconds: in `handle`, of this thread, and of the children that have ended. */
+    static void printTimes() throws Exception {
+        String[] fields = new String(Files.readAllBytes(Paths.get("/proc/self/stat"))).split(" ");
+        System.out.println("handled " + handled / 1e9);
+        System.out.println("own " + ManagementFactory.getThreadMXBean().getCurrentThreadCpuTime() / 1e9);
+        System.out.println("children " + (Long.parseLong(fields[15]) + Long.parseLong(fields[16])) / 100.0);
     }
 
     /** Runs `alloc` in another JVM, as a build tool runs its tests. With "bare", that one has no environment. */

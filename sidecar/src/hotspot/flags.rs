@@ -8,7 +8,7 @@ use crate::target::Memory;
 
 const MAX_FLAGS: u64 = 5000;
 
-/// The bits of `JVMFlag::_flags` that tell who set it. They are 0 if the VM did so in passing, or nobody did.
+/// The bits of `JVMFlag::_flags` that tell who set it. They are 0 if nobody did, or an agent wrote to it.
 const ORIGIN: i32 = 15;
 
 #[derive(Clone, Copy)]
@@ -47,8 +47,8 @@ impl Flags {
         memory.u8(self.0.get(name)?.value).map(|value| value != 0)
     }
 
-    /// Whether `DebugNonSafepoints` was given at the start. Some JDKs set it by themselves when an agent is attached,
-    /// which does nothing for the code that they have compiled before.
+    /// Whether `DebugNonSafepoints` was given at the start. async-profiler writes to the flag when it is attached,
+    /// which does nothing for the code that was compiled before.
     pub fn describes_every_pc(&self, memory: &dyn Memory) -> bool {
         const NAME: &str = "DebugNonSafepoints";
         let bits = self.0.get(NAME).and_then(|flag| memory.i32(flag.bits?));

@@ -66,8 +66,11 @@ impl Circumstances {
         if self.has_small_copy {
             cures.push("raise --stack-size to 64k");
         }
-        if self.agent_would_help && (engines.contains("vm") || engines.contains("asgct")) {
+        if self.agent_would_help && engines.contains("vm") {
             cures.push("for Java pass `--java asgct`, which takes any depth");
+        }
+        if cures.is_empty() && engines.contains("asgct") && !engines.contains("vm") {
+            cures.push("none is needed while they are few: the agent takes a deep thread over");
         }
         if cures.is_empty() {
             cures.push("none: the kernel copies no more, and past that follows only frame pointers");

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use rustc_hash::FxHashSet;
 use stackweave_wire::beacon::Beacon;
 use stackweave_wire::control::{SIGNALS, Settings};
 
@@ -12,18 +13,19 @@ use crate::advice::{Advice, refuse};
 use crate::hotspot::{self, Jvm, attach, deliver};
 use crate::runtime::{self, PLUGINS};
 use crate::sample::event::PerfEvent;
-use crate::sample::perf::Access;
+use crate::sample::perf::{self, Access};
 use crate::sample::period::out_of_step;
 use crate::sample::{
-    AgentProbes, AgentSource, ClockPlan, Filter, OffCpu, PerCpu, Probe, Rate, Request, Reservation, Scope, Share,
-    Source, link,
+    AgentProbes, AgentSource, Batch, ClockPlan, Event, Filter, OffCpu, PerCpu, Probe, Rate, Request, Reservation,
+    Scope, Share, Source, link,
 };
 use crate::target::launch::{Child, Launch};
-use crate::target::{Process, SECOND, now};
+use crate::target::{Pid, Process, SECOND, now};
 
 const DEFAULT_DEPTH: u16 = 8192;
 /// A `java` that has not loaded the agent by then never will.
 const AGENT_WAIT: u64 = 4 * SECOND;
+const MAX_SPARE_EVENTS: usize = 2048;
 
 pub struct Engines<'a> {
     plan: &'a Plan,
@@ -36,8 +38,10 @@ pub struct Engines<'a> {
     is_java_command: bool,
     /// While more of a command's JVMs are wanted.
     lobby: Option<Lobby>,
-    /// The command's JVMs whose perf events reach all that they start.
-    ancestors: Vec<Process>,
+    /// The JVMs that have come, until it is known whether they have inherited perf events.
+    arrived: Vec<Arrival>,
+    /// The command's processes that have, as their own records have shown.
+    heirs: FxHashSet<Pid>,
 }
 
 /// How a JVM that gets the agent stands to the rest of the recording.
@@ -77,7 +81,8 @@ impl<'a> Engines<'a> {
             circumstances: Circumstances::new(options, plan),
             is_java_command: false,
             lobby: None,
-            ancestors: Vec::new(),
+            arrived: Vec::new(),
+            heirs: FxHashSet::default(),
         }
     }
 
@@ -112,7 +117,7 @@ impl<'a> Engines<'a> {
             is_lean: self.options.stack_size.is_none(),
             share,
             has_walker: Jvm::open(jvm).is_some_and(|jvm| jvm.is_walkable().is_ok()),
-            needs_any_depth: self.options.engine == Engine::Asgct,
+            insists_on_agent: self.options.engine == Engine::Asgct,
         }
     }
 
@@ -162,7 +167,7 @@ impl<'a> Engines<'a> {
     /// Records one JVM through its agent, and the rest of the plan from outside.
     fn open_agent(&mut self, process: Process, beacon: Beacon, standing: Standing) -> Result<()> {
         let (plan, options) = (self.plan, self.options);
-        let has_inherited = standing == Standing::Descendant && self.has_perf();
+        let has_inherited = standing == Standing::Descendant;
         let cpu = plan.cpu.filter(|_| self.wants_signals() && !has_inherited);
         let timer_period = cpu.map(|(_, period)| period).filter(|_| !self.has_perf());
         let settings = Settings {
@@ -186,17 +191,25 @@ impl<'a> Engines<'a> {
         };
         let mut agent = AgentSource::connect(process, beacon, settings, probes, Box::new(hints))?;
         let clock = cpu.filter(|_| self.has_perf());
+        // A JVM with very many threads is spared a second set of events on each, for children that it may never have.
+        let has_spare =
+            standing == Standing::Launched || process.threads().len() * perf::online_cpus().len() <= MAX_SPARE_EVENTS;
         if let Some(cpu) = clock {
             let _reserved = plan.all_waits.map(|_| Reservation::for_one_source());
-            let share = if standing == Standing::Launched { Share::Jvm } else { Share::Family };
+            let share = if has_spare { Share::Jvm } else { Share::Family };
             agent.open_clock(self.clock_plan(process, cpu, share))?;
         } else if let Some(period) = timer_period {
             agent.rely_on_timers(period)?;
         }
-        if !has_inherited {
-            self.open_outside(&Scope::Processes(vec![process]), cpu.is_none(), false)?;
+        if !has_inherited && let Err(error) = self.open_outside(&Scope::Processes(vec![process]), cpu.is_none(), false)
+        {
+            // A command cannot be tried again, and the agent's own events need no ring of the kernel's.
+            if standing == Standing::Attached || !plan.needs_agent() {
+                return Err(error);
+            }
+            self.notes.push(Advice::of(&error.context(format!("the JVM {} has only the agent's samples", process.0))));
         }
-        if standing == Standing::Launched && clock.is_some() {
+        if has_spare && clock.is_some() {
             // Rings for what the JVM may start are not worth failing for.
             let spare = self.open_outside(&Scope::FromExec(process), true, true);
             self.notes.extend(
@@ -336,9 +349,8 @@ impl<'a> Engines<'a> {
 
     fn admit(&mut self, arrival: &Arrival) -> Result<()> {
         let jvm = arrival.jvm;
-        self.ancestors.retain(|ancestor| ancestor.is_alive());
-        let is_descendant = jvm.lineage().any(|process| self.ancestors.contains(&process));
-        if is_descendant && self.has_perf() && !self.plan.needs_agent() {
+        let is_descendant = self.heirs.contains(&jvm.0);
+        if is_descendant && !self.plan.needs_agent() {
             return Ok(());
         }
         self.check_version(jvm)?;
@@ -346,11 +358,7 @@ impl<'a> Engines<'a> {
         if let Some(lobby) = &mut self.lobby {
             lobby.remember(jvm, beacon);
         }
-        self.open_agent(jvm, beacon, if is_descendant { Standing::Descendant } else { Standing::Launched })?;
-        if !is_descendant {
-            self.ancestors.push(jvm);
-        }
-        Ok(())
+        self.open_agent(jvm, beacon, if is_descendant { Standing::Descendant } else { Standing::Launched })
     }
 
     fn arrivals(&mut self, command: Process) -> Vec<Arrival> {
@@ -363,11 +371,25 @@ impl<'a> Engines<'a> {
         }
     }
 
-    /// Records the JVMs that a command has started since the last call.
-    pub fn admit_jvms(&mut self, command: Process) {
-        for arrival in self.arrivals(command) {
+    /// Learns which processes have inherited perf events. A parent's id would not tell: a daemon has lost its own.
+    pub fn observe(&mut self, batch: &Batch) {
+        for timed in batch.events.iter().filter(|_| self.lobby.is_some()) {
+            match timed.event {
+                Event::Name { pid, exec: true, .. } => self.heirs.insert(pid),
+                Event::Exit { pid, tid } if pid == tid => self.heirs.remove(&pid),
+                _ => false,
+            };
+        }
+    }
+
+    /// Records the JVMs that a command has started. All events up to `observed_until` have been observed.
+    pub fn admit_jvms(&mut self, command: Process, observed_until: u64) {
+        let due: Vec<Arrival> = self.arrived.extract_if(.., |arrival| arrival.time <= observed_until).collect();
+        for arrival in due {
             self.admit_or_tell(&arrival);
         }
+        let new = self.arrivals(command);
+        self.arrived.extend(new);
     }
 
     /// Records a command that is a JVM itself.

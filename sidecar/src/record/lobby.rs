@@ -8,7 +8,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use nix::sys::socket::{getsockopt, sockopt};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use stackweave_wire::beacon::Beacon;
 use stackweave_wire::control::lobby_socket;
 
@@ -25,6 +25,7 @@ pub struct Arrival {
     pub jvm: Process,
     /// `None` if it has no agent, as when its parent has cleared its environment.
     pub beacon: Option<Beacon>,
+    pub time: u64,
     /// The JVM goes on when this is dropped.
     _waiting: Option<UnixStream>,
 }
@@ -32,8 +33,9 @@ pub struct Arrival {
 pub struct Lobby {
     id: String,
     listener: UnixListener,
-    /// With each one's agent. A JVM that calls `exec` can come again with another.
-    known: FxHashSet<(Process, Option<u64>)>,
+    /// By their sockets. A JVM that calls `exec` can come again with another, and its child has its own until then.
+    agents: FxHashMap<u64, Process>,
+    agentless: FxHashSet<Process>,
     next_census: u64,
 }
 
@@ -42,7 +44,7 @@ impl Lobby {
         let id = format!("{:016x}", fastrand::u64(..));
         let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(lobby_socket(&id))?)?;
         listener.set_nonblocking(true)?;
-        Ok(Self { id, listener, known: FxHashSet::default(), next_census: 0 })
+        Ok(Self { id, listener, agents: FxHashMap::default(), agentless: FxHashSet::default(), next_census: 0 })
     }
 
     pub fn id(&self) -> &str {
@@ -60,17 +62,19 @@ impl Lobby {
         let beacon = link::beacon(jvm);
         let is_grown = || jvm.start_time().and_then(|start| start.elapsed().ok()) > Some(YOUTH);
         let lacks_agent = || is_grown() && Jvm::is_in(jvm) && !began_with_agent(jvm);
-        let key = (jvm, beacon.map(|beacon| beacon.socket));
-        if self.known.contains(&key) || beacon.is_none() && !lacks_agent() {
-            return None;
+        let is_new = match beacon {
+            Some(beacon) => !self.agents.contains_key(&beacon.socket),
+            None => !self.agentless.contains(&jvm) && lacks_agent() && self.agentless.insert(jvm),
+        };
+        if let Some(beacon) = beacon.filter(|_| is_new) {
+            self.remember(jvm, beacon);
         }
-        self.known.insert(key);
-        Some(Arrival { jvm, beacon, _waiting: waiting })
+        is_new.then(|| Arrival { jvm, beacon, time: now(), _waiting: waiting })
     }
 
     /// Keeps a JVM to which we have attached from arriving again.
     pub fn remember(&mut self, jvm: Process, beacon: Beacon) {
-        self.known.insert((jvm, Some(beacon.socket)));
+        self.agents.insert(beacon.socket, jvm);
     }
 
     /// It does not wait.
@@ -81,7 +85,8 @@ impl Lobby {
         }
         let start = now();
         if start >= self.next_census {
-            self.known.retain(|(process, _)| process.is_alive());
+            self.agents.retain(|_, jvm| jvm.is_alive());
+            self.agentless.retain(|jvm| jvm.is_alive());
             for member in command.family() {
                 arrivals.extend(self.arrive(member, None));
             }

@@ -151,6 +151,7 @@ pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
             options.is_for_agent && batch.events.iter().any(|timed| matches!(timed.event, Event::Keep(_))),
             SeqCst,
         );
+        engines.observe(&batch);
         batch.events.into_iter().for_each(|timed| weaver.take(timed));
         weaver.end_batch(batch.time);
         pump.relax(weaver.is_patient());
@@ -169,7 +170,7 @@ pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
             sink.progress(weaver.summary());
         }
         if let Watched::Command(child) = &watched {
-            engines.admit_jvms(child.process());
+            engines.admit_jvms(child.process(), batch.time);
             relay.pass_on(child);
         }
     };

@@ -41,7 +41,8 @@ impl Reservation {
 pub fn map(request: &Request) -> Result<(CpuRings, Option<Advice>)> {
     let cpus = perf::online_cpus();
     let hertz = match request.rate {
-        _ if request.is_spare => 500,
+        _ if request.is_spare && Right::LockMemory.way().is_some() => 500,
+        _ if request.is_spare => 1000,
         Rate::Period(period) if request.event.is_clock() => (SECOND / period).max(1000),
         Rate::Frequency(hertz) => hertz.max(1000),
         // Counted events come in bursts.

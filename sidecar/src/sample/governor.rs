@@ -42,6 +42,8 @@ pub struct Governor {
     thinner: Thinner,
     crowd: Crowd,
     last_crowd: Option<u64>,
+    /// How many threads have ended within a millisecond of their start.
+    pub fleeting_threads: u64,
 }
 
 /// Brief tasks that have ended one after the other, and the CPU time that was sampled meanwhile.
@@ -81,6 +83,7 @@ impl Governor {
             thinner: Thinner::default(),
             crowd: Crowd::default(),
             last_crowd: None,
+            fleeting_threads: 0,
         }
     }
 
@@ -113,8 +116,13 @@ impl Governor {
         match (event, self.rate) {
             (Event::Lost(_, count), _) => self.events += count * self.period,
             (Event::Fork { tid, .. }, Rate::Period(_)) if self.is_clock => _ = self.births.insert(*tid, time),
-            (Event::Exit { tid, .. }, Rate::Period(period)) => {
+            // Events that wait for an `exec` have not seen the fork.
+            (Event::Name { tid, exec: true, .. }, Rate::Period(_)) if self.is_clock => {
+                self.births.entry(*tid).or_insert(time);
+            }
+            (Event::Exit { pid, tid }, Rate::Period(period)) => {
                 let lifetime = self.births.remove(tid).map_or(u64::MAX, |birth| time.saturating_sub(birth));
+                self.fleeting_threads += u64::from(pid != tid && lifetime < FOR_BRIEF_TASKS);
                 if lifetime < period.saturating_mul(5) {
                     self.brief = if time < self.last_brief + SECOND { self.brief + 1 } else { 1 };
                     self.last_brief = time;

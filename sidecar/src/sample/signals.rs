@@ -126,9 +126,9 @@ impl Signals {
         }
     }
 
-    fn try_add(&mut self, tid: Pid, signal: i32) -> io::Result<()> {
+    fn try_add(&mut self, tid: Pid, signal: i32, event: &PerfEvent) -> io::Result<()> {
         let first = fastrand::u64(1..=self.period).max(SHORTEST_FIRST).min(self.period);
-        let mut counter = builder(&self.event).observe_pid(tid).sample_period(first).build()?;
+        let mut counter = builder(event).observe_pid(tid).sample_period(first).build()?;
         let wanted = (RECORD as u64 * SECOND / 10 / self.period) as usize;
         let size =
             wanted.min(ALL_RINGS / self.expected.max(self.threads.len() + 1)).max(SMALLEST_RING).next_power_of_two();
@@ -156,12 +156,18 @@ impl Signals {
         if let Some(signal) = self.signal
             && !self.threads.contains_key(&tid)
             && self.process.path(&format!("task/{tid}")).exists()
-            && let Err(error) = self.try_add(tid, signal)
+            && let Err(error) = self.try_add(tid, signal, &self.event.clone())
             && error.raw_os_error() != Some(libc::ESRCH)
         {
             let advice = perf::explain(&self.event, &error);
             self.shortage = Some(Advice::new(format!("some threads are not sampled: {}", advice.cause), advice.cure));
         }
+    }
+
+    /// Has one thread signalled for its samples in the kernel too.
+    pub(super) fn include_kernel(&mut self, tid: Pid) -> io::Result<()> {
+        let Some(signal) = self.signal.filter(|_| self.threads.contains_key(&tid)) else { return Ok(()) };
+        self.try_add(tid, signal, &PerfEvent { exclude_kernel: false, ..self.event.clone() })
     }
 
     /// For threads whose start or end went unrecorded.

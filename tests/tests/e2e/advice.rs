@@ -95,9 +95,16 @@ fn doctor_calls_inlining_precise_only_if_it_was_so_from_the_start() {
     let _machine = shared();
     let scratch = Scratch::default();
     let precise = "-XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints";
+    let (jar, archive) = (tool("jdk8/bin/jar"), tool("jars/async-profiler.jar"));
+    scratch.run(&words(&format!("{jar} xf {archive} linux-x64/libasyncProfiler.so")));
+    let peer = scratch.path("linux-x64/libasyncProfiler.so").display().to_string();
     for (jdk, flags) in JDKS.into_iter().flat_map(|jdk| [(jdk, ""), (jdk, precise)]) {
         let jvm = scratch.ready(&java(jdk, &format!("{flags} Known blocked 600")));
         Recording::attach(jvm.pid(), "--java asgct -d 0.05");
+        // JDK 8 has no such command.
+        if jdk > 8 {
+            scratch.run(&stackweave(&format!("jcmd {} JVMTI.agent_load {peer} version", jvm.pid())));
+        }
         let verdict = scratch.run(&stackweave(&format!("doctor -p {}", jvm.pid()))).stdout();
         assert_eq!(verdict.contains("described at every pc"), flags == precise, "JDK {jdk}: {verdict}");
     }

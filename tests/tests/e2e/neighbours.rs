@@ -109,12 +109,10 @@ fn waits_in_jni_code_are_not_interrupted() {
 }
 
 #[test]
-fn a_deep_stack_in_the_kernel_is_whole_when_the_agent_is_asked_for() {
+fn a_deep_stack_in_the_kernel_is_whole_and_the_summary_tells_the_price() {
     let _machine = shared();
     if has_root() {
-        let line = java(17, "-Xint Neighbours deepwaits 1.5");
-        Recording::launch("-F 999", line.clone()).assert_says("pass `--java asgct`");
-        let recording = Recording::launch(AGENT, line);
+        let recording = Recording::launch("-F 999", java(17, "-Xint Neighbours deepwaits 1.5"));
         recording.stacks.only("do_sys_poll").assert_share(r"^java;Neighbours\.main", 90.0..);
         recording.assert_says("EINTR");
     }

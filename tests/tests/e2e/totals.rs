@@ -56,6 +56,45 @@ fn a_long_process_among_brief_ones_keeps_its_total_and_its_shares() {
 }
 
 #[test]
+fn a_jvm_s_brief_children_and_threads_are_sampled() {
+    let _machine = alone();
+    if has_root() {
+        let parent = Recording::launch("", java(17, "Events spawn 4"));
+        // They start as threads of the JVM, which no clock sees until their first `exec`.
+        assert_near(parent.stacks.weight("^(true|jspawnhelper);") / 99.0, parent.run.number_after("children"), 0.35);
+        let scratch = Scratch::default();
+        assert!(
+            Recording::attach(scratch.ready(&java(17, "Events spawn 600")).pid(), "-d 1.5").stacks.weight("^true;")
+                > 5.0
+        );
+        let server = Recording::launch("", java(17, "Events fleeting 4"));
+        assert_near(server.stacks.weight(r"Events\.handle") / 99.0, server.run.number_after("handled"), 0.3);
+        Recording::launch("--java asgct", java(17, "Events fleeting 1")).assert_says("misses threads");
+    }
+}
+
+#[test]
+fn time_in_system_calls_counts_once_and_our_own_signals_not_at_all() {
+    let _machine = alone();
+    for hertz in [999.0, 5000.0].into_iter().filter(|_| has_root()) {
+        let recording = Recording::launch(&format!("--java asgct -F {hertz} --threads"), java(17, "Events syscalls 3"));
+        let stacks = recording.stacks.only(r"^java;\[(main|java) tid");
+        assert_near(stacks.weight("") / hertz, recording.run.number_after("own"), 0.08);
+        stacks.assert_share("sigreturn|setup_rt_frame", ..1.0);
+    }
+}
+
+#[test]
+fn a_detached_jvm_counts_once() {
+    let _machine = shared();
+    let scratch = Scratch::default();
+    let parent = [java(17, "Events shell 2.5"), vec![format!("{} &", java(17, "Known split 1.5").join(" "))]].concat();
+    let run = scratch.run(&[stackweave("record -F 999 -e cpu -e alloc -o %e.folded --"), parent].concat());
+    let samples = Stacks(scratch.read("cpu.folded")).weight(r"Known\.split");
+    assert!((200.0..1650.0).contains(&samples) && !run.stderr().contains("left out"), "{samples}: {run}");
+}
+
+#[test]
 fn a_loop_as_long_as_the_period_gets_its_true_shares() {
     let _machine = shared();
     let stacks = Recording::launch("", awkward("lockstep 4")).stacks;

@@ -1,7 +1,8 @@
 //! What samples the CPU time of a JVM that has the agent, and what takes over when the agent cannot go on.
 //!
 //! A signal ends a `poll`, a `nanosleep` or an `epoll_wait` with EINTR whatever its flags (signal(7)), and not all JNI
-//! code tries again. So only samples in user mode are signalled. Those in the kernel are copied for the walker.
+//! code tries again. So only samples in user mode are signalled. Those in the kernel are copied for the walker,
+//! unless their thread's stack is too deep for that.
 
 use std::os::fd::BorrowedFd;
 
@@ -12,12 +13,13 @@ use super::outside::{Outside, Share};
 use crate::advice::Advice;
 use crate::sample::event::PerfEvent;
 use crate::sample::{Event, PerCpu, Rate, Request, Sample, Scope, Signals, Source, Timed};
-use crate::target::{MILLISECOND, Process};
+use crate::target::{MILLISECOND, Process, now};
 
 /// A thread that has run for this long, and for so many samples, with no word from the handler, will not answer.
 const UNANSWERED: (u64, u64) = (20 * MILLISECOND, 3);
-/// So many cut stacks in the kernel are no accident.
-const CUT_STACKS: u64 = 3;
+/// A thread is gone before its own clock is open if it lives for under a millisecond. So many of those within so long
+/// are a part of the profile.
+const FLEETING: (u64, u64) = (50, 500 * MILLISECOND);
 
 /// How a JVM's CPU time is to be sampled.
 #[derive(Clone)]
@@ -29,8 +31,8 @@ pub struct ClockPlan {
     /// What the walker is to get if the agent gives up.
     pub share: Share,
     pub has_walker: bool,
-    /// Whether whole stacks in the kernel are worth an EINTR now and then.
-    pub needs_any_depth: bool,
+    /// Whether the user has asked for the agent by name.
+    pub insists_on_agent: bool,
 }
 
 impl ClockPlan {
@@ -50,7 +52,7 @@ impl ClockPlan {
 
 fn interruption_note(reason: &str) -> Advice {
     Advice::new(
-        format!("threads were signalled in system calls too, so JNI code may have seen EINTR: {reason}"),
+        format!("threads were signalled in system calls too, so their JNI code may have seen EINTR: {reason}"),
         "--user-only signals none there",
     )
 }
@@ -64,6 +66,8 @@ pub struct Clock {
     copied: Option<Box<dyn Source>>,
     in_kernel: Option<Outside>,
     echoes: Echoes,
+    /// The count of fleeting threads at some time.
+    fleeting: (u64, u64),
     notes: Vec<Advice>,
 }
 
@@ -114,6 +118,12 @@ impl Clock {
             let mut events = Vec::new();
             source.drain(&mut events);
             self.echoes.filter(events, observed_until, out);
+            for tid in source.deep_threads.drain(..) {
+                self.notes.push(match self.signals.as_mut().map_or(Ok(()), |signals| signals.include_kernel(tid)) {
+                    Ok(()) => interruption_note("those whose stacks were too deep for the kernel's copy"),
+                    Err(error) => Advice::fact(format!("a deep thread's time in the kernel is missing: {error}")),
+                });
+            }
         }
         if let Some(source) = &mut self.copied {
             source.drain(out);
@@ -124,18 +134,29 @@ impl Clock {
         out.extend(self.notes.drain(..).map(|note| Event::Note(note).now()));
     }
 
-    /// Signals in the kernel too, if stacks there are too deep for a copy and the user has asked for any depth.
-    /// The present signals must have been drained.
-    pub fn deepen(&mut self, signal: i32, out: &mut Vec<Timed>) {
-        let Some(plan) = self.plan.as_mut().filter(|plan| plan.needs_any_depth) else { return };
-        if self.in_kernel.as_ref().is_none_or(|source| source.cut_stacks < CUT_STACKS) {
-            return;
+    /// Leaves a JVM of fleeting threads to the walker, whose events they inherit.
+    pub fn watch_threads(&mut self, out: &mut Vec<Timed>) {
+        let (Some(plan), Some(source)) = (&self.plan, &self.in_kernel) else { return };
+        let (count, (earlier, since)) = (source.fleeting_threads(), self.fleeting);
+        if count < earlier + FLEETING.0 {
+            if now() > since + FLEETING.1 {
+                self.fleeting = (count, now());
+            }
+        } else if plan.insists_on_agent {
+            self.fleeting = (count, now());
+            self.notes.push(Advice::new(
+                "the agent misses threads that live for under a millisecond, and there were many",
+                "pass `--java vm`",
+            ));
+        } else {
+            self.leave_to_walker("many threads live for under a millisecond, which is too brief for the agent", out);
         }
-        plan.needs_any_depth = false;
-        if let Ok(signals) = plan.open_signals(signal, true) {
-            self.stop_signalling(out);
-            self.signals = Some(signals);
-            self.notes.push(interruption_note("their stacks were too deep for the kernel's copy"));
+    }
+
+    /// The JVM has started a process.
+    pub fn observe_child(&mut self) {
+        if self.plan.as_ref().is_some_and(|plan| plan.share == Share::Family) {
+            self.notes.push(Advice::new("the JVM has started processes, which are not sampled", "pass `--java vm`"));
         }
     }
 

@@ -13,8 +13,9 @@ use crate::unwind::x86_64::{IP, Registers, SP};
 
 /// A signal's delivery, its handler and its return lie within this time of the handler's start.
 const REACH: u64 = MILLISECOND / 4;
-/// The handler's frames and the kernel's take no more.
-const HANDLER_STACK: u64 = 32 << 10;
+/// Where a signal's frame has the interrupted sp and then the pc: from the handler's sp at its entry, and from the sp
+/// at its `rt_sigreturn` (`struct rt_sigframe` in arch/x86/include/asm/sigframe.h).
+const SAVED_AT: [usize; 2] = [168, 160];
 
 #[derive(Default)]
 pub struct Echoes {
@@ -24,16 +25,13 @@ pub struct Echoes {
     held: Vec<Timed>,
 }
 
-/// Before and after the handler a thread has the interrupted registers. In it, they lie in the signal's frame, where
-/// the pc follows the sp (`struct sigcontext`).
+/// A thread has the interrupted registers until its handler is set up, and again during its return. In between it
+/// stands right at the signal's frame. A frame further up proves nothing, as old ones linger in unused buffers.
 fn is_in_signal(sample: &Sample, interrupted: &Registers) -> Option<bool> {
-    let (own, sp, pc) = (sample.registers?, interrupted.get(SP)?, interrupted.get(IP)?);
-    if (0..=IP).all(|register| own.get(register) == interrupted.get(register)) {
-        return Some(true);
-    }
-    let below = sp.wrapping_sub(own.get(SP)?).min(HANDLER_STACK) as usize;
-    let saved = [sp.to_le_bytes(), pc.to_le_bytes()];
-    Some(memchr::memmem::find(&sample.stack[..below.min(sample.stack.len())], saved.as_flattened()).is_some())
+    let (own, saved) = (sample.registers?, [interrupted.get(SP)?, interrupted.get(IP)?].map(u64::to_le_bytes));
+    let is_at_frame =
+        |offset: &usize| sample.stack.get(*offset..).is_some_and(|rest| rest.starts_with(saved.as_flattened()));
+    Some((0..=IP).all(|register| own.get(register) == interrupted.get(register)) || SAVED_AT.iter().any(is_at_frame))
 }
 
 impl Echoes {
@@ -82,8 +80,8 @@ mod tests {
         let (mut echoes, mut out, time) = (Echoes::default(), Vec::new(), 10 * MILLISECOND);
         let events = vec![
             sample(1, time - 9000, at(7, 4000), &[]),
-            sample(2, time + 9000, at(8, 3000), &[0, 4000, 7]),
-            sample(3, time + 9000, at(8, 3000), &[0, 4000, 8]),
+            sample(2, time + 9000, at(8, 3000), &[&[0; 20][..], &[4000, 7]].concat()),
+            sample(3, time + 9000, at(8, 3000), &[&[0; 500][..], &[4000, 7]].concat()),
             sample(4, time + MILLISECOND, at(7, 4000), &[]),
         ];
         echoes.filter(events, time - 1000, &mut out);

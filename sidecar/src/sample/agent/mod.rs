@@ -258,9 +258,13 @@ impl AgentSource {
         let first = out.len();
         signals.drain(out, |time, sample| self.join.add_sample(time, Sample { probe: self.probes.cpu, ..sample }));
         for timed in &out[first..] {
-            if let Event::Fork { tid, .. } = timed.event {
-                self.tids.learn(tid);
-                self.join.forget(tid);
+            match timed.event {
+                Event::Fork { pid, .. } if pid != self.process.0 => self.clock.observe_child(),
+                Event::Fork { tid, .. } => {
+                    self.tids.learn(tid);
+                    self.join.forget(tid);
+                }
+                _ => {}
             }
         }
     }
@@ -324,18 +328,18 @@ impl AgentSource {
     }
 
     fn watch_signal(&mut self, complete_until: Option<u64>, out: &mut Vec<Timed>) {
-        let Some(signal) = self.ring.signal() else {
+        if self.ring.signal().is_none() {
             if self.wanted_period.take().is_some() {
                 let cause = "sampling stopped, since the JVM's own code took over both SIGWINCH and SIGURG";
                 out.push(Event::Note(Advice::new(cause, "allow perf events; `stackweave doctor` tells how")).now());
             }
             return self.clock.leave_to_walker("the JVM's own code took over the agent's signal", out);
-        };
+        }
         if complete_until.is_some_and(|time| self.join.most_unanswered(time) >= self.clock.max_unanswered()) {
             self.clock
                 .leave_to_walker("the agent's signal was blocked or taken over, or found no room on a stack", out);
         } else {
-            self.clock.deepen(signal, out);
+            self.clock.watch_threads(out);
         }
     }
 

@@ -3,14 +3,17 @@
 use std::os::fd::BorrowedFd;
 
 use anyhow::Result;
+use rustc_hash::FxHashMap;
 use stackweave_wire::record::WHOLE_STACK;
 
 use crate::sample::period::samples_in;
 use crate::sample::{AgentPart, Event, PerCpu, Rate, Request, Scope, Source, Timed};
-use crate::target::{MILLISECOND, Process};
+use crate::target::{MILLISECOND, Pid, Process};
 
-/// A copy of this size has been cut. The record's other parts take some of the room that was asked for.
-const CUT: usize = 60 << 10;
+/// A record's other parts take up to this much of the room that was asked for the copy.
+const RECORD_OVERHEAD: usize = 4096;
+/// So many cut stacks of a thread are no accident.
+const CUT_STACKS: u32 = 2;
 /// A second clock as fast as the agent's would double the interrupts. Its samples weigh more instead.
 const SHORTEST_IN_KERNEL: u64 = MILLISECOND;
 
@@ -33,7 +36,11 @@ pub struct Outside {
     wanted_period: Option<u64>,
     /// Whether the JVM has called `exec`.
     is_replaced: bool,
-    pub cut_stacks: u64,
+    /// A copy of this size has been cut.
+    full_size: usize,
+    cut_stacks: FxHashMap<Pid, u32>,
+    /// The threads that have just reached [`CUT_STACKS`]. Their later samples are left to the agent.
+    pub deep_threads: Vec<Pid>,
 }
 
 impl Outside {
@@ -48,9 +55,31 @@ impl Outside {
         if wanted_period.is_some() {
             request.rate = Rate::Period(SHORTEST_IN_KERNEL);
         }
+        let full_size = (request.stack_size as usize).saturating_sub(RECORD_OVERHEAD);
         let scope = Scope::Processes(vec![jvm]);
         let source = if is_lean { PerCpu::open_lean(request, scope, true) } else { PerCpu::open(request, scope) }?;
-        Ok(Self { source, jvm, share, wanted_period, is_replaced: false, cut_stacks: 0 })
+        Ok(Self {
+            source,
+            jvm,
+            share,
+            wanted_period,
+            is_replaced: false,
+            full_size,
+            cut_stacks: FxHashMap::default(),
+            deep_threads: Vec::new(),
+        })
+    }
+
+    pub fn fleeting_threads(&self) -> u64 {
+        self.source.fleeting_threads()
+    }
+
+    fn count_cut_stack(&mut self, tid: Pid) {
+        let count = self.cut_stacks.entry(tid).or_default();
+        *count += 1;
+        if *count == CUT_STACKS {
+            self.deep_threads.push(tid);
+        }
     }
 
     fn scaled(&self, samples: u64) -> u64 {
@@ -61,7 +90,12 @@ impl Outside {
     fn adapt(&mut self, event: &mut Event) -> bool {
         match event {
             Event::Sample(sample) if sample.pid == self.jvm.0 && !self.is_replaced => {
-                self.cut_stacks += u64::from(sample.stack.len() >= CUT);
+                if self.cut_stacks.get(&sample.tid) == Some(&CUT_STACKS) {
+                    return false;
+                }
+                if self.share == Share::Kernel && sample.stack.len() > self.full_size {
+                    self.count_cut_stack(sample.tid);
+                }
                 sample.weight = self.scaled(sample.weight);
                 // Java code keeps no frame pointers, so the kernel's chain of them leads nowhere.
                 sample.chain.clear();
@@ -73,6 +107,10 @@ impl Outside {
             }
             Event::Name { pid, exec: true, .. } if *pid == self.jvm.0 => {
                 self.is_replaced = true;
+                true
+            }
+            Event::Exit { tid, .. } => {
+                self.cut_stacks.remove(tid);
                 true
             }
             Event::Sample(_) => self.share == Share::Family,

@@ -385,10 +385,10 @@ impl PerCpu {
             _ => Pid::MAX,
         };
         let is_ours = pid > 0 && (!self.is_wide || pid == Pid::MAX || self.followed.contains(&pid));
-        if is_ours && (self.is_inherited() || !matches!(timed.event, Event::Fork { .. })) {
+        let is_repeated = matches!(timed.event, Event::Fork { .. } | Event::Name { .. });
+        if is_ours && (self.is_inherited() || !is_repeated) {
             self.governor.observe(&timed.event, timed.time);
         }
-        let is_repeated = matches!(timed.event, Event::Fork { .. } | Event::Name { .. });
         is_ours && (self.request.side_band || self.request.switches || !is_repeated)
     }
 
@@ -400,6 +400,11 @@ impl PerCpu {
 
     pub fn resume(&mut self, tid: Pid) {
         self.counters.iter_mut().filter(|(_, root)| *root == tid).for_each(|(counter, _)| _ = counter.enable());
+    }
+
+    /// How many threads have ended within a millisecond of their start.
+    pub(super) fn fleeting_threads(&self) -> u64 {
+        self.governor.fleeting_threads
     }
 
     pub fn scope(&self) -> &Scope {
