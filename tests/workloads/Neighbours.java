@@ -24,6 +24,7 @@ public class Neighbours {
         switch (args[0]) {
             case "altstack": alternateStack(Integer.parseInt(args[2])); break;
             case "onstack": alternateStack(Integer.parseInt(args[2])); handleSignals(true); break;
+            case "exec": Known.startParked(Integer.getInteger("known.threads", 0)); break;
             case "interrupt": handleUrgent(); break;
             case "taken": handleSignals(false); break;
             case "go": System.load(args[2]); startGoroutine(); break;

@@ -27,7 +27,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use agent::{AgentProbes, AgentSource};
-pub(crate) use agent::{ClockPlan, Share};
+pub(crate) use agent::{ClockPlan, Share, walker_note};
 pub use cpu_rings::Reservation;
 pub use governor::Rate;
 pub use ledger::Filter;

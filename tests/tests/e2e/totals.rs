@@ -60,7 +60,7 @@ fn a_jvm_s_brief_children_and_threads_are_sampled() {
     let _machine = alone();
     if has_root() {
         let parent = Recording::launch("", java(17, "Events spawn 4"));
-        // They start as threads of the JVM, which no clock sees until their first `exec`.
+        // No clock sees them before their first `exec`.
         assert_near(parent.stacks.weight("^(true|jspawnhelper);") / 99.0, parent.run.number_after("children"), 0.35);
         let scratch = Scratch::default();
         assert!(
@@ -145,8 +145,10 @@ fn a_wait_whose_end_met_a_full_ring_is_not_charged_to_later_windows() {
 fn what_a_jvm_becomes_by_exec_is_recorded() {
     let _machine = shared();
     let case = format!("exec {}", workload("known"));
-    for jdk in JDKS {
-        let jvm = Scratch::default().ready(&neighbours::command(jdk, &case, 2.4));
+    // With so many threads, no events wait for an `exec` beforehand.
+    let crowded = java(17, &format!("-Dknown.threads=2100 Neighbours exec 4 {}", workload("known")));
+    for line in JDKS.map(|jdk| neighbours::command(jdk, &case, 2.4)).into_iter().chain([crowded]) {
+        let jvm = Scratch::default().ready(&line);
         let stacks = Recording::attach(jvm.pid(), "--java asgct -F 999").stacks;
         assert!(
             stacks.weight(r"^java;Neighbours\.main.*before") > 50.0 && stacks.weight("^known") > 200.0,

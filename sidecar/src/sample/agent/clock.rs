@@ -234,6 +234,6 @@ impl Clock {
     }
 }
 
-fn walker_note(reason: &str) -> Advice {
+pub fn walker_note(reason: &str) -> Advice {
     Advice::fact(format!("Java stacks are walked from outside, as with `--java vm`: {reason}"))
 }
