@@ -5,6 +5,7 @@ use stackweave_tests::recording::{OUTPUTS, Recording};
 use stackweave_tests::tools::{JDKS, Line, as_nobody, has_root, java, stackweave, tool, words, workload};
 
 use crate::containers::public_stackweave;
+use crate::neighbours::without_memory_of;
 use crate::shared;
 
 fn awkward(case: &str) -> Line {
@@ -46,6 +47,13 @@ code.write(bytes.fromhex('b900000040ffc975fcc3'))
 ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(code)))()";
     let python = Recording::launch("-F 500", vec![tool("python/bin/python"), "-c".into(), script.into()]);
     assert!(cure(&python, "unresolved", "generated code").contains("-X perf"));
+    if has_root() {
+        let scratch = Scratch::default();
+        let jvm = scratch.ready(&as_nobody(java(17, "Known split 600")));
+        let said = scratch.run(&without_memory_of(&jvm, "-F 999 -d 0.5 --java vm")).stderr();
+        assert!(said.contains("generated code has no name\n  help: run as root"), "{said}");
+        Recording::of_work(&jvm, "-F 999 --java vm", 0.3).stacks.assert_share(r"Known\.split", 90.0..);
+    }
 }
 
 #[test]

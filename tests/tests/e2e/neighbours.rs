@@ -6,7 +6,7 @@ use stackweave::target::Process;
 use stackweave_tests::neighbours::{command, launch};
 use stackweave_tests::process::{Running, Scratch, wait_for};
 use stackweave_tests::recording::{OUTPUTS, Recording};
-use stackweave_tests::tools::{JDKS, as_nobody, can_run, has_root, java, stackweave, tool, words, workload};
+use stackweave_tests::tools::{JDKS, Line, as_nobody, can_run, has_root, java, stackweave, tool, words, workload};
 
 use crate::containers::{Group, public_stackweave};
 use crate::{JAVA_SPLIT, shared};
@@ -15,6 +15,13 @@ const AGENT: &str = "--java asgct -F 999";
 
 fn has_agent(jvm: &Running) -> bool {
     Process(jvm.innermost()).read("maps").unwrap().contains("libstackweave_agent")
+}
+
+/// A recording by `nobody` for whom, as under Yama, the JVM's memory refuses to open.
+pub fn without_memory_of(jvm: &Running, flags: &str) -> Line {
+    let record = [public_stackweave(), words(&format!("record -o - {flags} -p {}", jvm.pid()))].concat();
+    let script = format!("mount --bind /proc/$PPID/mem /proc/{}/mem; exec {}", jvm.pid(), as_nobody(record).join(" "));
+    [words("unshare --mount sh -ec"), vec![script]].concat()
 }
 
 #[test]
@@ -194,12 +201,7 @@ fn a_jvm_whose_memory_cannot_be_read_is_signalled_only_if_it_is_known_to_take_at
     .filter(|_| has_root())
     {
         let mut jvm = scratch.ready(&as_nobody(java(17, &format!("{flags} Known split 600"))));
-        // As under Yama, the file is there and refuses to open.
-        let record =
-            [public_stackweave(), words(&format!("record -o - -d 0.3 --java asgct -p {}", jvm.pid()))].concat();
-        let script =
-            format!("mount --bind /proc/$PPID/mem /proc/{}/mem; exec {}", jvm.pid(), as_nobody(record).join(" "));
-        let line = [words("unshare --mount sh -ec"), vec![script]].concat();
+        let line = without_memory_of(&jvm, "-d 0.3 --java asgct");
         match refusal {
             Some(cause) => scratch.refuses(&line, cause),
             None => assert!(scratch.run(&line).stdout().contains("Known.sixty")),

@@ -5,6 +5,8 @@ mod echoes;
 mod names;
 mod outside;
 mod records;
+#[cfg(test)]
+mod tests;
 mod tokens;
 
 use std::fs::File;
