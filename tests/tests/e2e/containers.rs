@@ -16,7 +16,7 @@ pub fn contained(set_up: &str, line: Line) -> Line {
     [words("unshare --pid --mount --net --fork --kill-child --mount-proc sh -c"), vec![script]].concat()
 }
 
-/// A copy that `nobody` can run, wherever the checkout is.
+/// A copy that `nobody` can run, and that a new /tmp does not hide, wherever the checkout is.
 pub fn public_stackweave() -> Line {
     vec![crate::java::agent().replace("-agentpath:", "").replace("libstackweave_agent.so", "stackweave")]
 }
@@ -213,7 +213,7 @@ fn where_the_agent_cannot_come_the_walker_does() {
 fn names_and_all_find_the_jvms_of_a_namespace() {
     let _machine = shared();
     if has_root() {
-        let (scratch, program) = (Scratch::default(), stackweave("").join(" "));
+        let (scratch, program) = (Scratch::default(), public_stackweave().join(" "));
         let start = |class: &str| {
             format!(
                 "{} >{class} & until grep -q ready {class}; do sleep 0.02; done",

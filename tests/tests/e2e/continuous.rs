@@ -5,7 +5,7 @@ use stackweave_tests::process::{Scratch, wait_for};
 use stackweave_tests::recording::{Recording, Stacks};
 use stackweave_tests::tools::{has_root, java, stackweave, words, workload};
 
-use crate::containers::{Group, contained};
+use crate::containers::{Group, contained, public_stackweave};
 use crate::shared;
 
 fn windows(scratch: &Scratch) -> Vec<Stacks> {
@@ -76,7 +76,7 @@ fn a_cgroup_and_a_name_are_followed_through_restarts() {
         let record = format!(
             "{} >ready & first=$!; until grep -q ready ready; do sleep 0.02; done; {} record -p Known --every 0.2 -o w-%n.folded & until grep -qs sixty w-*; do sleep 0.05; done; kill $first",
             java(17, "Known split 600").join(" "),
-            stackweave("")[0]
+            public_stackweave()[0]
         );
         Scratch::default().run(&contained(
             &format!(
