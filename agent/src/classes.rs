@@ -55,17 +55,22 @@ impl Classes {
     }
 
     pub fn add(&self, jvmti: Jvmti, jni: Jni<'_>, class: Local<'_>) {
-        if lock(&self.table).methods > self.limit && handler::has_walker() {
+        if self.is_limited() && handler::has_walker() && lock(&self.table).methods > self.limit {
             return handler::set_lacks_method_ids(true);
         }
         let Ok(methods) = jvmti.class_methods(class) else { return };
-        lock(&self.table).methods += methods.len();
         let mut ids: Vec<usize> = methods.iter().map(|method| method.id()).collect();
         ids.sort_unstable();
-        for (first, last, stride) in runs(&ids) {
-            let Some(class) = jni.weak(class) else { return };
-            let replaced = lock(&self.table).runs.insert(first, Run { last, stride, class });
-            replaced.into_iter().for_each(|run| jni.release(run.class));
+        let new: Vec<(usize, Run)> = runs(&ids)
+            .map_while(|(first, last, stride)| Some((first, Run { last, stride, class: jni.weak(class)? })))
+            .collect();
+        let replaced: Vec<Run> = {
+            let mut table = lock(&self.table);
+            table.methods += methods.len();
+            new.into_iter().filter_map(|(first, run)| table.runs.insert(first, run)).collect()
+        };
+        for run in replaced {
+            jni.release(run.class);
         }
         if jvmti.class_signature(class).is_ok_and(|name| name == "Ljdk/internal/vm/Continuation;") {
             let is_entry = |method: &&Method<'_>| jvmti.method_name(**method).is_ok_and(|(name, _)| name == "run");

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
+use stackweave_limits::Cache;
 
 use crate::heap::{Heap, Read, integer, is_pointer};
 use crate::layout::{Layout, fixed};
@@ -53,8 +53,8 @@ type ScriptKey = [u64; 3];
 pub struct Reader {
     layout: Layout,
     /// By the address of the `SharedFunctionInfo`, its scope and its script.
-    functions: FxHashMap<(u64, u64, ScriptKey), Rc<Function>>,
-    scripts: FxHashMap<ScriptKey, Rc<Script>>,
+    functions: Cache<(u64, u64, ScriptKey), Rc<Function>, MAX_CACHED>,
+    scripts: Cache<ScriptKey, Rc<Script>, MAX_SCRIPTS>,
     /// By pc and by bytecode array. They name the frames whose closures have died young.
     recent: BTreeMap<u64, Sighting>,
 }
@@ -94,7 +94,7 @@ fn name_and_position(heap: Heap<'_>, scope: u64) -> Option<(String, u32)> {
 
 impl Reader {
     pub fn new(layout: Layout) -> Self {
-        Self { layout, functions: FxHashMap::default(), scripts: FxHashMap::default(), recent: BTreeMap::new() }
+        Self { layout, functions: Cache::default(), scripts: Cache::default(), recent: BTreeMap::new() }
     }
 
     pub fn layout(&self) -> &Layout {
@@ -172,9 +172,6 @@ impl Reader {
         });
         let line = (line as u32 + 1).saturating_add_signed(script.line_offset);
         let function = Rc::new(Function { name, file: script.name.clone(), line, column });
-        if self.functions.len() >= MAX_CACHED {
-            self.functions.clear();
-        }
         self.functions.insert((shared, scope, key), function.clone());
         Some(function)
     }
@@ -192,9 +189,6 @@ impl Reader {
             line_offset: integer(heap.field(script, fixed::SCRIPT_LINE_OFFSET)?)?,
             column_offset: integer(heap.field(script, fixed::SCRIPT_COLUMN_OFFSET)?)?,
         });
-        if self.scripts.len() >= MAX_SCRIPTS {
-            self.scripts.clear();
-        }
         self.scripts.insert(key, script.clone());
         Some(script)
     }

@@ -36,3 +36,14 @@ pub fn stand_in(dir: &str, preload: &str) -> String {
         flags = flags.join(" "),
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_preload_knows_the_same_flags() {
+        assert!(PRELOAD.contains(&format!("FLAG_COUNT = {};", flags("").len())));
+        assert!(PRELOAD.contains(&format!("includes('{RESTRICTING}')")));
+    }
+}

@@ -2,11 +2,10 @@
 
 use std::io;
 use std::path::{Component, Path, PathBuf};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
 use sourcemap::{DecodedMap, RawToken, SourceMap};
+use stackweave_limits::{Budget, Lease};
 
 use crate::{Function, line_starts};
 
@@ -21,31 +20,16 @@ const MAX_FILES: usize = 1 << 14;
 /// For the maps of all processes together.
 const MAX_MEMORY: usize = 512 << 20;
 
-static MEMORY: AtomicUsize = AtomicUsize::new(0);
+static MEMORY: Budget = Budget::new(MAX_MEMORY as u64);
 
-/// Bytes that count towards [`MAX_MEMORY`] until this is dropped.
-struct Charge(usize);
-
-impl Charge {
-    fn new(bytes: usize) -> Result<Self, String> {
-        let grown = |taken: usize| taken.checked_add(bytes).filter(|total| *total <= MAX_MEMORY);
-        match MEMORY.fetch_update(Relaxed, Relaxed, grown) {
-            Ok(_) => Ok(Self(bytes)),
-            Err(_) => Err(format!("all source maps together may take {} MB", MAX_MEMORY >> 20)),
-        }
-    }
-
-    /// What a map can come to once it is decoded. Each comma or semicolon may start a token.
-    fn of_map(json: &[u8]) -> Result<Self, String> {
-        let tokens = json.iter().filter(|byte| matches!(byte, b',' | b';')).count();
-        Self::new(json.len() + tokens * size_of::<RawToken>())
-    }
+fn lease(bytes: usize) -> Result<Lease, String> {
+    MEMORY.take(bytes as u64).ok_or_else(|| format!("all source maps together may take {} MB", MEMORY.megabytes()))
 }
 
-impl Drop for Charge {
-    fn drop(&mut self) {
-        MEMORY.fetch_sub(self.0, Relaxed);
-    }
+/// What a map can come to once it is decoded. Each comma or semicolon may start a token.
+fn decoded_size(json: &[u8]) -> usize {
+    let tokens = json.iter().filter(|byte| matches!(byte, b',' | b';')).count();
+    json.len() + tokens * size_of::<RawToken>()
 }
 
 struct Generated {
@@ -54,7 +38,7 @@ struct Generated {
     dir: PathBuf,
     text: Vec<u16>,
     line_starts: Vec<u32>,
-    _charge: Charge,
+    _memory: Lease,
 }
 
 #[derive(Default)]
@@ -92,8 +76,8 @@ fn load(path: &Path, open: Open<'_>) -> Result<Option<Generated>, String> {
         Some(data) => {
             let payload = data.split_once("base64,").map_or("", |(_, payload)| payload);
             // A token takes at least three characters of base64.
-            let charge = Charge::new(payload.len() / 3 * size_of::<RawToken>())?;
-            (sourcemap::decode_data_url(&format!("data:application/json;base64,{payload}")), dir.to_owned(), charge)
+            let memory = lease(payload.len() / 3 * size_of::<RawToken>())?;
+            (sourcemap::decode_data_url(&format!("data:application/json;base64,{payload}")), dir.to_owned(), memory)
         }
         None => {
             let beside = || format!("{}.map", path.display()).into();
@@ -103,11 +87,11 @@ fn load(path: &Path, open: Open<'_>) -> Result<Option<Generated>, String> {
                 Err(_) if url.is_none() => return Ok(None),
                 map => map.map_err(|error| format!("{}: {error}", place.display()))?,
             };
-            let charge = Charge::of_map(&map)?;
+            let memory = lease(decoded_size(&map))?;
             (
                 sourcemap::decode_slice(map.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&map)),
                 place.parent().unwrap_or(dir).to_owned(),
-                charge,
+                memory,
             )
         }
     };
@@ -122,9 +106,9 @@ fn load(path: &Path, open: Open<'_>) -> Result<Option<Generated>, String> {
     let names: usize = map.names().chain(map.sources()).map(|name| name.len() + 32).sum();
     let lines = code.bytes().filter(|byte| *byte == b'\n').count();
     let tokens = map.get_token_count() as usize * size_of::<RawToken>();
-    let charge = Charge::new(tokens + names + 2 * code.len() + 4 * lines)?;
+    let memory = lease(tokens + names + 2 * code.len() + 4 * lines)?;
     let text: Vec<u16> = code.encode_utf16().collect();
-    Ok(Some(Generated { map, dir, line_starts: line_starts(&text), text, _charge: charge }))
+    Ok(Some(Generated { map, dir, line_starts: line_starts(&text), text, _memory: memory }))
 }
 
 impl Generated {

@@ -3,7 +3,7 @@
 
 use std::sync::LazyLock;
 
-use stackweave_tests::fuzz::{TARGETS, Target};
+use stackweave::testing::fuzz::{TARGETS, Target};
 
 static TARGET: LazyLock<Target> = LazyLock::new(|| {
     let wanted = std::env::var("STACKWEAVE_FUZZ").unwrap_or_default();

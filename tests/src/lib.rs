@@ -1,6 +1,5 @@
 //! What the end-to-end tests, the benchmark and the soak share: the tools, the targets, and the reading of results.
 
-pub mod fuzz;
 pub mod load;
 pub mod neighbours;
 pub mod process;

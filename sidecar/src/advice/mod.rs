@@ -2,7 +2,7 @@
 
 mod rights;
 
-pub(crate) use rights::{Right, capabilities};
+pub(crate) use rights::Right;
 use serde::Serialize;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, thiserror::Error)]
@@ -45,7 +45,7 @@ impl Advice {
 
     /// As lines for a terminal. The text may be the target's, so control characters are escaped.
     pub fn render(&self, level: &str) -> String {
-        let lines = |text: &str| text.lines().map(crate::text::printable).collect::<Vec<_>>().join("\n    ");
+        let lines = |text: &str| text.lines().map(crate::core::text::printable).collect::<Vec<_>>().join("\n    ");
         let help = if self.cure.is_empty() { String::new() } else { format!("\n  help: {}", lines(&self.cure)) };
         format!("{level}: {}{help}", lines(&self.cause))
     }
@@ -54,7 +54,7 @@ impl Advice {
 /// Returns an error with a cause and a cure, both format strings.
 macro_rules! refuse {
     ($cause:literal, $cure:literal) => {
-        return Err($crate::advice::Advice::new(format!($cause), format!($cure)).into())
+        return Err($crate::core::advice::Advice::new(format!($cause), format!($cure)).into())
     };
 }
 pub(crate) use refuse;

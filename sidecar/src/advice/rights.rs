@@ -2,6 +2,9 @@
 
 use std::fs;
 
+use procfs_core::FromRead;
+use procfs_core::process::Status;
+
 /// By the number of the capability that grants it.
 #[derive(Clone, Copy, Debug)]
 pub enum Right {
@@ -22,18 +25,12 @@ struct Standing {
     is_in_first_namespace: bool,
 }
 
-/// A set of a thread's `status` file, such as `CapEff`.
-pub fn capabilities(status: &str, set: &str) -> u64 {
-    let digits = status.lines().find_map(|line| line.strip_prefix(set)?.strip_prefix(':'));
-    digits.and_then(|digits| u64::from_str_radix(digits.trim(), 16).ok()).unwrap_or(0)
-}
-
 impl Standing {
     fn own() -> Self {
         let read = |file: &str| fs::read_to_string(format!("/proc/self/{file}")).unwrap_or_default();
         Self {
             is_root: nix::unistd::geteuid().is_root(),
-            capabilities: capabilities(&read("status"), "CapEff"),
+            capabilities: Status::from_read(read("status").as_bytes()).map_or(0, |status| status.capeff),
             is_in_first_namespace: read("uid_map").split_whitespace().nth(2).is_none_or(|count| count == "4294967295"),
         }
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::bundle::Bundle;
+use crate::core::runtime::bundle::Bundle;
 
 #[derive(clap::Args)]
 pub struct Arguments {

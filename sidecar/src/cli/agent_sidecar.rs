@@ -7,13 +7,14 @@ use stackweave_wire::map_style::MapStyle;
 
 use super::arguments::{duration, percent, period};
 use super::delivery::{Delivery, Destinations};
-use crate::advice::{Advice, refuse};
-use crate::fleet;
-use crate::format::output::Output;
-use crate::format::{Format, Style};
-use crate::record::{self, OWN_EVENTS, Options, Plan, Target};
-use crate::sample::event::PerfEvent;
-use crate::target::{Pid, Process, cgroup};
+use crate::core::advice::{Advice, refuse};
+use crate::core::export;
+use crate::core::format::output::Output;
+use crate::core::format::{Format, Style};
+use crate::core::model::Pid;
+use crate::core::process::{Process, cgroup};
+use crate::core::session::{self, OWN_EVENTS, Options, Plan, SignalHandling, Target, ThisHost};
+use crate::core::source::perf_event::PerfEvent;
 
 /// What a sidecar is expected to need.
 const MEMORY_NEEDED: u64 = 100 << 20;
@@ -35,7 +36,7 @@ struct Wishes {
     format: Option<Format>,
     summary: Option<std::path::PathBuf>,
     keep: Option<u64>,
-    pushing: fleet::Settings,
+    pushing: export::Settings,
 }
 
 /// A name with `*` at either end. async-profiler's have slashes between packages.
@@ -63,11 +64,12 @@ impl Wishes {
             "interval" => options.period = Some(period(text()?)?),
             "timeout" => options.duration = Some(duration(text()?)?),
             "loop" => options.window = Some(duration(text()?)?.max(std::time::Duration::from_millis(100))),
-            "jstackdepth" => options.max_depth = Some(period(text()?)?.min(u16::MAX.into()) as u16),
+            "jstackdepth" => options.runtimes.hotspot.max_depth = Some(period(text()?)?.min(u16::MAX.into()) as u16),
             "live" => options.live = true,
             "alluser" => options.user_only = true,
             "java" => {
-                options.engine = clap::ValueEnum::from_str(text()?, true).map_err(|_| "expected auto, asgct or vm")?
+                options.runtimes.hotspot.engine =
+                    clap::ValueEnum::from_str(text()?, true).map_err(|_| "expected auto, asgct or vm")?
             }
             "file" => self.files.push(text()?.into()),
             "collapsed" | "folded" => self.format = Some(Format::Folded),
@@ -124,20 +126,20 @@ fn understand(arguments: &Arguments) -> Result<(Wishes, Vec<Output>)> {
         wishes.files.push("-".into());
     }
     // A tracepoint or a PMU's event may be there on one host and not on the next.
-    let own = OWN_EVENTS.map(|(name, _)| name);
-    for name in wishes.options.events.iter().filter(|name| !own.contains(&name.as_str()) && !name.contains([':', '/']))
+    for name in
+        wishes.options.events.iter().filter(|name| !OWN_EVENTS.contains(&name.as_str()) && !name.contains([':', '/']))
     {
-        PerfEvent::parse(name, &own)?;
+        PerfEvent::parse(name, &OWN_EVENTS)?;
     }
     let outputs = wishes.files.iter().map(|file| wishes.output(file)).collect::<Result<_>>()?;
     Ok((wishes, outputs))
 }
 
 fn prepare(arguments: &Arguments, wishes: Wishes, outputs: Vec<Output>) -> Result<(Options, Plan, Delivery)> {
-    let mut options =
-        Options { target: Target::Processes(vec![arguments.pid.to_string()]), is_for_agent: true, ..wishes.options };
-    let plan = Plan::new(&options)?;
-    let (keep, push) = (wishes.keep.filter(|_| options.window.is_some()), fleet::Push::new(&wishes.pushing)?);
+    let mut options = Options { target: Target::Processes(vec![arguments.pid.to_string()]), ..wishes.options };
+    options.runtimes.hotspot.is_started_by_agent = true;
+    let plan = Plan::new(&options, &ThisHost)?;
+    let (keep, push) = (wishes.keep.filter(|_| options.window.is_some()), export::Push::new(&wishes.pushing)?);
     let delivery = Delivery::new(
         Destinations { outputs, style: wishes.style, summary: wishes.summary, keep, push },
         &mut options,
@@ -190,5 +192,5 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     }
     // If memory runs out, the kernel is to end us and not the JVM.
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
-    record::run(&options, &plan, &mut delivery)
+    session::run(&options, &plan, SignalHandling::Install, &mut delivery)
 }

@@ -6,13 +6,15 @@ use std::time::Duration;
 use anyhow::Result;
 use regex::Regex;
 
-use crate::advice::{Advice, refuse};
-use crate::format::input::{self, Input};
-use crate::format::{Style, jstack};
-use crate::profile::{Profile, View};
-use crate::record::{Detail, Target};
-use crate::runtime::Preferences;
-use crate::symbol::SearchPaths;
+use crate::core::advice::{Advice, refuse};
+use crate::core::format::input::Input;
+use crate::core::format::{Style, jstack};
+use crate::core::model::Preferences;
+use crate::core::pipeline::Detail;
+use crate::core::profile::{Profile, View};
+use crate::core::session::Target;
+use crate::core::session::input::{self, Outcome};
+use crate::core::symbol::SearchPaths;
 
 fn number_and_unit(text: &str) -> Option<(f64, String)> {
     let (number, unit) = text
@@ -210,20 +212,20 @@ impl Reading {
         let (mut all, mut empty, mut has_warned) = (None::<Profile>, Vec::new(), false);
         for path in paths {
             // An idle window of a continuous recording is no reason to refuse the others.
-            let Input { profile, is_folded, warnings } = match input::read(path.as_ref(), &settings) {
-                Err(error) if input::is_for_emptiness(&error) => {
+            let input = match input::read(path.as_ref(), &settings)? {
+                Outcome::Read(input) => *input,
+                Outcome::Empty(error) => {
                     empty.push(error);
                     continue;
                 }
-                outcome => outcome?,
             };
-            if let Some(note) = all.as_ref().filter(|_| !has_warned).and_then(|all| other_rate(all, &profile)) {
+            style.view.tiers |= input.has_spelt_tiers();
+            let Input { profile, warnings, .. } = input;
+            if !has_warned && let Some(note) = all.as_ref().and_then(|all| other_rate(all, &profile)) {
                 note.print("warning");
                 has_warned = true;
             }
             warnings.iter().for_each(|warning| warning.print("warning"));
-            style.view.tiers |=
-                is_folded && profile.frames.iter().any(|frame| frame.tier != crate::profile::Tier::Optimised);
             match &mut all {
                 Some(all) => all.merge(&profile).map_err(anyhow::Error::msg)?,
                 None => all = Some(profile),

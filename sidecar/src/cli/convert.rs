@@ -7,9 +7,9 @@ use std::time::SystemTime;
 use anyhow::Result;
 
 use super::arguments::{Reading, Showing};
-use crate::advice::Advice;
-use crate::format::output::{self, Occasion, Output};
-use crate::profile::Profile;
+use crate::core::advice::Advice;
+use crate::core::format::output::{self, Occasion, Output};
+use crate::core::profile::Profile;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -9,14 +9,15 @@ use anyhow::{Result, anyhow};
 use indicatif::ProgressBar;
 
 use super::say;
-use crate::advice::{Advice, refuse};
-use crate::fleet::Push;
-use crate::format::output::{self, Occasion, Output};
-use crate::format::{Format, Style};
-use crate::profile::Profile;
-use crate::record::{Circumstances, Options, Plan, Sink, Summary, Target};
-use crate::sample::{Controls, Mark};
-use crate::target::Pid;
+use crate::core::advice::{Advice, refuse};
+use crate::core::export::Push;
+use crate::core::format::output::{self, Occasion, Output};
+use crate::core::format::{Format, Style};
+use crate::core::model::Pid;
+use crate::core::pipeline::Summary;
+use crate::core::profile::Profile;
+use crate::core::session::{Options, Plan, Sink, Target};
+use crate::core::source::{Controls, Mark};
 
 const DEFAULT_OUTPUT: &str = "stackweave-%t.html";
 
@@ -53,20 +54,20 @@ impl Writer {
         };
         // A recording cannot be made again, so it is saved wherever it can be.
         let name = format!("stackweave-{}-{}", std::process::id(), path.file_name().unwrap_or_default().display());
-        let spare = [std::env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()]
+        let refuge = [std::env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()]
             .into_iter()
             .map(|dir| dir.join(&name))
-            .find(|spare| write(spare).is_ok());
+            .find(|refuge| write(refuge).is_ok());
         Err(Advice::new(
             format!("{error:#}"),
-            spare.map_or("make room, and record again".into(), |spare| {
-                format!("the profile is in {} instead", spare.display())
+            refuge.map_or("make room, and record again".into(), |refuge| {
+                format!("the profile is in {} instead", refuge.display())
             }),
         )
         .into())
     }
 
-    fn write(&mut self, Parcel { profile, summary, mark, circumstances }: Parcel) -> Result<()> {
+    fn write(&mut self, Parcel { profile, summary, mark }: Parcel) -> Result<()> {
         let profile = &profile;
         // `%t` has whole seconds, and no window may overwrite the one before.
         let start = profile.start.unwrap_or_else(SystemTime::now);
@@ -79,12 +80,12 @@ impl Writer {
         }
         whole.add(summary);
         if mark == Mark::End {
-            whole.lines_in(circumstances).iter().for_each(say);
+            whole.lines().iter().for_each(say);
         }
         let mut outcomes = Vec::new();
         for output in &self.to.outputs {
             for (path, metric) in output.files(occasion, &profile.metrics) {
-                if circumstances.has_command_failed
+                if whole.circumstances.has_command_failed
                     && profile.weights.is_empty()
                     && !output.is_stream()
                     && path.is_file()
@@ -101,12 +102,8 @@ impl Writer {
                 outcomes.push(self.write_file(&path, output.format, profile, metric));
             }
         }
-        outcomes.extend(
-            self.to
-                .summary
-                .iter()
-                .map(|path| output::write(path, |out| writeln!(out, "{:#}", whole.json_in(circumstances)))),
-        );
+        outcomes
+            .extend(self.to.summary.iter().map(|path| output::write(path, |out| writeln!(out, "{:#}", whole.json()))));
         if mark != Mark::Snapshot {
             outcomes.extend(self.to.push.iter().map(|push| push.add(profile, &self.to.style)));
             (self.number, self.last_start, self.total) = (self.number + 1, start, whole);
@@ -123,7 +120,6 @@ struct Parcel {
     profile: Profile,
     summary: Summary,
     mark: Mark,
-    circumstances: Circumstances,
 }
 
 pub struct Delivery {
@@ -132,7 +128,6 @@ pub struct Delivery {
     /// What to say at the start. A command has the terminal to itself, and gets neither this nor a progress line.
     greeting: Option<String>,
     progress: Option<ProgressBar>,
-    circumstances: Circumstances,
     /// Whether to give notes at the start, since the end may be days away.
     pub warns_early: bool,
 }
@@ -145,7 +140,7 @@ impl Delivery {
         }
         for output in &to.outputs {
             let name = output.template();
-            if plan.metrics.len() > 1 && !output.format.holds_several_events() && !output.has("%e") {
+            if plan.routes.metrics.len() > 1 && !output.format.holds_several_events() && !output.has("%e") {
                 refuse!(
                     "`{name}` can hold only one event",
                     "put %e in its name for one file each, or write .pb.gz or .html"
@@ -158,11 +153,11 @@ impl Delivery {
         to.summary.iter().try_for_each(|path| output::check(path))?;
         let (view, any) =
             (&to.style.view, |wants: fn(Format) -> bool| to.outputs.iter().any(|output| wants(output.format)));
-        options.tiers = view.tiers;
+        options.runtimes.hotspot.tiers = view.tiers;
         options.detail.preferences.lines = view.lines || to.push.is_some() || any(|format| format == Format::Pprof);
         options.detail.threads = view.threads || to.push.is_some() || any(Format::shows_threads);
         options.detail.timeline = any(Format::shows_time);
-        let events = plan.metrics.iter().map(|metric| metric.name.as_str()).collect::<Vec<_>>().join(", ");
+        let events = plan.routes.metrics.iter().map(|metric| metric.name.as_str()).collect::<Vec<_>>().join(", ");
         let length = options.duration.map_or("until Ctrl-C".into(), |duration| format!("for {duration:?}"));
         Ok(Self {
             writer: Some(Writer {
@@ -176,7 +171,6 @@ impl Delivery {
             thread: None,
             greeting: (!matches!(options.target, Target::Command(_))).then(|| format!("recording {events} {length}")),
             progress: None,
-            circumstances: Circumstances::default(),
             warns_early: options.window.is_some(),
         })
     }
@@ -205,15 +199,11 @@ impl Sink for Delivery {
         self.progress.iter().filter(|bar| !bar.is_hidden()).for_each(|bar| bar.set_message(summary.headline()));
     }
 
-    fn learn(&mut self, circumstances: Circumstances) {
-        self.circumstances = circumstances;
-    }
-
     fn deliver(&mut self, profile: Profile, summary: Summary, mark: Mark) -> Result<()> {
         // The line would mingle with those of the writer.
         self.progress.take().iter().for_each(ProgressBar::finish_and_clear);
         if let Some((sender, _)) = &self.thread {
-            let _ = sender.send(Parcel { profile, summary, mark, circumstances: self.circumstances });
+            let _ = sender.send(Parcel { profile, summary, mark });
         }
         let Some((sender, thread)) = self.thread.take_if(|_| mark == Mark::End) else { return Ok(()) };
         drop(sender);

@@ -7,11 +7,11 @@ use anyhow::Result;
 use regex::Regex;
 
 use super::arguments::{Reading, Showing};
-use crate::advice::refuse;
-use crate::format::output::{self, Occasion, Output};
-use crate::format::{Format, Style, html, report, svg};
-use crate::hotspot::names::LAMBDA_PATTERN;
-use crate::profile::{Comparison, View};
+use crate::core::advice::refuse;
+use crate::core::format::output::{self, Occasion, Output};
+use crate::core::format::{Format, Style, html, report, svg};
+use crate::core::profile::{Comparison, View};
+use crate::core::runtime::hotspot::names::LAMBDA_PATTERN;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -74,7 +74,7 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
             Format::Html => html::write(&comparison.profile, None, Some(comparison.scale), &style, out),
             Format::Svg => svg::write_comparison(&comparison, &style, out),
             Format::Report => report::write_changes(&comparison, &style, arguments.limit, out),
-            _ => crate::format::folded::write_comparison(&comparison, &style.view, out),
+            _ => crate::core::format::folded::write_comparison(&comparison, &style.view, out),
         })?;
     }
     if outputs.iter().any(Output::is_stream) {

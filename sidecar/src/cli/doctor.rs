@@ -3,16 +3,16 @@
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit};
 
-use crate::advice::{Advice, Right};
-use crate::bundle::Bundle;
-use crate::hotspot::{Jvm, attach};
-use crate::record;
-use crate::sample::event::PerfEvent;
-use crate::sample::link;
-use crate::sample::perf::{self, Access};
-use crate::symbol::Kernel;
-use crate::target::{self, Process, ProcessMemory, find, kernel_setting};
-use crate::text::printable;
+use crate::core::advice::{Advice, Right};
+use crate::core::process::{Process, ProcessMemory, find, kernel_setting, raise_descriptor_limit};
+use crate::core::runtime::bundle::Bundle;
+use crate::core::runtime::hotspot::agent::link;
+use crate::core::runtime::hotspot::{Jvm, attach};
+use crate::core::session::runtimes_of;
+use crate::core::source::perf::{self, Access};
+use crate::core::source::perf_event::PerfEvent;
+use crate::core::symbol::Kernel;
+use crate::core::text::printable;
 
 const LOCKED_MEMORY: u64 = 8 << 20;
 
@@ -109,8 +109,8 @@ fn of_jvm(process: Process) -> Vec<Check> {
             .map(|_| "the JVM can be attached to".into())
             .map_err(|error| Advice::of(&error)),
     };
-    let is_precise =
-        jvm.as_ref().is_some_and(Jvm::describes_every_pc) || crate::hotspot::launch::began_with_agent(process);
+    let is_precise = jvm.as_ref().is_some_and(Jvm::describes_every_pc)
+        || crate::core::runtime::hotspot::launch::began_with_agent(process);
     let cure = "start the JVM with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints";
     let precision = holds(
         is_precise,
@@ -139,7 +139,7 @@ fn of_target(process: Process, access: Access) -> Vec<Check> {
     } else {
         String::new()
     };
-    let (threads, limit) = (process.threads().len() as u64, target::raise_descriptor_limit());
+    let (threads, limit) = (process.threads().len() as u64, raise_descriptor_limit());
     let needed = threads * perf::online_cpus().len() as u64 + 400;
     let event = PerfEvent { exclude_kernel: access != Access::Kernel, ..PerfEvent::clock() };
     let opened = perf::builder(&event)
@@ -179,11 +179,12 @@ fn of_target(process: Process, access: Access) -> Vec<Check> {
     ];
     if Jvm::is_in(process) {
         checks.extend(of_jvm(process));
-    } else if let Some((engine, notes)) = record::runtime_of(process) {
-        checks.push((
-            "its runtime",
-            notes.into_iter().next().map_or(Ok(format!("{engine}, whose frames can be named")), Err),
-        ));
+    } else if let (runtimes, notes) = runtimes_of(process)
+        && let Some(runtime) = runtimes.first()
+    {
+        let verdict =
+            notes.into_iter().next().map_or(Ok(format!("{}, whose frames can be named", runtime.engine)), Err);
+        checks.push(("its runtime", verdict));
     }
     checks
 }

@@ -6,10 +6,10 @@ use anyhow::Result;
 use indexmap::IndexMap;
 
 use super::arguments::Naming;
-use crate::profile::{Key, Labeller, Profile, View};
-use crate::record::{self, Glance};
-use crate::target::find;
-use crate::text::printable;
+use crate::core::process::find;
+use crate::core::profile::{Key, Labeller, Profile, View};
+use crate::core::session::{ThreadDump, ThreadState, dump_threads};
+use crate::core::text::printable;
 
 const MAX_LISTED: usize = 8;
 
@@ -42,39 +42,39 @@ fn state(letter: char) -> &'static str {
     }
 }
 
-fn write(profile: &Profile, glances: &[Glance], view: &View, listed: usize, out: &mut dyn Write) -> io::Result<()> {
+fn write(profile: &Profile, all: &[ThreadState], view: &View, listed: usize, out: &mut dyn Write) -> io::Result<()> {
     let labeller = Labeller::new(profile, view);
     let of_thread: IndexMap<i32, &Key> =
         profile.weights.keys().map(|key| (profile.owners[key.owner as usize].tid, key)).collect();
-    let mut groups = IndexMap::<Vec<u32>, Vec<(&Glance, &str)>>::new();
-    for glance in glances {
-        let (key, mut frames) = (of_thread.get(&glance.tid), Vec::new());
+    let mut groups = IndexMap::<Vec<u32>, Vec<(&ThreadState, &str)>>::new();
+    for thread in all {
+        let (key, mut frames) = (of_thread.get(&thread.tid), Vec::new());
         key.into_iter().for_each(|key| _ = labeller.frames(key, &mut frames));
-        let name = key.map_or(&glance.name, |key| &profile.owners[key.owner as usize].thread);
+        let name = key.map_or(&thread.name, |key| &profile.owners[key.owner as usize].thread);
         groups
             .entry(frames.iter().rev().map(|frame| labeller.of_frame[*frame as usize]).collect())
             .or_default()
-            .push((glance, name));
+            .push((thread, name));
     }
-    let busyness = |threads: &[(&Glance, &str)]| {
-        (threads.iter().map(|(glance, _)| (glance.cpu * 1000.0) as u64).sum::<u64>(), threads.len())
+    let busyness = |threads: &[(&ThreadState, &str)]| {
+        (threads.iter().map(|(thread, _)| (thread.cpu * 1000.0) as u64).sum::<u64>(), threads.len())
     };
     groups.sort_by_cached_key(|_, threads| std::cmp::Reverse(busyness(threads)));
-    writeln!(out, "{} threads, {} stacks", glances.len(), groups.len())?;
+    writeln!(out, "{} threads, {} stacks", all.len(), groups.len())?;
     for (stack, threads) in &mut groups {
         threads.sort_by(|a, b| b.0.cpu.total_cmp(&a.0.cpu));
         writeln!(out)?;
         if threads.len() > 1 {
             writeln!(out, "{} threads:", threads.len())?;
         }
-        for (glance, name) in threads.iter().take(listed) {
+        for (thread, name) in threads.iter().take(listed) {
             writeln!(
                 out,
                 "\"{}\" tid={} {} cpu={:.0}%",
                 printable(name),
-                glance.tid,
-                state(glance.state),
-                glance.cpu * 100.0
+                thread.tid,
+                state(thread.state),
+                thread.cpu * 100.0
             )?;
         }
         if threads.len() > listed {
@@ -89,9 +89,9 @@ fn write(profile: &Profile, glances: &[Glance], view: &View, listed: usize, out:
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
-    let (profile, summary, glances) =
-        record::glance(find::process(&arguments.pid)?, arguments.naming.detail(arguments.lines)?)?;
+    let ThreadDump { profile, summary, threads } =
+        dump_threads(find::process(&arguments.pid)?, arguments.naming.detail(arguments.lines)?);
     summary.notes.iter().for_each(|note| note.print("note"));
     let view = View { lines: arguments.lines, tiers: arguments.tiers, ..View::default() };
-    super::print(|out| write(&profile, &glances, &view, if arguments.threads { usize::MAX } else { MAX_LISTED }, out))
+    super::print(|out| write(&profile, &threads, &view, if arguments.threads { usize::MAX } else { MAX_LISTED }, out))
 }

@@ -4,10 +4,10 @@ use std::io::{BufRead, BufReader, IsTerminal, Read};
 
 use anyhow::Result;
 
-use crate::advice::Advice;
-use crate::hotspot::attach;
-use crate::target::find;
-use crate::text::printable;
+use crate::core::advice::Advice;
+use crate::core::process::find;
+use crate::core::runtime::hotspot::attach;
+use crate::core::text::printable;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -2,9 +2,16 @@
 
 use anyhow::Result;
 
-use crate::record::OWN_EVENTS;
-use crate::sample::event::PerfEvent;
-use crate::sample::perf::{self, Access};
+use crate::core::source::perf::{self, Access};
+use crate::core::source::perf_event::PerfEvent;
+
+pub const OWN_EVENTS: [(&str, &str); crate::core::session::OWN_EVENTS.len()] = [
+    ("cpu", "samples on a CPU (the default)"),
+    ("offcpu", "microseconds blocked or waiting for a CPU"),
+    ("wall", "microseconds on and off the CPU together"),
+    ("alloc", "bytes allocated, by class (JDK 11 and later)"),
+    ("lock", "microseconds waiting for monitors and java.util.concurrent locks"),
+];
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -9,7 +9,8 @@ mod diff;
 mod doctor;
 mod dump;
 mod jcmd;
-mod list;
+pub mod list;
+mod logging;
 mod manual;
 mod perfmap;
 mod record;
@@ -24,7 +25,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
-use crate::advice::Advice;
+use crate::core::advice::Advice;
 
 /// Shows Java, JavaScript, other JIT code, native code and the kernel in one stack.
 #[derive(Parser)]
@@ -32,6 +33,9 @@ use crate::advice::Advice;
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// Log what it does to stderr; -vv and -vvv tell more
+    #[arg(short, long, global = true, action = clap::ArgAction::Count, help_heading = "Debugging")]
+    verbose: u8,
 }
 
 #[derive(Subcommand)]
@@ -68,7 +72,7 @@ enum Command {
 
 /// Prints data. A reader that has gone is no failure.
 fn print(content: impl FnOnce(&mut dyn Write) -> std::io::Result<()>) -> Result<u8> {
-    crate::format::output::write(Path::new("-"), content).map(|()| 0)
+    crate::core::format::output::write(Path::new("-"), content).map(|()| 0)
 }
 
 /// Prints for people. Unlike `eprintln!`, it cannot panic.
@@ -77,7 +81,9 @@ fn say(line: impl std::fmt::Display) {
 }
 
 pub fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let cli = Cli::parse();
+    logging::start(cli.verbose);
+    let outcome = match cli.command {
         Command::Record(arguments) => record::run(*arguments),
         Command::Top(arguments) => top::run(arguments),
         Command::Dump(arguments) => dump::run(arguments),

@@ -11,14 +11,13 @@ use stackweave_wire::control::Purpose;
 use stackweave_wire::map_style::MapStyle;
 use stackweave_wire::memfd;
 
-use crate::advice::{Advice, Right, refuse};
-use crate::hotspot::Jvm;
-use crate::record::agent_of;
-use crate::sample::link::Link;
-use crate::symbol::jit::Feed;
-use crate::target::{Process, Root, as_user, find};
+use crate::core::advice::{Advice, Right, refuse};
+use crate::core::process::{Process, Root, as_user, find};
+use crate::core::runtime::hotspot::agent::link::Link;
+use crate::core::runtime::hotspot::{Jvm, agent_of};
+use crate::core::symbol::jit::Feed;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_MAP: u64 = 2 << 30;
 
 #[derive(clap::Args)]
@@ -46,7 +45,7 @@ fn place(mut map: &File, dir: &Path, name: &Path) -> io::Result<()> {
 /// perf looks in a container's own /tmp under the inner pid, and older tools in ours under the outer one.
 fn write_map(process: Process, style: MapStyle) -> Result<()> {
     let (map, status) = (memfd::create("stackweave-map")?, process.status()?);
-    let link = Link::connect(process, agent_of(process)?, Purpose::PerfMap(style), &map, PATIENCE)?;
+    let link = Link::connect(process, agent_of(process)?, Purpose::PerfMap(style), &map, TIMEOUT)?;
     let (outer, inner) = (Feed::map_path(process.0), Feed::map_path(status.inner_tid));
     let their_tmp = process.root()?.resolve(Path::new("/tmp"))?;
     let identity = |facts: std::fs::Metadata| (facts.dev(), facts.ino());

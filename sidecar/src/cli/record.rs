@@ -7,10 +7,13 @@ use anyhow::Result;
 
 use super::arguments::{Naming, Showing, Targets, duration, period};
 use super::delivery::{Delivery, Destinations};
-use crate::fleet;
-use crate::format::output::Output;
-use crate::record::{self, Engine, Options, Plan};
-use crate::sample::{Filter, State};
+use crate::core::export;
+use crate::core::format::output::Output;
+use crate::core::model::State;
+use crate::core::runtime;
+use crate::core::runtime::hotspot::{self, Engine};
+use crate::core::session::{self, Options, Plan, SignalHandling, ThisHost};
+use crate::core::source::WaitFilter;
 
 fn wait_state(text: &str) -> Result<State, String> {
     match text.to_ascii_lowercase().as_str() {
@@ -95,19 +98,16 @@ pub fn event_names(lists: &[String]) -> Vec<String> {
 
 impl Sampling {
     pub fn options(self) -> Options {
+        let hotspot = hotspot::Settings { engine: self.java, max_depth: self.max_depth, ..Default::default() };
         Options {
             events: event_names(&self.event),
             frequency: self.freq,
             period: self.count,
-            engine: self.java,
             user_only: self.user_only,
             stack_size: self.stack_size,
-            max_depth: self.max_depth,
             tracepoint_filter: self.filter,
-            waits: Filter {
-                states: self.state,
-                shortest: self.min_block.map_or(0, |shortest| shortest.as_nanos() as u64),
-            },
+            waits: WaitFilter { states: self.state, shortest: self.min_block.unwrap_or_default() },
+            runtimes: runtime::Settings { hotspot },
             live: self.live,
             duration: self.duration,
             ..Options::default()
@@ -149,7 +149,7 @@ pub struct Arguments {
     #[command(flatten)]
     naming: Naming,
     #[command(flatten)]
-    pushing: fleet::Settings,
+    pushing: export::Settings,
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
@@ -161,15 +161,15 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         ..arguments.sampling.options()
     };
     options.detail.preferences.cross_check = arguments.cross_check;
-    let plan = Plan::new(&options)?;
+    let plan = Plan::new(&options, &ThisHost)?;
     let outputs = arguments.output.iter().map(|template| Output::new(template, None)).collect::<Result<_>>()?;
     let destinations = Destinations {
         outputs,
         style,
         summary: arguments.summary,
         keep: arguments.keep,
-        push: fleet::Push::new(&arguments.pushing)?,
+        push: export::Push::new(&arguments.pushing)?,
     };
     let mut delivery = Delivery::new(destinations, &mut options, &plan)?;
-    record::run(&options, &plan, &mut delivery)
+    session::run(&options, &plan, SignalHandling::Install, &mut delivery)
 }

@@ -6,9 +6,9 @@ use anyhow::Result;
 
 use super::arguments::{Reading, Showing};
 use super::convert::write_files;
-use crate::format::Format;
-use crate::format::output::Output;
-use crate::format::report::{self, Layout, Table};
+use crate::core::format::Format;
+use crate::core::format::output::Output;
+use crate::core::format::report::{self, Layout, Table};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Order {

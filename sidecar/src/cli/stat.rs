@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::arguments::duration;
-use crate::format::output;
-use crate::record::Relay;
-use crate::sample::Controls;
-use crate::sample::counters::{Counters, Reading};
-use crate::sample::event::PerfEvent;
-use crate::sample::perf::{self, Access};
-use crate::target::launch::Launch;
-use crate::target::{self, find};
+use crate::core::format::output;
+use crate::core::process::launch::Launch;
+use crate::core::process::{find, raise_descriptor_limit};
+use crate::core::session::Relay;
+use crate::core::source::Controls;
+use crate::core::source::counters::{Counters, Reading};
+use crate::core::source::perf::{self, Access};
+use crate::core::source::perf_event::PerfEvent;
 
 const USUAL: [&str; 8] = [
     "task-clock",
@@ -103,9 +103,7 @@ fn write(readings: &[(PerfEvent, Option<Reading>)], elapsed: Duration, out: &mut
 
 fn events(names: &[String]) -> Result<Vec<PerfEvent>> {
     let access = Access::probe();
-    if let (Access::Forbidden(_), Some(advice)) = (access, access.advice()) {
-        return Err(advice.into());
-    }
+    access.require()?;
     let given = super::record::event_names(names);
     let parse = |name: &str| {
         let mut event = PerfEvent::parse(if name == "cpu" { "cpu-clock" } else { name }, &[])?;
@@ -125,7 +123,7 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let mut processes = arguments.pid.iter().map(|word| find::process(word)).collect::<Result<Vec<_>>>()?;
     let mut child = processes.is_empty().then(|| Launch::new(&arguments.command)?.spawn_held()).transpose()?;
     processes.extend(child.as_ref().map(|child| child.process()));
-    target::raise_descriptor_limit();
+    raise_descriptor_limit();
     let (controls, is_held) = (Controls::default(), child.is_some());
     let relay = Relay::install(&controls, is_held)?;
     let open = |event: &PerfEvent| {

@@ -8,12 +8,13 @@ use anyhow::Result;
 
 use super::arguments::{Naming, Showing, Targets, duration};
 use super::record::Sampling;
-use crate::advice::Advice;
-use crate::format::Style;
-use crate::format::report::{self, Layout, Table};
-use crate::profile::Profile;
-use crate::record::{self, Circumstances, Options, Plan, Sink, Summary};
-use crate::sample::{Controls, Mark};
+use crate::core::advice::Advice;
+use crate::core::format::Style;
+use crate::core::format::report::{self, Layout, Table};
+use crate::core::pipeline::Summary;
+use crate::core::profile::Profile;
+use crate::core::session::{self, Options, Plan, SignalHandling, Sink, ThisHost};
+use crate::core::source::{Controls, Mark};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -45,16 +46,11 @@ struct Screen {
     limit: Option<usize>,
     controls: Controls,
     whole: Summary,
-    circumstances: Circumstances,
 }
 
 impl Sink for Screen {
     fn started(&mut self, _: i32, _: &[Advice], controls: &Controls) {
         self.controls = controls.clone();
-    }
-
-    fn learn(&mut self, circumstances: Circumstances) {
-        self.circumstances = circumstances;
     }
 
     fn deliver(&mut self, mut profile: Profile, summary: Summary, mark: Mark) -> Result<()> {
@@ -82,7 +78,11 @@ impl Sink for Screen {
         if mark != Mark::Snapshot {
             self.whole.add(summary);
         }
-        self.whole.lines_in(self.circumstances).iter().filter(|_| mark == Mark::End).for_each(super::say);
+        if mark == Mark::End {
+            for line in self.whole.lines() {
+                super::say(line);
+            }
+        }
         Ok(())
     }
 }
@@ -91,21 +91,10 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let style = arguments.showing.style();
     let window = Some(arguments.interval.max(Duration::from_millis(100)));
     let detail = arguments.naming.detail(style.view.lines)?;
-    let options = Options {
-        target: arguments.targets.target(),
-        window,
-        tiers: style.view.tiers,
-        detail,
-        ..arguments.sampling.options()
-    };
+    let mut options = Options { target: arguments.targets.target(), window, detail, ..arguments.sampling.options() };
+    options.runtimes.hotspot.tiers = style.view.tiers;
     let layout = Layout { tables: vec![arguments.by], tree: false, by_total: arguments.total, limit: 0 };
-    let mut screen = Screen {
-        style,
-        layout,
-        limit: arguments.limit,
-        controls: Controls::default(),
-        whole: Summary::default(),
-        circumstances: Circumstances::default(),
-    };
-    record::run(&options, &Plan::new(&options)?, &mut screen)
+    let mut screen =
+        Screen { style, layout, limit: arguments.limit, controls: Controls::default(), whole: Summary::default() };
+    session::run(&options, &Plan::new(&options, &ThisHost)?, SignalHandling::Install, &mut screen)
 }

@@ -7,7 +7,7 @@ use fxprof_processed_profile as fx;
 use rustc_hash::FxHashMap;
 
 use super::Style;
-use crate::profile::{Kind, Labeller, Moment, Profile};
+use crate::core::profile::{Kind, Labeller, Moment, Profile};
 
 pub fn write(profile: &Profile, metric: u16, style: &Style, out: &mut dyn Write) -> io::Result<()> {
     let (measured, labeller) = (&profile.metrics[usize::from(metric)], Labeller::new(profile, &style.view));

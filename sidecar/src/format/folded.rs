@@ -5,9 +5,10 @@ use std::io::{self, BufRead, Write};
 use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::lines::{Lines, text};
-use crate::advice::Advice;
-use crate::profile::{Comparison, Frame, FrameId, Graph, Kind, Label, Metric, Owner, Profile, Tier, View};
+use super::encoding::text;
+use super::lines::Lines;
+use crate::core::advice::Advice;
+use crate::core::profile::{Comparison, Frame, FrameId, Graph, Kind, Label, Metric, Owner, Profile, Tier, View};
 
 pub fn write(graph: &Graph, out: &mut dyn Write) -> io::Result<()> {
     let (labels, mut line): (Vec<String>, _) = (graph.labels.iter().map(Label::text).collect(), Vec::new());

@@ -9,7 +9,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use serde_json::json;
 
 use super::Style;
-use crate::profile::{Labeller, Profile, View};
+use crate::core::profile::{Labeller, Profile, View};
 
 const PAGE: &str = include_str!("viewer/page.html");
 const STYLES: &str = include_str!("viewer/styles.css");

@@ -4,9 +4,10 @@ use std::io::BufRead;
 
 use anyhow::Result;
 
-use super::lines::{Lines, text};
-use crate::hotspot::names;
-use crate::profile::{Frame, FrameId, Kind, Metric, Owner, Profile};
+use super::encoding::text;
+use super::lines::Lines;
+use crate::core::profile::{FrameId, Metric, Owner, Profile};
+use crate::core::runtime::dumped_frame;
 
 pub const STATES: [&str; 6] = ["runnable", "blocked", "waiting", "timed_waiting", "new", "terminated"];
 
@@ -19,17 +20,6 @@ fn header(line: &str) -> Option<(&str, &str)> {
 pub(super) fn recognises(head: &str) -> bool {
     head.split(['\n', '\r'])
         .any(|line| line.trim_start().starts_with("Full thread dump") || header(line.trim()).is_some())
-}
-
-/// From `app//a.B.c(B.java:7)` or `java.lang.Object.wait(java.base@17/Native Method)`.
-fn frame(call: &str) -> Option<Frame> {
-    let (method, place) = call.split_once('(')?;
-    let (class, method) = method.rsplit_once('.')?;
-    // A loader and a module may stand before the class, and a hidden class's address after it.
-    let class = names::class(class.rsplit('/').find(|part| !part.starts_with(|c: char| c.is_ascii_digit()))?);
-    let place = place.trim_end_matches(')').rsplit('/').next()?.rsplit_once(':');
-    let (file, line) = place.and_then(|(file, line)| Some((file.to_owned(), line.parse().ok()?))).unwrap_or_default();
-    Some(Frame { file, line, ..Frame::new(format!("{class}.{method}"), Kind::Java) })
 }
 
 struct Thread {
@@ -47,7 +37,9 @@ pub(super) fn read(whole: impl BufRead, lines: &mut Lines<'_>, states: &[String]
     let close = |open: &mut Option<Thread>, profile: &mut Profile| {
         let wanted =
             |thread: &Thread| !thread.stack.is_empty() && (states.is_empty() || states.contains(&thread.state));
-        open.iter_mut().for_each(|thread| thread.stack.append(&mut thread.carrier));
+        if let Some(thread) = open {
+            thread.stack.append(&mut thread.carrier);
+        }
         if let Some(mut thread) = open.take().filter(wanted) {
             thread.stack.reverse();
             let owner = profile.owner(thread.owner);
@@ -84,7 +76,7 @@ pub(super) fn read(whole: impl BufRead, lines: &mut Lines<'_>, states: &[String]
             } else if line.starts_with("Mounted virtual thread") {
                 thread.carrier = std::mem::take(&mut thread.stack);
             } else if let Some(call) = line.strip_prefix("at ") {
-                match frame(call) {
+                match dumped_frame(call) {
                     Some(frame) => thread.stack.push(profile.frame(frame)),
                     None => lines.skip(bytes, "a Java frame"),
                 }

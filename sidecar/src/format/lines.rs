@@ -4,7 +4,7 @@ use std::io::BufRead;
 
 use anyhow::Result;
 
-use crate::advice::{Advice, refuse};
+use crate::core::advice::{Advice, refuse};
 
 pub const MAX_LINE: usize = 16 << 20;
 const MAX_COMPLAINTS: u64 = 5;
@@ -87,17 +87,4 @@ impl<'a> Lines<'a> {
         }
         Ok(())
     }
-}
-
-/// UTF-8, or else the Latin-1 that an older editor saves.
-pub fn text(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
-    std::str::from_utf8(bytes).map_or_else(
-        |_| {
-            bytes
-                .utf8_chunks()
-                .flat_map(|chunk| chunk.valid().chars().chain(chunk.invalid().iter().map(|byte| char::from(*byte))))
-                .collect()
-        },
-        Into::into,
-    )
 }

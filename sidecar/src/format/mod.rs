@@ -1,5 +1,6 @@
 //! The files that a profile is read from and written to, one module for each.
 
+mod encoding;
 pub mod firefox;
 pub mod folded;
 pub mod html;
@@ -7,8 +8,6 @@ pub mod input;
 pub mod jstack;
 mod lines;
 pub mod output;
-pub mod perf_data;
-mod perf_header;
 pub mod perf_script;
 pub mod pprof;
 pub mod report;
@@ -16,7 +15,7 @@ pub mod svg;
 
 use std::io::{self, Write};
 
-use crate::profile::{Graph, Profile, View};
+use crate::core::profile::{Graph, Profile, View};
 
 /// No reader takes a deeper stack.
 pub const MAX_DEPTH: usize = 100_000;
@@ -82,8 +81,8 @@ impl Format {
 
     /// With no `metric` it writes all, or the first if it holds only one.
     pub fn write(self, profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dyn Write) -> io::Result<()> {
-        let min_share =
-            style.min_width.filter(|_| !matches!(self, Self::Svg | Self::Html | Self::Report)).unwrap_or(0.0) / 100.0;
+        let narrows_itself = matches!(self, Self::Svg | Self::Html | Self::Report);
+        let min_share = if narrows_itself { 0.0 } else { style.min_width.unwrap_or(0.0) / 100.0 };
         let narrowed = (min_share > 0.0).then(|| profile.narrowed(&style.view, min_share));
         let filtered = style.unfiltered();
         let (profile, style) = narrowed.as_ref().map_or((profile, style), |narrowed| (narrowed, &filtered));

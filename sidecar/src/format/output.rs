@@ -11,8 +11,8 @@ use anyhow::{Context, Result};
 use regex::{Captures, Regex};
 
 use super::Format;
-use crate::advice::{Advice, refuse};
-use crate::profile::Metric;
+use crate::core::advice::{Advice, refuse};
+use crate::core::profile::Metric;
 
 static PLACEHOLDER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"%(?:n\{(\d+)\}|\{(\w+)\}|[tpne%])").expect("it is constant"));
@@ -101,20 +101,21 @@ pub fn write(path: &Path, content: impl FnOnce(&mut dyn Write) -> io::Result<()>
 }
 
 impl Output {
+    pub(crate) fn format_of(name: &str) -> Result<Format> {
+        let lowercase = name.to_ascii_lowercase();
+        if let Some((_, format)) = Format::EXTENSIONS.iter().find(|(end, _)| lowercase.ends_with(end)) {
+            return Ok(*format);
+        }
+        if name == "-" || is_stream(Path::new(name)) {
+            return Ok(Format::Folded);
+        }
+        let known = Format::EXTENSIONS.map(|(end, _)| end).join(" ");
+        refuse!("cannot tell a format from the name `{name}`", "end it in one of {known}; `-` is folded text on stdout")
+    }
+
     /// The format goes by the extension, unless it is given.
     pub fn new(template: &str, format: Option<Format>) -> Result<Self> {
-        let by_name = Format::EXTENSIONS
-            .iter()
-            .find(|(end, _)| template.to_ascii_lowercase().ends_with(end))
-            .map(|(_, format)| *format);
-        let is_plain = template == "-" || is_stream(Path::new(template));
-        let Some(format) = format.or(by_name).or(is_plain.then_some(Format::Folded)) else {
-            let known = Format::EXTENSIONS.map(|(end, _)| end).join(" ");
-            refuse!(
-                "cannot tell a format from the name `{template}`",
-                "end it in one of {known}; `-` is folded text on stdout"
-            )
-        };
+        let format = format.map_or_else(|| Self::format_of(template), Ok)?;
         let output = Self { template: template.into(), format };
         if Path::new(template).parent().is_some_and(|dir| {
             PLACEHOLDER

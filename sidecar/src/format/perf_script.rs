@@ -8,10 +8,11 @@ use anyhow::Result;
 use regex::Regex;
 use rustc_hash::FxHashMap;
 
-use super::lines::{Lines, text};
-use crate::profile::{Frame, FrameId, Kind, Library, Metric, Owner, OwnerId, Profile, Tier, Timeline};
-use crate::runtime::jit_frame;
-use crate::symbol::{demangle, without_parameters};
+use super::encoding::text;
+use super::lines::Lines;
+use crate::core::profile::{Frame, FrameId, Kind, Library, Metric, Owner, OwnerId, Profile, Tier, Timeline};
+use crate::core::runtime::jit_frame;
+use crate::core::symbol::{demangle, without_parameters};
 
 /// `comm pid/tid [cpu] time: period event: rest`, of which `-F` can leave out most.
 static HEADER: LazyLock<Regex> = LazyLock::new(|| {

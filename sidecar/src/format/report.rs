@@ -6,8 +6,8 @@ use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 
 use super::Style;
-use crate::profile::{Block, Comparison, Frame, Graph, Kind, Labeller, Profile, View};
-use crate::text::printable;
+use crate::core::profile::{Block, Comparison, Frame, Graph, Kind, Labeller, Profile, View};
+use crate::core::text::printable;
 
 const TREE_MIN_WIDTH: f64 = 0.5;
 const MAX_INDENT: usize = 60;

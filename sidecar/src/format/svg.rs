@@ -6,8 +6,8 @@ use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{Direction, Options, from_lines};
 
 use super::Style;
-use crate::profile::{Comparison, Graph, Kind, Label, Profile, Tier};
-use crate::text::printable;
+use crate::core::profile::{Comparison, Graph, Kind, Label, Profile, Tier};
+use crate::core::text::printable;
 
 /// A tenth of a pixel.
 const DEFAULT_MIN_WIDTH: f64 = 0.01;

@@ -16,8 +16,7 @@ pub use stacks::{StackId, Stacks};
 pub use timeline::{Moment, Timeline};
 pub use view::{Label, Labeller, View};
 
-pub use crate::symbol::{Frame, Kind, Library};
-pub use crate::unwind::Tier;
+pub use crate::core::model::{Frame, Kind, Library, Tier};
 
 pub type FrameId = u32;
 pub type OwnerId = u32;

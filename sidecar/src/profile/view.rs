@@ -5,7 +5,7 @@ use regex::Regex;
 use rustc_hash::FxBuildHasher;
 
 use super::{Frame, FrameId, Key, Kind, Owner, Profile, Tier};
-use crate::text::is_unprintable;
+use crate::core::text::is_unprintable;
 
 #[derive(Clone, Debug, Default)]
 pub struct View {
@@ -68,8 +68,7 @@ impl View {
             (Kind::Java | Kind::JavaScript | Kind::Jit, _) => "_[j]",
             (Kind::Native | Kind::Marker, _) => "",
         };
-        // A JavaScript function's name has its place in it already.
-        if self.lines && frame.line > 0 && frame.kind != Kind::JavaScript {
+        if self.lines && frame.line > 0 && !frame.kind.is_named_by_place() {
             let file = frame.file.rsplit('/').next().filter(|file| !file.is_empty());
             let file = file.map(|file| format!(" {file}")).unwrap_or_default();
             return Label::new(&format!("{}{file}:{}", frame.name, frame.line), suffix);

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use super::elf::{Elf, c_string};
-use crate::target::Root;
+use crate::core::process::Root;
 
 const MAX_MINI_DEBUG_INFO: usize = 64 << 20;
 

@@ -17,7 +17,7 @@ impl std::fmt::Write for Bounded {
     }
 }
 
-/// Go has dots in its own names, so the marks count only where nothing but marks and numbers follows.
+/// Some languages have dots in their names, so the marks count only where nothing but marks and numbers follows.
 fn without_clone_marks(symbol: &str) -> &str {
     let (mut kept, mut rest, mut has_number) = (symbol, symbol, false);
     while let Some((front, word)) = rest.rsplit_once('.').filter(|(front, _)| !front.is_empty()) {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use gimli::{EndianArcSlice, LittleEndian, SectionId};
 
-use super::{Elf, Frame, Kind, demangle};
-use crate::unwind::Tier;
+use super::{Elf, demangle};
+use crate::core::model::{Frame, Kind, Tier};
 
 const MAX_INLINED: usize = 256;
 

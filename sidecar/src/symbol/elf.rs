@@ -3,19 +3,21 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use object::elf::{self, CompressionHeader64, FileHeader64, ProgramHeader64, SectionHeader64, Sym64};
 use object::read::elf::NoteIterator;
 use object::{CompressedData, CompressionFormat, LittleEndian as LE, Pod, pod};
 
-use crate::unwind::Tables;
+use crate::core::model::FileImage;
+use crate::core::unwind::Tables;
 
 /// No section is read or inflated beyond this.
 const MAX_SECTION: u64 = 1 << 30;
 
 enum Bytes {
     File(File, u64),
-    Memory(Vec<u8>),
+    Image(Arc<dyn FileImage>),
 }
 
 #[derive(Clone, Debug)]
@@ -49,7 +51,11 @@ impl Elf {
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Option<Self> {
-        Self::parse(Bytes::Memory(bytes))
+        Self::from_image(Arc::new(bytes))
+    }
+
+    pub(crate) fn from_image(image: Arc<dyn FileImage>) -> Option<Self> {
+        Self::parse(Bytes::Image(image))
     }
 
     fn parse(bytes: Bytes) -> Option<Self> {
@@ -86,33 +92,32 @@ impl Elf {
     pub fn try_clone(&self) -> Option<Self> {
         match &self.bytes {
             Bytes::File(file, _) => Self::open(file.try_clone().ok()?),
-            Bytes::Memory(bytes) => Self::from_bytes(bytes.clone()),
+            Bytes::Image(image) => Self::from_image(image.clone()),
         }
     }
 
     pub fn file(&self) -> Option<&File> {
         match &self.bytes {
             Bytes::File(file, _) => Some(file),
-            Bytes::Memory(_) => None,
+            Bytes::Image(_) => None,
         }
     }
 
     pub fn length(&self) -> u64 {
         match &self.bytes {
             Bytes::File(_, length) => *length,
-            Bytes::Memory(bytes) => bytes.len() as u64,
+            Bytes::Image(image) => image.length(),
         }
     }
 
     pub fn read(&self, offset: u64, size: u64) -> Option<Vec<u8>> {
-        let end = offset.checked_add(size).filter(|end| *end <= self.length() && size <= MAX_SECTION)?;
+        offset.checked_add(size).filter(|end| *end <= self.length() && size <= MAX_SECTION)?;
+        let mut bytes = vec![0; size as usize];
         match &self.bytes {
-            Bytes::Memory(bytes) => Some(bytes[offset as usize..end as usize].to_vec()),
-            Bytes::File(file, _) => {
-                let mut bytes = vec![0; size as usize];
-                file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
-            }
+            Bytes::File(file, _) => file.read_exact_at(&mut bytes, offset).ok()?,
+            Bytes::Image(image) => image.read_at(offset, &mut bytes)?,
         }
+        Some(bytes)
     }
 
     pub fn array<T: Pod>(&self, offset: u64, count: u64) -> Option<Vec<T>> {

@@ -6,9 +6,10 @@ use std::sync::{Arc, LazyLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::{Frame, Kind, Library, demangle};
-use crate::advice::Right;
-use crate::target::kernel_setting;
+use super::demangle;
+use crate::core::advice::Right;
+use crate::core::model::{Frame, Kind, Library};
+use crate::core::process::kernel_setting;
 
 pub struct Kernel {
     /// Each symbol's address, and where its line starts in `names`. Symbols of data end the function before them.
@@ -48,7 +49,9 @@ impl Kernel {
             {
                 let is_code = matches!(kind, "t" | "T" | "w" | "W");
                 entries.push((address, is_code.then_some(names.len() as u32)));
-                names.extend(name.bytes().filter(|_| is_code));
+                if is_code {
+                    names.extend(name.bytes());
+                }
             }
             line.clear();
         }
@@ -112,6 +115,11 @@ impl KernelNames {
         let text = || Some(kernel.address_of("_stext")?..kernel.address_of("_etext")?);
         let named = (slide != 0).then(text).flatten().unwrap_or(0..u64::MAX);
         Self { reader: None, kernel: Some(kernel), read_at: Instant::now(), slide, named }
+    }
+
+    /// For a recording of another kernel.
+    pub(crate) fn none() -> Self {
+        Self::known(Kernel::parse(std::io::empty()), 0)
     }
 
     /// Reads the running kernel's again, if they are old.

@@ -1,8 +1,7 @@
 //! A program or library, shared by all the processes that map it. Each part is read when it is first needed.
 
 use std::cell::{OnceCell, RefCell};
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,19 +9,21 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
-use rustc_hash::FxHashMap;
+use stackweave_limits::{Budget, Lease};
 
-use super::budget::{Budget, DEBUG_INFO, Lease, TABLES};
 use super::dwarf::Dwarf;
+use super::plt::{self, Callee};
 use super::table::Table;
-use super::x86_64::{Callee, last_instruction, linkage_entry};
-use super::{Elf, Frame, Kind, Library, SearchPaths, debug_file, demangle};
-use crate::advice::Advice;
-use crate::target::{Mapping, Memory, Process, ProcessMemory, Root};
-use crate::unwind::{Rule, Tables, Tier};
+use super::{Elf, SearchPaths, debug_file, demangle};
+use crate::core::advice::Advice;
+use crate::core::arch::prologue::last_instruction;
+use crate::core::model::{Frame, Kind, Library, Tier};
+use crate::core::process::Root;
+use crate::core::unwind::{Rule, Tables};
 
-/// Files that no process maps are let go once there are more than this, since each holds a descriptor.
-const MAX_MODULES: usize = 400;
+/// For the symbols and unwind tables of all files. They have their own, so that debug information cannot crowd them out.
+static TABLES: Budget = Budget::new(512 << 20);
+static DEBUG_INFO: Budget = Budget::new(1 << 30);
 
 /// `_start` has made its call within this many bytes.
 const START_SIZE: u64 = 0x22;
@@ -124,7 +125,7 @@ impl Module {
 
     /// Tells if a part of it was left unread for lack of memory.
     pub(crate) fn shortage(&self) -> Option<Advice> {
-        let (name, tables, debug_info) = (self.library.name(), TABLES.limit >> 20, DEBUG_INFO.limit >> 20);
+        let (name, tables, debug_info) = (self.library.name(), TABLES.megabytes(), DEBUG_INFO.megabytes());
         self.account.was_refused.load(Relaxed).then(|| {
             let cause = format!(
                 "{name} lacks inlined functions, names or callers: all files together get {debug_info} MB for debug \
@@ -149,7 +150,7 @@ impl Module {
         let start =
             || (self.file.entry != 0 && address.wrapping_sub(self.file.entry) < START_SIZE).then(|| "_start".into());
         self.symbol(address).map(|symbol| demangle(&symbol)).or_else(start).or_else(|| {
-            let callee = match linkage_entry(&self.file, address)? {
+            let callee = match plt::callee(&self.file, address)? {
                 Callee::Named(name) => Some(name),
                 Callee::Chosen(chooser) => self.symbol(chooser),
                 Callee::Resolver => None,
@@ -198,106 +199,9 @@ impl Module {
             return Vec::new();
         }
         frames.retain(|frame| !frame.name.is_empty());
-        frames.iter_mut().for_each(|frame| frame.library = Some(self.library.clone()));
+        for frame in &mut frames {
+            frame.library = Some(self.library.clone());
+        }
         frames
-    }
-
-    fn stamp(&self) -> Option<(u64, i64, i64)> {
-        self.file.file()?.metadata().ok().map(|facts| (facts.len(), facts.mtime(), facts.mtime_nsec()))
-    }
-}
-
-type Known = (Rc<Module>, Option<(u64, i64, i64)>);
-
-pub struct Modules {
-    search: Rc<SearchPaths>,
-    /// By device and inode, which cannot pass to another file while we hold this one open.
-    known: FxHashMap<((u32, u32), u64), Known>,
-    /// Those of a recording that was made earlier, and the files that it lacks.
-    by_path: FxHashMap<(PathBuf, Option<String>), Option<Rc<Module>>>,
-    vdso: OnceCell<Option<Rc<Module>>>,
-}
-
-impl Modules {
-    pub fn new(search: SearchPaths) -> Self {
-        Self {
-            search: Rc::new(search),
-            known: FxHashMap::default(),
-            by_path: FxHashMap::default(),
-            vdso: OnceCell::new(),
-        }
-    }
-
-    pub fn get(&mut self, mapping: &Mapping, process: Process, root: Option<&Rc<Root>>) -> Option<Rc<Module>> {
-        if mapping.is_vdso() {
-            return self.vdso();
-        }
-        let (key, path) = ((mapping.device, mapping.inode), mapping.original_path());
-        if let Some((module, _)) = self.known.get(&key).filter(|(module, stamp)| module.stamp() == *stamp) {
-            return Some(module.clone());
-        }
-        let mapped = mapping.open(process, root.map(Rc::as_ref)).and_then(Elf::open);
-        let module =
-            Module::new(mapped.or_else(|| self.search.mirrored(path))?, path, self.search.clone(), root.cloned());
-        if self.known.len() >= MAX_MODULES {
-            self.release_unused();
-        }
-        let (stamp, module) = (module.stamp(), Rc::new(module));
-        self.known.insert(key, (module.clone(), stamp));
-        Some(module)
-    }
-
-    /// For a recording that was made earlier: the file at this path, unless its build id says that it is another.
-    pub fn at_path(&mut self, path: &Path, build_id: Option<&str>) -> Option<Rc<Module>> {
-        let key = (path.to_owned(), build_id.map(str::to_owned));
-        if let Some(known) = self.by_path.get(&key) {
-            return known.clone();
-        }
-        if self.by_path.len() >= MAX_MODULES {
-            self.release_unused();
-        }
-        let module = self.open_at_path(path, build_id);
-        self.by_path.entry(key).or_insert(module).clone()
-    }
-
-    fn open_at_path(&self, path: &Path, build_id: Option<&str>) -> Option<Rc<Module>> {
-        let fits = |file: &Elf| build_id.is_none_or(|id| file.build_id().is_some_and(|own| id.starts_with(&own)));
-        if path.as_os_str() == "[vdso]" {
-            return self.vdso().filter(|vdso| fits(&vdso.file));
-        }
-        let open = |path: &Path| Elf::open(Root::open(Path::new("/")).ok()?.open_file(path).ok()?).filter(fits);
-        let cached = || {
-            let (id, mut dirs) = (build_id.filter(|id| id.len() > 2)?, self.search.debug_dirs.clone());
-            dirs.extend(std::env::home_dir().map(|home| home.join(".debug")));
-            dirs.iter().find_map(|dir| {
-                open(&dir.canonicalize().ok()?.join(".build-id").join(&id[..2]).join(&id[2..]).join("elf"))
-            })
-        };
-        let file = self.search.mirrored(path).filter(fits).or_else(|| open(path)).or_else(cached)?;
-        Some(Rc::new(Module::new(file, path, self.search.clone(), None)))
-    }
-
-    pub fn release_unused(&mut self) {
-        self.known.retain(|_, (module, _)| Rc::strong_count(module) > 1);
-        self.by_path.retain(|_, module| module.as_ref().is_some_and(|module| Rc::strong_count(module) > 1));
-    }
-
-    /// For a file that is gone: `image`, if the process has the same bytes mapped.
-    pub fn stand_in(&self, image: &[u8], mapping: &Mapping, process: Process) -> Option<Rc<Module>> {
-        let (own, size) = (image.get(mapping.offset as usize..)?, mapping.range.end - mapping.range.start);
-        let own = own.get(..size as usize).unwrap_or(own);
-        ProcessMemory::open(process).ok()?.bytes(mapping.range.start, own.len()).filter(|mapped| mapped == own)?;
-        Some(Rc::new(Module::new(Elf::from_bytes(image.to_vec())?, mapping.original_path(), self.search.clone(), None)))
-    }
-
-    /// Every 64-bit process has the same one as this.
-    fn vdso(&self) -> Option<Rc<Module>> {
-        let read = || {
-            let own = Process::current().mappings().ok()?.into_iter().find(Mapping::is_vdso)?;
-            let memory = ProcessMemory::open(Process::current()).ok()?;
-            let file = Elf::from_bytes(memory.bytes(own.range.start, (own.range.end - own.range.start) as usize)?)?;
-            Some(Rc::new(Module::new(file, &own.path, self.search.clone(), None)))
-        };
-        self.vdso.get_or_init(read).clone()
     }
 }

@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use super::Module;
 use super::jit::Store;
-use crate::target::{Mapping, Memory};
-use crate::unwind::{Code, CodeMap};
+use crate::core::model::{Mapping, Memory};
+use crate::core::unwind::{Code, CodeMap};
 
 #[derive(Clone)]
 pub struct Region {
@@ -63,6 +63,7 @@ pub struct SpaceView<'a> {
     pub space: &'a AddressSpace,
     pub memory: &'a dyn Memory,
     pub jit: &'a Store,
+    /// In nanoseconds, as the store counts.
     pub time: u64,
 }
 

@@ -1,43 +1,25 @@
 //! The walk from a sample's registers to its thread's first function.
 
-use std::rc::Rc;
-
-use super::x86_64::FP;
-use super::{Cursor, FrameAddress, RawFrame, Rule, Stack, Stop, Surroundings, Untabled};
-use crate::target::Memory;
+use super::{Code, Step, Surroundings, Untabled};
+use crate::core::arch::{Cursor, FP};
+use crate::core::model::{Address, FrameAddress, RawFrame, Reach, Stack, Stop};
 
 const MAX_FRAMES: usize = 1 << 16;
 
-/// What lies at an address.
-pub enum Code {
-    /// Code of a file, with its unwind rule if the file has one for it.
-    File(Option<Rc<Rule>>),
-    Generated,
-}
-
-/// The executable memory of a process.
-pub trait CodeMap {
-    fn at(&self, address: u64) -> Option<Code>;
-    fn is_generated(&self, address: u64) -> bool;
-    /// What a perf map or a jitdump file calls the code.
-    fn jit_name(&self, address: u64) -> Option<&str>;
-    /// The instructions, from files where possible: those outlive the process.
-    fn bytes(&self) -> &dyn Memory;
-}
-
-pub enum Step {
-    Caller(Cursor),
-    Root,
-}
-
-/// A runtime that knows its own frames.
+/// A runtime's part in a walk. What it does with a frame that it claims is up to it:
+///
+/// - In its generated code it pushes one frame, or several that are inlined, and finds the caller itself.
+/// - In its interpreter's native function it pushes the frames that are being interpreted, and leaves the caller
+///   to [`Walk::native_caller`].
+/// - In a file for which it has tables of its own, it goes by those.
 pub trait RuntimeUnwinder {
     /// Called before each walk.
     fn begin(&mut self, _around: &Surroundings<'_>) {}
 
-    fn owns(&self, cursor: &Cursor, around: &Surroundings<'_>) -> bool;
+    /// Whether the frame at the cursor is for [`Self::step`].
+    fn claims(&self, cursor: &Cursor, around: &Surroundings<'_>) -> bool;
 
-    /// Pushes the frames at the cursor, innermost first, and moves to their caller.
+    /// Pushes the frames at the walk's cursor, innermost first, and finds their caller.
     fn step(&mut self, walk: &mut Walk<'_>) -> Result<Step, Stop>;
 
     /// A frame further up from which the walk can go on, after it failed in code that is not the runtime's.
@@ -49,6 +31,7 @@ pub trait RuntimeUnwinder {
 pub struct Walk<'a> {
     pub cursor: Cursor,
     pub stack: Stack<'a>,
+    pub reach: Reach,
     pub around: &'a Surroundings<'a>,
     pub untabled: &'a mut Untabled,
     /// Innermost first.
@@ -56,14 +39,27 @@ pub struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    /// Walks to the root. `chain` is the kernel's walk of the frame pointers, which may reach past the copy.
-    pub fn run(mut self, mut runtime: Option<&mut dyn RuntimeUnwinder>, chain: &[u64]) {
+    /// A frame goes to the first of `runtimes` that claims it. `chain` is the kernel's walk of the frame pointers.
+    pub fn run<R: RuntimeUnwinder + ?Sized>(&mut self, runtimes: &mut [Box<R>], chain: &[Address]) {
+        for runtime in runtimes.iter_mut() {
+            runtime.begin(self.around);
+        }
+        match self.reach {
+            Reach::Whole | Reach::RuntimeFrames => self.run_to_root(runtimes, chain),
+            Reach::Top => self.run_to_generated_code(runtimes),
+        }
+    }
+
+    fn claimant<'r, R: RuntimeUnwinder + ?Sized>(&self, runtimes: &'r mut [Box<R>]) -> Option<&'r mut Box<R>> {
+        runtimes.iter_mut().find(|runtime| runtime.claims(&self.cursor, self.around))
+    }
+
+    fn run_to_root<R: RuntimeUnwinder + ?Sized>(&mut self, runtimes: &mut [Box<R>], chain: &[Address]) {
         let first_fp = self.cursor.fp();
-        runtime.iter_mut().for_each(|runtime| runtime.begin(self.around));
         for _ in 0..MAX_FRAMES {
-            let step = match &mut runtime {
-                Some(runtime) if runtime.owns(&self.cursor, self.around) => runtime.step(&mut self),
-                _ => self.native_step(),
+            let step = match self.claimant(runtimes) {
+                Some(runtime) => runtime.step(self),
+                None => self.native_step(),
             };
             let stop = match step {
                 Ok(Step::Root) => return,
@@ -74,11 +70,14 @@ impl Walk<'_> {
                 Ok(Step::Caller(_)) => break,
                 Err(stop) => stop,
             };
-            if stop == Stop::CopyEnded && self.follow_chain(first_fp, chain) {
+            if stop == Stop::CopyEnded {
+                if !self.follow_chain(first_fp, chain) {
+                    self.frames.push(RawFrame::Gap(stop));
+                }
                 return;
             }
             self.frames.push(RawFrame::Gap(stop));
-            match runtime.as_mut().filter(|_| stop != Stop::CopyEnded).and_then(|runtime| runtime.resume()) {
+            match runtimes.iter_mut().find_map(|runtime| runtime.resume()) {
                 Some(cursor) if cursor.sp() > self.cursor.sp() => self.cursor = cursor,
                 _ => return,
             }
@@ -86,9 +85,19 @@ impl Walk<'_> {
         self.frames.push(RawFrame::Gap(Stop::TooDeep));
     }
 
-    /// Walks only the frames on top that `stop_at` does not claim, and tells whether it got that far.
-    pub fn run_until(&mut self, stop_at: impl Fn(&Cursor) -> bool) -> bool {
-        while !stop_at(&self.cursor) {
+    fn run_to_generated_code<R: RuntimeUnwinder + ?Sized>(&mut self, runtimes: &mut [Box<R>]) {
+        let code = self.around.code;
+        if !self.run_until(|cursor| code.is_generated(cursor.pc())) {
+            self.frames.push(RawFrame::Gap(Stop::NoCaller));
+        } else if let Some(runtime) = self.claimant(runtimes) {
+            // It only adds its stub, so there is no caller to go on with or to miss.
+            let _ = runtime.step(self);
+        }
+    }
+
+    /// Walks native frames until `is_end` holds, and tells whether it got that far.
+    pub fn run_until(&mut self, is_end: impl Fn(&Cursor) -> bool) -> bool {
+        while !is_end(&self.cursor) {
             match self.native_step() {
                 Ok(Step::Caller(caller)) if self.frames.len() < MAX_FRAMES => self.cursor = caller,
                 _ => return false,
@@ -99,11 +108,24 @@ impl Walk<'_> {
 
     fn native_step(&mut self) -> Result<Step, Stop> {
         let address = self.cursor.address();
-        let code = self.around.code.at(address.inside());
-        if code.is_some() || self.cursor.interrupted {
+        if self.cursor.interrupted {
             self.frames.push(RawFrame::Code(address));
+            return self.native_caller();
         }
-        let step = match code.ok_or(Stop::NoCaller)? {
+        // A return address outside all code is no frame.
+        let code = self.around.code.at(address.inside()).ok_or(Stop::NoCaller)?;
+        self.frames.push(RawFrame::Code(address));
+        self.caller_in(code)
+    }
+
+    /// The caller of the frame at the cursor, by its file's tables or its instructions. It pushes no frame.
+    pub fn native_caller(&mut self) -> Result<Step, Stop> {
+        let code = self.around.code.at(self.cursor.address().inside()).ok_or(Stop::NoCaller)?;
+        self.caller_in(code)
+    }
+
+    fn caller_in(&mut self, code: Code) -> Result<Step, Stop> {
+        let step = match code {
             Code::File(Some(rule)) => {
                 if rule.uses_frame_pointer() && self.cursor.fp().is_none() {
                     let fp = self.untabled.recover_frame_pointer(&self.cursor, &rule, self.around.code.bytes());
@@ -111,7 +133,7 @@ impl Walk<'_> {
                 }
                 rule.step(&self.cursor, &self.stack)?
             }
-            _ => Step::Caller(self.untabled.step(&self.cursor, &self.stack, self.around)?.0),
+            _ => Step::Caller(self.untabled.step(&self.cursor, &self.stack, self.around)?.caller),
         };
         match step {
             // A signal's handler may have had a stack of its own, and a frameless function takes no room.
@@ -126,7 +148,7 @@ impl Walk<'_> {
 
     /// Goes on along the kernel's chain for as long as each frame is known to keep a frame pointer.
     /// Returns whether that reached the root.
-    fn follow_chain(&mut self, first_fp: Option<u64>, chain: &[u64]) -> bool {
+    fn follow_chain(&mut self, first_fp: Option<Address>, chain: &[Address]) -> bool {
         let keeps_fp = |address: FrameAddress| match self.around.code.at(address.inside()) {
             Some(Code::File(Some(rule))) => rule.uses_frame_pointer(),
             code => code.is_some(),

@@ -58,6 +58,7 @@ fn record(url: &str, flags: &str, seconds: f64) -> Line {
 
 fn samples(taken: &Taken) -> f64 {
     let total = |(_, body): &(String, Vec<u8>)| {
+        #[allow(deprecated)]
         input::read_from(Box::new(&body[..]), "body", &Default::default()).unwrap().profile.total(0)
     };
     taken.lock().unwrap().iter().map(total).sum::<u64>() as f64 / 2e6

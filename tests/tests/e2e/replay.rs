@@ -1,5 +1,6 @@
 //! The walkers as pure functions: samples are captured with the memory that they read, replayed once the runtime is
-//! gone, and then replayed with that memory damaged.
+//! gone, and then replayed with that memory damaged. It is written against the API of 0.1.0, and so tests that too.
+#![allow(deprecated)]
 
 use std::cell::RefCell;
 use std::collections::HashMap;

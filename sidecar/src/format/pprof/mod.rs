@@ -10,7 +10,7 @@ mod write;
 pub(super) use read::{read, recognises};
 pub use write::write;
 
-use crate::profile::{Kind, Tier};
+use crate::core::profile::{Kind, Tier};
 
 const KINDS: [(Kind, &str); 6] = [
     (Kind::Native, "native"),

@@ -9,9 +9,9 @@ use prost::encoding::decode_varint;
 use rustc_hash::FxHashMap;
 
 use super::{KINDS, TIERS, messages as pb};
-use crate::advice::Advice;
-use crate::format::MAX_DEPTH;
-use crate::profile::{Frame, FrameId, Kind, LabelValue, Library, Metric, Owner, Profile, Tier};
+use crate::core::advice::Advice;
+use crate::core::format::MAX_DEPTH;
+use crate::core::profile::{Frame, FrameId, Kind, LabelValue, Library, Metric, Owner, Profile, Tier};
 
 /// A small file can name a large frame or stack many times over.
 const MAX_NAME: usize = 1 << 14;

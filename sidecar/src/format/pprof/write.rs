@@ -10,8 +10,8 @@ use prost::Message;
 use rustc_hash::FxBuildHasher;
 
 use super::{KINDS, TIERS, messages as pb};
-use crate::format::Style;
-use crate::profile::{LabelValue, Labeller, Owner, Profile};
+use crate::core::format::Style;
+use crate::core::profile::{LabelValue, Labeller, Owner, Profile};
 
 #[derive(Default)]
 struct Strings(IndexSet<String, FxBuildHasher>);
@@ -93,8 +93,8 @@ pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dy
     let mut rows = IndexMap::<_, Vec<i64>, FxBuildHasher>::default();
     for (key, weight) in &profile.weights {
         if let Some(column) = chosen.iter().position(|index| *index == key.metric) {
-            rows.entry(crate::profile::Key { metric: 0, ..*key }).or_insert_with(|| vec![0; chosen.len()])[column] =
-                (*weight).min(i64::MAX as u64) as i64;
+            rows.entry(crate::core::profile::Key { metric: 0, ..*key }).or_insert_with(|| vec![0; chosen.len()])
+                [column] = (*weight).min(i64::MAX as u64) as i64;
         }
     }
     let labels: Vec<_> = profile.owners.iter().map(|owner| strings.labels(owner)).collect();

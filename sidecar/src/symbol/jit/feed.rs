@@ -6,16 +6,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::growth::Growth;
+use super::growth::{Growth, Step};
 use super::trim::trim;
 use super::{Jitdump, Parser, PerfMap, Store};
-use crate::advice::Advice;
-use crate::target::{MILLISECOND, Mapping, Process, Root, SECOND, now};
+use crate::core::advice::Advice;
+use crate::core::model::{Mapping, Timestamp};
+use crate::core::process::{Process, Root, perf_map_path};
 
 /// Between looks at the map's path, for a map that has appeared or been replaced.
-const LOOK_INTERVAL: u64 = 10 * MILLISECOND;
+const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 /// One file gets no longer than this at a time, so that a huge one cannot hold a recording up for good.
-const READ_TIME: u64 = 30 * SECOND;
+const READ_TIME: Duration = Duration::from_secs(30);
 const FINGERPRINT: u64 = 256;
 
 struct Tail {
@@ -41,13 +42,13 @@ impl Tail {
 
     /// Returns false if the file was rewritten, and must be read anew.
     /// New bytes count from their step's time, and past the last step from `time`.
-    fn read(&mut self, time: u64, steps: &[(u64, u64)], store: &mut Store) -> bool {
+    fn read(&mut self, time: Timestamp, steps: &[Step], store: &mut Store) -> bool {
         let Ok(facts) = self.file.metadata() else { return true };
         let stamp = (facts.len(), facts.mtime(), facts.mtime_nsec());
         if stamp == self.stamp && self.position >= stamp.0 {
             // A last line without its line break is complete once its writer has been quiet for a while.
             if facts.modified().ok().and_then(|time| time.elapsed().ok()) > Some(Duration::from_secs(5)) {
-                self.parser.finish(time, store);
+                self.parser.finish(time.nanos(), store);
             }
             return true;
         }
@@ -56,15 +57,16 @@ impl Tail {
             return false;
         }
         self.stamp = stamp;
-        let (mut buffer, deadline) =
-            (vec![0; (stamp.0.saturating_sub(self.position)).min(1 << 18) as usize], now() + READ_TIME);
-        while self.position < stamp.0 && now() < deadline {
+        let mut buffer = vec![0; (stamp.0.saturating_sub(self.position)).min(1 << 18) as usize];
+        let deadline = Timestamp::now() + READ_TIME;
+        while self.position < stamp.0 && !deadline.has_come() {
             let data = nix::unistd::lseek(&self.file, self.position as i64, nix::unistd::Whence::SeekData);
             self.position = data.map_or(self.position, |data| data as u64);
-            let (end, since) = steps.iter().copied().find(|(end, _)| *end > self.position).unwrap_or((stamp.0, time));
-            let wanted = end.saturating_sub(self.position).min(buffer.len() as u64) as usize;
+            let step = steps.iter().copied().find(|step| step.length > self.position);
+            let step = step.unwrap_or(Step { length: stamp.0, after: time });
+            let wanted = step.length.saturating_sub(self.position).min(buffer.len() as u64) as usize;
             let Ok(length @ 1..) = self.file.read_at(&mut buffer[..wanted], self.position) else { break };
-            self.parser.push(&buffer[..length], since, store);
+            self.parser.push(&buffer[..length], step.after.nanos(), store);
             self.position += length as u64;
         }
         self.last_bytes = self.bytes_before(self.position);
@@ -78,8 +80,8 @@ pub struct Feed {
     map: Option<Tail>,
     growth: Option<Arc<Growth>>,
     dumps: Vec<Tail>,
-    next_look: u64,
-    last_read: u64,
+    next_look: Timestamp,
+    last_read: Timestamp,
     skipped_earlier: u64,
     pub refusal: Option<Advice>,
 }
@@ -112,15 +114,15 @@ impl Feed {
     }
 
     pub fn map_path(inner_pid: i32) -> PathBuf {
-        format!("/tmp/perf-{inner_pid}.map").into()
+        perf_map_path(inner_pid)
     }
 
     /// Opens the process's map if there is a new one that can be believed.
     pub fn look_for_map(&mut self, process: Process, root: &Root, path: &Path, started: Option<SystemTime>) {
-        if now() < self.next_look {
+        if !self.next_look.has_come() {
             return;
         }
-        self.next_look = now() + if self.map.is_some() { SECOND } else { LOOK_INTERVAL };
+        self.next_look = Timestamp::now() + if self.map.is_some() { Duration::from_secs(1) } else { LOOK_INTERVAL };
         let shown = path.display();
         let (file, facts) = match root.open_file(path).and_then(|file| file.metadata().map(|facts| (file, facts))) {
             Ok(found) => found,
@@ -149,10 +151,8 @@ impl Feed {
     }
 
     pub fn read(&mut self) {
-        let (time, steps) = (
-            std::mem::replace(&mut self.last_read, now()),
-            self.growth.as_ref().map(|growth| growth.steps()).unwrap_or_default(),
-        );
+        let time = std::mem::replace(&mut self.last_read, Timestamp::now());
+        let steps = self.growth.as_ref().map(|growth| growth.steps()).unwrap_or_default();
         if let Some(mut map) = self.map.take() {
             if !map.read(steps.last().map_or(time, |_| self.last_read), &steps, &mut self.store) {
                 map = Tail::new(map.file, PerfMap::default());
@@ -179,7 +179,9 @@ impl Feed {
     /// For files that nobody writes to any more.
     pub fn read_to_end(&mut self) {
         self.read();
-        self.map.iter_mut().for_each(|map| map.parser.finish(0, &mut self.store));
+        if let Some(map) = &mut self.map {
+            map.parser.finish(0, &mut self.store);
+        }
     }
 
     pub fn skipped(&self) -> u64 {
@@ -195,10 +197,10 @@ mod tests {
     use super::*;
 
     fn name(feed: &mut Feed, root: &Root, started: Option<SystemTime>) -> Option<String> {
-        feed.next_look = 0;
+        feed.next_look = Timestamp::BOOT;
         feed.look_for_map(Process::current(), root, Path::new("/map"), started);
         feed.read();
-        feed.store.name(0x10, now()).map(|name| name.to_string())
+        feed.store.name(0x10, Timestamp::now().nanos()).map(|name| name.to_string())
     }
 
     #[test]

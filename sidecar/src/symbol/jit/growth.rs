@@ -5,17 +5,23 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
-use crate::target::now;
+use crate::core::model::Timestamp;
 
 const INTERVAL: Duration = Duration::from_millis(4);
 const MAX_STEPS: usize = 1 << 12;
 
+/// The file had grown to `length` by some time after `after`.
+#[derive(Clone, Copy)]
+pub struct Step {
+    pub length: u64,
+    pub after: Timestamp,
+}
+
 #[derive(Default)]
 struct Log {
-    /// The length and the time of the last look.
-    last: (u64, u64),
-    /// Lengths, each with the last time at which the file was shorter.
-    steps: Vec<(u64, u64)>,
+    length: u64,
+    last_look: Timestamp,
+    steps: Vec<Step>,
 }
 
 pub struct Growth {
@@ -47,15 +53,18 @@ impl Growth {
 
     fn look(&self) {
         let mut log = self.log.lock().unwrap_or_else(PoisonError::into_inner);
-        let (time, length) = (now(), self.file.metadata().map_or(0, |facts| facts.len()));
-        let (earlier, then) = std::mem::replace(&mut log.last, (length, time));
-        if length > earlier && log.steps.len() < MAX_STEPS {
-            log.steps.push((length, then));
+        let time = Timestamp::now();
+        let length = self.file.metadata().map_or(0, |facts| facts.len());
+        if length > log.length && log.steps.len() < MAX_STEPS {
+            let after = log.last_look;
+            log.steps.push(Step { length, after });
         }
+        log.length = length;
+        log.last_look = time;
     }
 
     /// The steps since the last call.
-    pub fn steps(&self) -> Vec<(u64, u64)> {
+    pub fn steps(&self) -> Vec<Step> {
         self.look();
         std::mem::take(&mut self.log.lock().unwrap_or_else(PoisonError::into_inner).steps)
     }

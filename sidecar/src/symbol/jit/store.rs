@@ -1,4 +1,5 @@
 //! Names by address and time. Addresses are reused, so a sample gets the name that its address had then.
+//! Times are nanoseconds of the monotonic clock, as jitdump files have them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -69,9 +70,10 @@ impl Store {
         self.live.len()
     }
 
-    /// Drops the names from before `time` that nobody else holds, and for which `is_spare` holds.
-    pub(crate) fn evict(&mut self, time: u64, is_spare: impl Fn(&str) -> bool) {
-        self.live.retain(|_, entry| entry.since >= time || Rc::strong_count(&entry.name) > 1 || !is_spare(&entry.name));
+    /// Drops the names from before `time` that nobody else holds, and for which `is_needless` holds.
+    pub(crate) fn evict(&mut self, time: u64, is_needless: impl Fn(&str) -> bool) {
+        self.live
+            .retain(|_, entry| entry.since >= time || Rc::strong_count(&entry.name) > 1 || !is_needless(&entry.name));
     }
 
     /// Code can run before its name is written, so an address that had no name yet gets its first one.

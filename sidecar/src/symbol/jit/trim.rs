@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use nix::fcntl::{FallocateFlags, fallocate};
 
 use super::MAX_NAME;
-use crate::target::Root;
+use crate::core::process::Root;
 
 /// A map is left whole up to twice this size, and then keeps this much.
 const KEPT: u64 = 4 << 20;

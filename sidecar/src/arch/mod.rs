@@ -1,0 +1,7 @@
+//! What depends on the processor. The stages use only the names that stand here, and never an architecture's folder.
+
+mod cursor;
+pub mod x86_64;
+
+pub use cursor::Cursor;
+pub use x86_64::{CALLEE_SAVED, Caller, FP, IP, SP, SYSCALL_LENGTH, perf_mask, plt, prologue, thread};

@@ -1,0 +1,53 @@
+//! What the C library and the kernel put on a thread's stack.
+//!
+//! The kernel copies until it meets a page that it cannot read, which is often far into the next mapping. glibc keeps
+//! a thread's descriptor above its stack, and the descriptor starts like this:
+//!
+//! ```text
+//! | its own address | dtv | its own address | ... | the stack protector's canary, whose low byte is 0 |
+//! 0                 8     16                      40
+//! ```
+
+use super::{IP, SP};
+use crate::core::model::{Address, Registers};
+
+const ALIGNMENT: usize = 64;
+/// Where a signal's frame has the interrupted sp and then the pc: from the handler's sp at its entry, and from the sp
+/// at its `rt_sigreturn` (`struct rt_sigframe` in arch/x86/include/asm/sigframe.h).
+const SAVED_AT: [usize; 2] = [168, 160];
+
+fn is_descriptor(line: &[u8; ALIGNMENT], address: Address) -> bool {
+    let word = |index: usize| u64::from_le_bytes(line.as_chunks().0[index]);
+    word(0) == address && word(2) == address && word(1) != address && word(5) & 0xff == 0 && word(5) >> 48 != 0
+}
+
+/// How many of the bytes at `address` lie below a thread's descriptor, if they hold one.
+pub fn below_descriptor(bytes: &[u8], address: Address) -> Option<usize> {
+    let first = address.wrapping_neg() as usize % ALIGNMENT;
+    let mut lines = bytes.get(first..)?.as_chunks().0.iter().zip((first..).step_by(ALIGNMENT));
+    lines.find(|(line, offset)| is_descriptor(line, address.wrapping_add(*offset as u64))).map(|(_, offset)| offset)
+}
+
+/// Whether `stack` starts with the frame of a signal that has interrupted these registers.
+pub fn is_at_signal_frame(stack: &[u8], interrupted: &Registers) -> bool {
+    let (Some(sp), Some(pc)) = (interrupted.get(SP), interrupted.get(IP)) else { return false };
+    let saved = [sp, pc].map(u64::to_le_bytes);
+    SAVED_AT.iter().any(|offset| stack.get(*offset..).is_some_and(|rest| rest.starts_with(saved.as_flattened())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_descriptor_ends_a_stack() {
+        let stack = |words: [u64; 6]| -> Vec<u8> {
+            [7; 9].into_iter().chain(words).chain([7; 9]).flat_map(u64::to_le_bytes).collect()
+        };
+        let canary = 0x1234_5678_9abc_de00;
+        assert_eq!(below_descriptor(&stack([0x1040, 1, 0x1040, 0, 0, canary]), 0xff8), Some(72));
+        // Empty lists point to themselves too.
+        assert_eq!(below_descriptor(&stack([0x1040, 0x1040, 0x1040, 0, 0, canary]), 0xff8), None);
+        assert_eq!(below_descriptor(&stack([0x1040, 1, 0x1040, 0, 0, 0x1000]), 0xff8), None);
+    }
+}

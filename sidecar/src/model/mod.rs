@@ -1,0 +1,25 @@
+//! The words that all stages share.
+
+mod frame;
+mod mapping;
+mod memory;
+mod registers;
+mod sample;
+mod stack;
+mod time;
+mod trace;
+
+pub use frame::{Frame, FrameAddress, Kind, Library, RawFrame, RuntimeFrame, RuntimeId, Tier, TracedFrame};
+pub use mapping::Mapping;
+pub use memory::{FileImage, Memory, NoMemory};
+pub use registers::Registers;
+pub use sample::{KernelStack, Probe, Sample, Snapshot, State, Token, UserStack};
+pub use stack::{Reach, Stack, Stop};
+pub use time::{Clock, SystemClock, Timestamp, nanos};
+pub use trace::{Preferences, Trace, TraceReport, Walker};
+
+/// A place in a process's memory, or the kernel's.
+pub type Address = u64;
+
+/// The id of a process or of a thread.
+pub type Pid = i32;

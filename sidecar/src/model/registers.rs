@@ -1,0 +1,29 @@
+//! A thread's registers, as far as they are known. They go by DWARF's numbers, to which `arch` gives names.
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Registers {
+    values: [u64; 17],
+    known: u32,
+}
+
+impl Registers {
+    pub fn all(values: [u64; 17]) -> Self {
+        Self { values, known: (1 << 17) - 1 }
+    }
+
+    pub fn get(&self, register: u16) -> Option<u64> {
+        let value = *self.values.get(usize::from(register))?;
+        (self.known >> register & 1 == 1).then_some(value)
+    }
+
+    pub fn set(&mut self, register: u16, value: Option<u64>) {
+        if let Some(slot) = self.values.get_mut(usize::from(register)) {
+            *slot = value.unwrap_or(0);
+            self.known = self.known & !(1 << register) | u32::from(value.is_some()) << register;
+        }
+    }
+
+    pub fn only(&self, mask: u32) -> Self {
+        Self { values: self.values, known: self.known & mask }
+    }
+}

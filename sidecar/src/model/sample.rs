@@ -1,0 +1,101 @@
+//! A sample as a source gives it. All stacks here are innermost first.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::{Address, Pid, Registers, Trace};
+
+/// Tells the samples of one event of a recording from those of the others.
+pub type Probe = u8;
+
+/// Why a thread is off the CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum State {
+    Interruptible,
+    Uninterruptible,
+    Preempted,
+}
+
+/// Stands for a sample whose stack is taken now, and whose weight is known later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Token(u64);
+
+impl Token {
+    pub fn fresh() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum KernelStack {
+    /// The thread was in user mode, or the kernel is left out.
+    #[default]
+    None,
+    Addresses(Vec<Address>),
+    /// Of a blocked thread, `/proc` tells only these.
+    Names(Vec<String>),
+}
+
+/// What was copied of a thread in the instant of its sample.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub registers: Registers,
+    /// From the stack pointer up.
+    pub stack: Vec<u8>,
+    /// The kernel's walk of the frame pointers, which may reach past the copy.
+    pub chain: Vec<Address>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum UserStack {
+    /// There is none to take: it is a thread of the kernel's, or the sample's trace is the whole of it.
+    #[default]
+    None,
+    /// There is one, but it was not taken.
+    Missing,
+    /// Only the kernel's walk of the frame pointers, as from `perf record -g`.
+    Chain(Vec<Address>),
+    Copied(Snapshot),
+}
+
+#[derive(Clone, Default)]
+pub struct Sample {
+    pub probe: Probe,
+    pub pid: Pid,
+    pub tid: Pid,
+    pub weight: u64,
+    /// With a token it is held, and counts only as it is settled.
+    pub token: Option<Token>,
+    pub state: Option<State>,
+    pub kernel: KernelStack,
+    pub user: UserStack,
+    pub trace: Option<Arc<dyn Trace>>,
+}
+
+impl Sample {
+    pub fn snapshot(&self) -> Option<&Snapshot> {
+        match &self.user {
+            UserStack::Copied(snapshot) => Some(snapshot),
+            _ => None,
+        }
+    }
+
+    pub fn registers(&self) -> Option<&Registers> {
+        self.snapshot().map(|snapshot| &snapshot.registers)
+    }
+
+    /// Empty if none was copied.
+    pub fn stack_bytes(&self) -> &[u8] {
+        self.snapshot().map_or(&[], |snapshot| &snapshot.stack)
+    }
+
+    pub fn is_in_kernel(&self) -> bool {
+        !matches!(self.kernel, KernelStack::None)
+    }
+
+    /// About how much memory it takes.
+    pub fn size(&self) -> usize {
+        size_of::<Self>() + self.stack_bytes().len() + self.trace.as_ref().map_or(0, |trace| trace.size())
+    }
+}

@@ -1,0 +1,109 @@
+//! Why a sample is lost, cut or unnamed, and what would mend that in this very recording.
+
+use std::collections::BTreeSet;
+
+use crate::core::advice::{Advice, Right};
+use crate::core::model::Stop;
+use crate::core::runtime::Remedies;
+use crate::core::source::Loss;
+use crate::core::symbol::Kernel;
+
+const FEW: &str = "none is needed while they are few";
+
+/// Why a frame has no name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Unnamed {
+    /// With the file's name.
+    NoSymbol(String),
+    Unreadable(String),
+    /// With the cure that fits its process.
+    Generated(String),
+    Kernel,
+    /// The runtime had let go of the function by the time it was asked.
+    Gone,
+}
+
+/// The facts of a recording on which its advice depends. The default is for one that was made by another tool.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Circumstances {
+    pub is_ours: bool,
+    pub has_small_copy: bool,
+    pub has_waits: bool,
+    pub has_command_failed: bool,
+    pub remedies: Remedies,
+}
+
+impl Circumstances {
+    pub(super) fn of_loss(&self, loss: Loss) -> Advice {
+        match loss {
+            Loss::KernelRing if !self.is_ours => {
+                Advice::new("the kernel's ring was full", "record with a lower -F, or a larger `perf record -m`")
+            }
+            Loss::KernelRing => Advice::new("the kernel's ring was full", "lower -F or --stack-size, or raise -c"),
+            Loss::AgentRing => Advice::new("the agent's ring was full", "lower -F, or raise -c"),
+            Loss::Backlog => Advice::new("stackweave could not keep up", "lower -F, or give it more CPU"),
+        }
+    }
+
+    fn cure_for_depth(&self, engines: &BTreeSet<&str>) -> String {
+        let mut cures = Vec::new();
+        if !self.is_ours {
+            cures.push("record with `--call-graph dwarf,65528`, which is the most that the kernel copies");
+        }
+        if self.has_small_copy {
+            cures.push("raise --stack-size to 64k");
+        }
+        cures.extend(self.remedies.cure(Stop::CopyEnded, engines));
+        if cures.is_empty() {
+            let excuse = self.remedies.excuse(Stop::CopyEnded, engines);
+            cures.push(excuse.unwrap_or("none: the kernel copies no more, and past that follows only frame pointers"));
+        }
+        cures.join("; or ")
+    }
+
+    pub(super) fn of_stop(&self, stop: Stop, engines: &BTreeSet<&str>) -> Advice {
+        let cause = match stop {
+            Stop::CopyEnded => return Advice::new("the stack is deeper than its copy", self.cure_for_depth(engines)),
+            Stop::NoCaller => "code had neither unwind tables nor a frame pointer",
+            Stop::Unwalkable => "a runtime's frame was being replaced, or its code had changed",
+            Stop::Frozen => "a virtual thread's older frames lay in the heap",
+            Stop::TooDeep => "the stack has too many frames",
+            Stop::NoStack => {
+                "no stack was taken: a process was starting or ending, a wait had no sample, or the agent did not answer"
+            }
+        };
+        if stop == Stop::NoStack
+            && self.has_waits
+            && let Some(way) = Right::Sample.way()
+        {
+            return Advice::new(cause, format!("for waits, {way}"));
+        }
+        let cure = self.remedies.cure(stop, engines).unwrap_or(match stop {
+            Stop::NoCaller => {
+                "none is needed while they are few; C and C++ get tables from -fasynchronous-unwind-tables"
+            }
+            Stop::Frozen => "none: its newer frames and its carrier's are shown",
+            Stop::TooDeep => "none: no stack is followed past 65,535 frames",
+            Stop::NoStack => "none: a process has no stack during its exec and its exit",
+            Stop::Unwalkable | Stop::CopyEnded => FEW,
+        });
+        Advice::new(self.remedies.cause(stop).unwrap_or(cause), cure)
+    }
+}
+
+pub fn of_unnamed(reason: &Unnamed) -> Advice {
+    match reason {
+        Unnamed::NoSymbol(file) => Advice::new(
+            format!("{file} has no symbol for the address"),
+            "install its debug symbols, or pass --debug-dir",
+        ),
+        Unnamed::Unreadable(file) => {
+            Advice::new(format!("{file} could not be read"), Right::Mount.or(&["pass --symfs with a copy of it"]))
+        }
+        Unnamed::Generated(cure) => Advice::new("generated code has no name", cure),
+        Unnamed::Kernel => {
+            Advice::new("the kernel's symbols are hidden or are another kernel's", Kernel::cure_for_hidden_names())
+        }
+        Unnamed::Gone => Advice::new("a function was unloaded or moved before it could be named", FEW),
+    }
+}

@@ -1,0 +1,92 @@
+//! Reading another process's memory, without stopping it.
+
+use std::cell::{Cell, RefCell};
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use rustc_hash::FxHashMap;
+
+use super::{Process, kernel_setting};
+use crate::core::advice::Right;
+use crate::core::model::{Address, Memory, Timestamp};
+
+const BLOCK: usize = 512;
+const MAX_BLOCKS: usize = 4096;
+
+/// Memory through `/proc/PID/mem`, which stays bound to one address space even if the pid is used again.
+///
+/// Small reads are cached. A block that was read after a sample was taken is as good for that sample as a new read.
+pub struct ProcessMemory {
+    file: File,
+    index: RefCell<FxHashMap<u64, usize>>,
+    blocks: RefCell<Vec<[u8; BLOCK]>>,
+    cached_since: Cell<Timestamp>,
+}
+
+impl ProcessMemory {
+    pub fn open(process: Process) -> io::Result<Self> {
+        let file = File::open(process.path("mem"))?;
+        Ok(Self { file, index: RefCell::default(), blocks: RefCell::default(), cached_since: Cell::default() })
+    }
+
+    /// What would let [`Self::open`] succeed.
+    pub(crate) fn cure_for_refusal() -> String {
+        match kernel_setting("yama/ptrace_scope") {
+            Some(3) => "none: kernel.yama.ptrace_scope is 3, which lasts until the next boot".into(),
+            Some(1..) => Right::ReadProcesses.or(&["`sysctl kernel.yama.ptrace_scope=0`"]),
+            _ => Right::ReadProcesses.or(&["look for a denial in the log of SELinux or AppArmor"]),
+        }
+    }
+
+    /// Forgets what was read before `time`, in nanoseconds of the monotonic clock.
+    pub fn refresh(&self, time: u64) {
+        if Timestamp::from_nanos(time) > self.cached_since.get() {
+            self.forget();
+        }
+    }
+
+    pub fn forget(&self) {
+        self.index.borrow_mut().clear();
+        self.blocks.borrow_mut().clear();
+        self.cached_since.set(Timestamp::now());
+    }
+
+    /// Reads past the cache, up to the first page that is not there.
+    pub fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
+        self.file.read_at(buffer, address).unwrap_or(0)
+    }
+}
+
+impl Memory for ProcessMemory {
+    fn read_once(&self, address: Address, buffer: &mut [u8]) -> Option<()> {
+        (self.read_some(address, buffer) == buffer.len()).then_some(())
+    }
+
+    fn read(&self, mut address: Address, mut buffer: &mut [u8]) -> Option<()> {
+        if buffer.len() > BLOCK {
+            return self.read_once(address, buffer);
+        }
+        if self.blocks.borrow().len() >= MAX_BLOCKS {
+            self.forget();
+        }
+        let (mut index, mut blocks) = (self.index.borrow_mut(), self.blocks.borrow_mut());
+        while !buffer.is_empty() {
+            let skip = address as usize % BLOCK;
+            let start = address - skip as u64;
+            let slot = match index.get(&start) {
+                Some(slot) => *slot,
+                None => {
+                    let mut block = [0; BLOCK];
+                    self.file.read_exact_at(&mut block, start).ok()?;
+                    blocks.push(block);
+                    *index.entry(start).or_insert(blocks.len() - 1)
+                }
+            };
+            let (part, rest) = buffer.split_at_mut(buffer.len().min(BLOCK - skip));
+            part.copy_from_slice(&blocks[slot][skip..skip + part.len()]);
+            (address, buffer) = (address.checked_add(part.len() as u64)?, rest);
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,155 @@
+//! The code cache: which blob holds an address, and which methods are active there.
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Duration;
+
+use stackweave_limits::Cache;
+
+use super::blob::Blob;
+use super::calls::Calls;
+use super::layout::{Blobs, Layout};
+use super::methods::{Methods, Naming};
+use super::places::Places;
+use crate::core::arch::Caller;
+use crate::core::model::{FrameAddress, RuntimeFrame, Timestamp};
+use crate::core::unwind::Surroundings;
+
+const MAX_SITES: usize = 1 << 15;
+const MAX_BLOBS: usize = 1 << 14;
+const MAX_FUNCTIONS: usize = 1 << 16;
+const MAX_STUBS: usize = 4096;
+
+/// What is known of one address.
+pub struct Site {
+    pub blob: Rc<Blob>,
+    pub is_call_site: bool,
+    /// Innermost first.
+    pub frames: Rc<[RuntimeFrame]>,
+    /// The ways to its caller, for a frame that may not have its usual shape.
+    pub callers: OnceCell<Vec<Caller>>,
+}
+
+pub struct CodeCache {
+    pub places: Places,
+    pub methods: Methods,
+    layout: Blobs,
+    blobs: BTreeMap<u64, Rc<Blob>>,
+    /// How many have been read since all were forgotten. The sites keep those that are gone.
+    blobs_read: usize,
+    calls: Calls,
+    sites: Cache<FrameAddress, Rc<Site>, MAX_SITES>,
+    /// The head of the VM's list of stubs, if it has a symbol, and the layout of an element.
+    stub_list: Option<(u64, [u64; 3])>,
+    stubs: Vec<(Range<u64>, u64)>,
+    stubs_valid_until: Timestamp,
+}
+
+impl CodeCache {
+    pub fn new(places: Places, layout: &Layout, stub_list: Option<u64>, naming: Naming) -> Self {
+        Self {
+            places,
+            methods: Methods::new(layout.metadata.clone(), naming),
+            layout: layout.blobs.clone(),
+            blobs: BTreeMap::new(),
+            blobs_read: 0,
+            calls: Calls::default(),
+            sites: Cache::default(),
+            stub_list: stub_list.map(|head| (head, layout.stub_description)),
+            stubs: Vec::new(),
+            stubs_valid_until: Timestamp::BOOT,
+        }
+    }
+
+    pub fn contains(&self, address: u64) -> bool {
+        self.places.all.contains(&address)
+    }
+
+    pub fn evict(&mut self) {
+        if self.methods.count() > MAX_FUNCTIONS {
+            self.forget_blobs();
+            self.methods.clear();
+        }
+    }
+
+    fn forget_blobs(&mut self) {
+        self.blobs.clear();
+        self.blobs_read = 0;
+        self.calls = Calls::default();
+        self.sites.clear();
+    }
+
+    fn blob(&mut self, pc: u64, around: &Surroundings<'_>) -> Option<Rc<Blob>> {
+        let known = self.blobs.range(..=pc).next_back().map(|(_, blob)| blob).filter(|blob| blob.code.contains(&pc));
+        if let Some(blob) = known.filter(|blob| blob.is_valid(&self.layout, around)) {
+            return Some(blob.clone());
+        }
+        let blob = Rc::new(Blob::read(self.places.block(pc, around.memory)?, pc, &self.layout, around)?);
+        self.blobs_read += 1;
+        if self.blobs_read > MAX_BLOBS {
+            self.forget_blobs();
+        }
+        while let Some((&start, _)) =
+            self.blobs.range(..blob.code.end).next_back().filter(|(_, old)| old.code.end > blob.start)
+        {
+            let Some(old) = self.blobs.remove(&start) else { break };
+            old.mark_gone();
+            self.calls.doubt(&old);
+        }
+        self.blobs.insert(blob.start, blob.clone());
+        Some(blob)
+    }
+
+    /// The quick way for a return address that [`Self::site`] has found to be a call site in a compiled Java method.
+    #[inline]
+    pub fn call(&mut self, pc: u64, around: &Surroundings<'_>) -> Option<(i32, &[RuntimeFrame])> {
+        self.calls.get(pc, &self.layout, around)
+    }
+
+    pub fn site(&mut self, address: FrameAddress, around: &Surroundings<'_>) -> Option<Rc<Site>> {
+        if let Some(site) = self.sites.get(&address).filter(|site| site.blob.is_valid(&self.layout, around)) {
+            return Some(site.clone());
+        }
+        let (FrameAddress::Interrupted(pc) | FrameAddress::Return(pc)) = address;
+        let blob = self.blob(pc, around)?;
+        let frames = match &blob.compiled {
+            Some(_) => blob.frames(address, &mut self.methods, around)?,
+            None => [self.name_stub(pc, &blob, around)].into(),
+        };
+        let is_call_site = address == FrameAddress::Return(pc) && blob.is_call_site(pc);
+        let site = Rc::new(Site { blob, is_call_site, frames, callers: OnceCell::new() });
+        match &site.blob.compiled {
+            Some(compiled) if is_call_site && !compiled.deopt_handlers.contains(&pc) => {
+                if self.call(pc, around).is_none() {
+                    self.calls.add(pc, &site.blob, &site.frames);
+                }
+            }
+            _ => self.sites.insert(address, site.clone()),
+        }
+        Some(site)
+    }
+
+    fn name_stub(&mut self, pc: u64, blob: &Blob, around: &Surroundings<'_>) -> RuntimeFrame {
+        let memory = around.memory;
+        let find = |stubs: &[(Range<u64>, u64)]| stubs.iter().find(|(range, _)| range.contains(&pc)).map(|stub| stub.1);
+        if let Some((head, [name, start, end])) = self.stub_list
+            && around.time >= self.stubs_valid_until
+            && find(&self.stubs).is_none()
+        {
+            let stub = |at| Some((memory.word(at, start)?..memory.word(at, end)?, memory.word(at, name)?));
+            self.stubs =
+                std::iter::successors(memory.u64(head), |at| memory.u64(*at)).take(MAX_STUBS).map_while(stub).collect();
+            self.stubs
+                .retain(|(range, _)| self.places.all.contains(&range.start) && self.places.all.contains(&range.end));
+            self.stubs_valid_until = around.time + Duration::from_secs(1);
+        }
+        self.methods.stub(find(&self.stubs).and_then(|name| memory.c_string(name)).as_ref().unwrap_or(&blob.name))
+    }
+
+    pub fn stub_frame(&mut self, pc: u64, around: &Surroundings<'_>) -> Option<RuntimeFrame> {
+        self.blob(pc, around).filter(|blob| blob.compiled.is_none() && !self.places.interpreter.contains(&pc))?;
+        self.site(FrameAddress::Interrupted(pc), around)?.frames.first().copied()
+    }
+}

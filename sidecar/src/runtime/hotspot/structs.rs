@@ -1,0 +1,64 @@
+//! VMStructs: the tables in which HotSpot tells debuggers where its fields lie and how large its types are.
+
+use rustc_hash::FxHashMap;
+
+use crate::core::model::Memory;
+use crate::core::symbol::Elf;
+
+const MAX_ENTRIES: u64 = 20_000;
+const PREFIX: &str = "gHotSpotVM";
+
+/// The addresses of the variables that lead to the tables.
+pub struct Exports(FxHashMap<String, u64>);
+
+impl Exports {
+    pub fn of(library: &Elf, bias: u64) -> Self {
+        let found = library.exported(PREFIX).into_iter();
+        Self(found.map(|(name, address)| (name[PREFIX.len()..].to_owned(), address.wrapping_add(bias))).collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+/// By `Type::field`, an offset or the address of a static field. By `Type`, its size.
+#[derive(Clone)]
+pub struct Structs(FxHashMap<String, u64>);
+
+impl Structs {
+    /// `None` until the library's initialisers have run.
+    pub fn read(exports: &Exports, memory: &dyn Memory) -> Option<Self> {
+        let variable = |name: &str| memory.u64(*exports.0.get(name)?);
+        let rows = |table: &str| {
+            let (start, stride) = (variable(&format!("{table}s"))?, variable(&format!("{table}EntryArrayStride"))?);
+            let name_at = variable(&format!("{table}EntryTypeNameOffset"))?;
+            let rows = (0..MAX_ENTRIES).map(move |index| start.wrapping_add(index.wrapping_mul(stride)));
+            let named = rows.map_while(move |row| Some((row, memory.c_string(memory.word(row, name_at)?)?)));
+            (stride != 0).then_some(named)
+        };
+        let columns = ["FieldName", "IsStatic", "Offset", "Address"];
+        let [name, is_static, offset, address] = columns.map(|column| variable(&format!("StructEntry{column}Offset")));
+        let mut entries = FxHashMap::default();
+        for (row, owner) in rows("Struct")? {
+            let column = if memory.int(row, is_static?)? != 0 { address } else { offset };
+            entries
+                .insert(format!("{owner}::{}", memory.c_string(memory.word(row, name?)?)?), memory.word(row, column?)?);
+        }
+        let size = variable("TypeEntrySizeOffset")?;
+        for (row, name) in rows("Type")? {
+            entries.insert(name, memory.word(row, size)?);
+        }
+        (!entries.is_empty()).then_some(Self(entries))
+    }
+
+    /// Takes alternatives, separated by `|`.
+    pub fn find(&self, names: &str) -> Option<u64> {
+        names.split('|').find_map(|name| self.0.get(name).copied())
+    }
+
+    /// The error is the name.
+    pub fn get(&self, names: &str) -> Result<u64, String> {
+        self.find(names).ok_or_else(|| names.replace('|', " or "))
+    }
+}

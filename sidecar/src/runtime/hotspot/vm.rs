@@ -1,0 +1,108 @@
+//! A running JVM, looked at from outside.
+
+use stackweave_wire::control::VmHints;
+
+use super::flags::Flags;
+use super::layout::{self, Layout, names};
+use super::places::Places;
+use super::structs::{Exports, Structs};
+use super::{LIBRARY, methods, switches};
+use crate::core::model::{Mapping, Memory};
+use crate::core::process::{Process, ProcessMemory};
+use crate::core::symbol::Elf;
+
+/// More than lies before the call in the call stub.
+const CALL_STUB_SIZE: u64 = 1024;
+const MAX_BOOT_CLASSES: usize = 1 << 17;
+
+pub struct Jvm {
+    pub process: Process,
+    memory: ProcessMemory,
+    structs: Structs,
+}
+
+impl Jvm {
+    fn libraries(mappings: &[Mapping]) -> impl Iterator<Item = &Mapping> {
+        mappings.iter().filter(|mapping| mapping.executable && mapping.file_name() == LIBRARY)
+    }
+
+    /// `None` if the file cannot be read.
+    fn exports(process: Process, library: &Mapping) -> Option<Exports> {
+        let file = Elf::open(library.open(process, process.root().ok().as_ref())?)?;
+        Some(Exports::of(&file, file.bias(library.range.start, library.offset)?))
+    }
+
+    /// Whether the process has loaded HotSpot. OpenJ9 has a library of the same name, but none of its tables.
+    pub fn is_in(process: Process) -> bool {
+        Self::is_among(process, &process.mappings().unwrap_or_default())
+    }
+
+    pub(super) fn is_among(process: Process, mappings: &[Mapping]) -> bool {
+        Self::libraries(mappings).any(|library| match Self::exports(process, library) {
+            Some(exports) => !exports.is_empty(),
+            // The JDK has been upgraded under it, and only root could open the old file.
+            None => switches::counters(process).is_some(),
+        })
+    }
+
+    /// `None` if its tables cannot be read, or not yet.
+    pub fn open(process: Process) -> Option<Self> {
+        let exports = Self::libraries(&process.mappings().ok()?)
+            .find_map(|library| Self::exports(process, library).filter(|exports| !exports.is_empty()))?;
+        let memory = ProcessMemory::open(process).ok()?;
+        Some(Self { process, structs: Structs::read(&exports, &memory)?, memory })
+    }
+
+    fn fresh(&self) -> &dyn Memory {
+        self.memory.forget();
+        &self.memory
+    }
+
+    pub fn version(&self) -> Option<u32> {
+        layout::version(&self.structs, self.fresh())
+    }
+
+    pub fn flags<const N: usize>(&self, names: [&str; N]) -> [Option<bool>; N] {
+        let flags = Flags::read(&self.structs, self.fresh());
+        names.map(|name| flags.is_set(name, &self.memory))
+    }
+
+    pub(crate) fn describes_every_pc(&self) -> bool {
+        Flags::read(&self.structs, self.fresh()).describes_every_pc(&self.memory)
+    }
+
+    /// Whether `java.lang.VirtualThread` has been initialised, as it is for the first of them.
+    pub(crate) fn has_virtual_threads(&self) -> bool {
+        let (structs, memory) = (&self.structs, self.fresh());
+        let search = || {
+            structs.find("JavaThread::_vthread")?;
+            let (layout, thread) =
+                (Layout::new(structs).ok()?.metadata, memory.u64(structs.find(names::THREAD_CLASS)?)?);
+            let boot_loader = memory.word(thread, structs.find("Klass::_class_loader_data")?)?;
+            let (newest, next) = (
+                memory.word(boot_loader, structs.find("ClassLoaderData::_klasses")?),
+                structs.find("Klass::_next_link")?,
+            );
+            let name = |class| methods::symbol(&layout, memory, memory.word(class, layout.class_name)?);
+            let mut classes = std::iter::successors(newest, |class| memory.word(*class, next)).take(MAX_BOOT_CLASSES);
+            let class = classes.find(|class| name(*class).as_deref() == Some("java/lang/VirtualThread"))?;
+            let state = |class: u64| memory.u8(class.wrapping_add(structs.find("InstanceKlass::_init_state")?));
+            Some(state(class)? == state(thread)?)
+        };
+        search().unwrap_or(false)
+    }
+
+    /// The error names what the walker would miss.
+    pub fn is_walkable(&self) -> Result<(), String> {
+        Layout::new(&self.structs).map(drop)
+    }
+
+    /// `None` while the VM is starting, and if its layout is unknown.
+    pub fn hints(&self) -> Option<VmHints> {
+        let (layout, places) = (Layout::new(&self.structs).ok()?, Places::read(&self.structs, self.fresh())?);
+        let last_java_sp = layout.thread_anchor.checked_add(layout.anchor[0])?.try_into().ok()?;
+        // `AsyncGetCallTrace` is not safe in the call stub. Only stubs lie between it and the interpreter.
+        let start = places.interpreter.start.min(places.call_stub_return.saturating_sub(CALL_STUB_SIZE));
+        Some(VmHints { code_cache: places.all, interpreter: start..places.interpreter.end, last_java_sp })
+    }
+}

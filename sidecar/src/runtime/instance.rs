@@ -1,0 +1,96 @@
+//! One runtime in one process. A process may hold several.
+
+use std::rc::Rc;
+
+use crate::core::advice::Advice;
+use crate::core::model::{Frame, Memory, Pid, Preferences, RuntimeFrame, RuntimeId};
+use crate::core::process::ProcessView;
+use crate::core::symbol::Module;
+use crate::core::unwind::RuntimeUnwinder;
+
+/// A mapped file and its process.
+pub struct Host<'a> {
+    /// For the instance's frames.
+    pub id: RuntimeId,
+    pub process: &'a dyn ProcessView,
+    pub module: &'a Rc<Module>,
+    /// What was added to the addresses that the file was linked for.
+    pub bias: u64,
+    pub preferences: Preferences,
+}
+
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct Agreement {
+    pub compared: u64,
+    pub agreed: u64,
+}
+
+impl Agreement {
+    pub fn count(&mut self, agreed: bool) {
+        self.add(Self { compared: 1, agreed: agreed.into() });
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.compared += other.compared;
+        self.agreed += other.agreed;
+    }
+}
+
+#[derive(Default)]
+pub struct Findings {
+    pub notes: Vec<Advice>,
+    pub agreement: Agreement,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PerfMapUse {
+    /// The instance names all of its generated code itself.
+    Needless,
+    Needed,
+    /// It is needed, and is written only because we have launched the process. So what has been read may go.
+    Ours,
+}
+
+/// How an instance stands at the moment.
+#[derive(Clone, Copy, Debug)]
+pub struct Status {
+    /// For the summary.
+    pub engine: &'static str,
+    /// Whether it has been able to read what it needs to walk.
+    pub is_ready: bool,
+    /// Whether what its frames point to outlasts them by more than a few milliseconds, as a rule.
+    pub is_lasting: bool,
+    pub perf_map: PerfMapUse,
+    /// What the user can do about generated code that has no name.
+    pub cure_for_unnamed_code: Option<&'static str>,
+}
+
+pub trait Instance: RuntimeUnwinder {
+    fn status(&self) -> Status;
+
+    /// `None` if the frame has no name.
+    fn frame(&mut self, frame: RuntimeFrame) -> Option<Frame>;
+
+    /// A better reading of a perf map's name than [`jit_frame`](super::jit_frame) has.
+    fn jit_frame(&mut self, _name: &str) -> Option<Frame> {
+        None
+    }
+
+    /// Whether it can tell this name of a perf map without the map, so that the name need not be kept.
+    fn can_name(&self, _jit_name: &str) -> bool {
+        false
+    }
+
+    /// `tid` is in the process's own namespace.
+    fn thread_name(&mut self, _tid: Pid, _kernel_name: &str, _memory: &dyn Memory) -> Option<String> {
+        None
+    }
+
+    /// What it has to say since it was last asked.
+    fn findings(&mut self) -> Findings {
+        Findings::default()
+    }
+
+    /// No frame that it has given out will be asked about again, so it may evict their functions.
+    fn evict(&mut self) {}
+}

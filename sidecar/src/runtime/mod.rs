@@ -1,0 +1,130 @@
+//! The runtimes, each in a folder with all that is its own, and the seam by which the stages reach them.
+//!
+//! | Trait | One for each | Does |
+//! |---|---|---|
+//! | [`Runtime`] | kind of runtime | detection, launch flags, the spelling of names |
+//! | [`Instance`] | runtime in a process | walks and names its frames and threads |
+//! | [`Driver`] | recording, if the runtime has a source of its own | chooses and opens that source |
+
+pub mod bundle;
+mod driver;
+pub mod hotspot;
+mod instance;
+mod unsupported;
+pub mod v8;
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+pub use self::driver::{Driver, Opened, Takeover};
+pub use self::instance::{Agreement, Findings, Host, Instance, PerfMapUse, Status};
+pub use self::unsupported::{cure_for_unmapped, starts_thread};
+use crate::core::model::{Frame, Kind, Mapping, Preferences, Stop};
+use crate::core::process::Process;
+use crate::core::process::launch::Launch;
+use crate::core::source::Probes;
+
+/// Where two claim a frame, the earlier gets it.
+pub const RUNTIMES: &[&dyn Runtime] = &[&hotspot::HotSpot, &v8::V8];
+
+/// Picks the waits for locks out of all waits.
+pub const LOCK_WAITS: &dyn WaitSelector = &hotspot::locks::ParksForLocks;
+
+pub trait Runtime: Sync {
+    /// As its users call it.
+    fn name(&self) -> &'static str;
+
+    /// Recognises the runtime in a file that a process has mapped.
+    fn detect(&self, host: &Host<'_>) -> Option<Box<dyn Instance>>;
+
+    /// Whether a command is the runtime's own program. Such a one gets nothing that is meant for another runtime.
+    fn is_command(&self, _command: &Launch) -> bool {
+        false
+    }
+
+    /// Adds what makes the runtime easier to follow to a command that is about to start.
+    fn prepare(&self, _command: &mut Launch) -> Result<()> {
+        Ok(())
+    }
+
+    /// Bounds what [`Self::prepare`] has caused, in a command that outlasts its recording. It is called now and then.
+    fn tend(&self, _command: Process) {}
+
+    /// Reads a name that the runtime has written to a perf map.
+    fn parse_jit_name(&self, _name: &str) -> Option<Frame> {
+        None
+    }
+
+    /// The contents of a library that we have loaded into the runtime, whose file may be gone.
+    fn own_library(&self, _mapping: &Mapping) -> Option<&'static [u8]> {
+        None
+    }
+
+    fn driver(&self, _probes: &Probes, _settings: &Settings, _preferences: Preferences) -> Option<Box<dyn Driver>> {
+        None
+    }
+}
+
+/// Tells a kind of wait by its stack.
+pub trait WaitSelector: Sync {
+    /// What was waited for, to stand on top of the stack. `None` for any other wait.
+    fn awaited(&self, innermost_first: &mut dyn Iterator<Item = &Frame>) -> Option<Frame>;
+
+    /// Whether a frame of such a wait is shown.
+    fn shows(&self, frame: &Frame) -> bool;
+
+    /// What is missed where waits cannot be sampled.
+    fn loss_without_waits(&self) -> &'static str;
+}
+
+/// What the user has asked of the runtimes that have options.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    pub hotspot: hotspot::Settings,
+}
+
+impl Settings {
+    /// Refuses what cannot go together.
+    pub fn check(&self, probes: &Probes) -> Result<()> {
+        self.hotspot.check(probes)
+    }
+}
+
+/// What the runtimes can add to the advice on truncated stacks. The default is for another tool's recording.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Remedies {
+    hotspot: hotspot::Remedies,
+}
+
+impl Remedies {
+    /// A more telling cause than the unwinder's.
+    pub fn cause(&self, stop: Stop) -> Option<&'static str> {
+        self.hotspot.cause(stop)
+    }
+
+    /// Something that the user can do. `engines` are those that have taken stacks.
+    pub fn cure(&self, stop: Stop, engines: &BTreeSet<&str>) -> Option<&'static str> {
+        self.hotspot.cure(stop, engines)
+    }
+
+    /// Why nothing needs to be done, for where there is no cure.
+    pub fn excuse(&self, stop: Stop, engines: &BTreeSet<&str>) -> Option<&'static str> {
+        self.hotspot.excuse(stop, engines)
+    }
+}
+
+/// The name of the runtime whose own program a command is.
+pub fn of_command(command: &Launch) -> Option<&'static str> {
+    RUNTIMES.iter().find(|runtime| runtime.is_command(command)).map(|runtime| runtime.name())
+}
+
+/// The frame for a name in a perf map or a jitdump file.
+pub fn jit_frame(name: &str) -> Frame {
+    RUNTIMES.iter().find_map(|runtime| runtime.parse_jit_name(name)).unwrap_or_else(|| Frame::new(name, Kind::Jit))
+}
+
+/// The frame for a call in a thread dump.
+pub fn dumped_frame(call: &str) -> Option<Frame> {
+    hotspot::names::from_thread_dump(call)
+}

@@ -1,0 +1,19 @@
+//! A recording as a whole: a pure [`Plan`] from the options and the host's facts, then its sources, then the run.
+//! The reading of a file and the dump of a process's threads drive the same pipeline.
+
+mod dump;
+mod host;
+pub mod input;
+mod options;
+mod plan;
+mod run;
+mod signals;
+mod sources;
+mod watched;
+
+pub use dump::{ThreadDump, ThreadState, dump_threads, runtimes_of};
+pub use host::ThisHost;
+pub use options::{Options, Target};
+pub use plan::{OWN_EVENTS, Plan};
+pub use run::{SignalHandling, Sink, run};
+pub use signals::Relay;

@@ -1,0 +1,40 @@
+//! What to record, whoever asked: the command line, a library's caller, or a target that has started us.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::core::pipeline::Detail;
+use crate::core::runtime;
+use crate::core::source::WaitFilter;
+
+#[derive(Clone, Debug, Default)]
+pub enum Target {
+    Command(Vec<OsString>),
+    /// Pids or names.
+    Processes(Vec<String>),
+    Cgroup(PathBuf),
+    #[default]
+    All,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub target: Target,
+    /// Empty for `cpu`.
+    pub events: Vec<String>,
+    pub frequency: Option<u64>,
+    /// In the event's own unit.
+    pub period: Option<u64>,
+    /// Bytes between allocation samples, where `period` is another event's.
+    pub alloc_interval: Option<u64>,
+    pub user_only: bool,
+    pub stack_size: Option<u32>,
+    pub tracepoint_filter: Option<String>,
+    pub waits: WaitFilter,
+    pub live: bool,
+    pub duration: Option<Duration>,
+    pub window: Option<Duration>,
+    pub detail: Detail,
+    pub runtimes: runtime::Settings,
+}

@@ -1,0 +1,269 @@
+//! From the events that were asked for to the probes that measure them. All that can be refused is refused here.
+
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::host::Host;
+use super::options::Options;
+use crate::core::advice::{Advice, Right, refuse};
+use crate::core::model::{Probe, nanos};
+use crate::core::pipeline::{Route, Routes};
+use crate::core::profile::Metric;
+use crate::core::runtime::LOCK_WAITS;
+use crate::core::source::perf::Access;
+use crate::core::source::perf_event::TRACEPOINT;
+use crate::core::source::{AllocationProbe, ClockProbe, CountedProbe, Probes, Rate};
+
+/// The events that are ours and not perf's.
+pub const OWN_EVENTS: [&str; 5] = ["cpu", "offcpu", "wall", "alloc", "lock"];
+
+const DEFAULT_HERTZ: u64 = 99;
+/// The kernel's clocks tick no faster, and a target would do little else than being sampled.
+const MAX_HERTZ: u64 = 25_000;
+const LONGEST_PERIOD: Duration = Duration::from_secs(3600);
+/// Stacks a second for events that are counted.
+const DEFAULT_BUDGET: u64 = 2000;
+const DEFAULT_ALLOC_INTERVAL: u64 = 512 << 10;
+const MAX_EVENTS: usize = 16;
+const NANOS_IN_A_SECOND: u64 = 1_000_000_000;
+const NANOS_IN_A_MICROSECOND: u64 = 1000;
+
+pub struct Plan {
+    pub probes: Probes,
+    pub routes: Routes,
+    pub notes: Vec<Advice>,
+}
+
+struct Planner<'a> {
+    options: &'a Options,
+    host: &'a dyn Host,
+    /// What the host allows, though the user may want less.
+    access: Access,
+    /// The rate of an event that is counted.
+    budget: Rate,
+    plan: Plan,
+}
+
+impl Plan {
+    pub fn new(options: &Options, host: &dyn Host) -> Result<Self> {
+        if options.events.len() > MAX_EVENTS {
+            refuse!("too many events", "pass at most {MAX_EVENTS}");
+        }
+        let mut planner = Planner::new(options, host);
+        if options.events.is_empty() {
+            planner.add("cpu")?;
+        }
+        for name in &options.events {
+            if planner.plan.routes.metrics.iter().all(|metric| metric.name != *name) {
+                planner.add(name)?;
+            }
+        }
+        planner.finish()
+    }
+}
+
+impl<'a> Planner<'a> {
+    fn new(options: &'a Options, host: &'a dyn Host) -> Self {
+        let access = host.access();
+        let wanted = if options.user_only && access == Access::Kernel { Access::UserOnly } else { access };
+        let budget = Rate::AtMost(options.frequency.unwrap_or(DEFAULT_BUDGET).min(MAX_HERTZ));
+        let probes = Probes {
+            stack_size: options.stack_size,
+            wait_filter: options.waits.clone(),
+            ..Probes::new(wanted, budget)
+        };
+        Self { options, host, access, budget, plan: Plan { probes, routes: Routes::default(), notes: Vec::new() } }
+    }
+
+    fn clock_period(&self) -> Result<Duration> {
+        let period = self.options.period.unwrap_or(NANOS_IN_A_SECOND / self.options.frequency.unwrap_or(DEFAULT_HERTZ));
+        let most = self.host.max_sample_rate().unwrap_or(MAX_HERTZ).min(MAX_HERTZ);
+        let shortest = NANOS_IN_A_SECOND / most;
+        if period < shortest {
+            refuse!(
+                "cannot sample every {period} ns: the limit here is {most} Hz",
+                "pass at most -F {most}, or at least -c {shortest}"
+            );
+        }
+        Ok(Duration::from_nanos(period).min(LONGEST_PERIOD))
+    }
+
+    fn new_probe(&mut self) -> Probe {
+        self.plan.routes.by_probe.push(Vec::new());
+        self.plan.routes.by_probe.len() as Probe - 1
+    }
+
+    /// To the metric that is being added.
+    fn as_it_is(&self) -> Route {
+        Route::to(self.plan.routes.metrics.len() as u16)
+    }
+
+    fn in_microseconds(&self) -> Route {
+        Route { over: NANOS_IN_A_MICROSECOND, ..self.as_it_is() }
+    }
+
+    fn route(&mut self, probe: Probe, route: Route) {
+        self.plan.routes.by_probe[usize::from(probe)].push(route);
+    }
+
+    fn cpu(&mut self) -> Result<ClockProbe> {
+        if let Some(cpu) = self.plan.probes.cpu {
+            return Ok(cpu);
+        }
+        let cpu = ClockProbe { period: self.clock_period()?, probe: self.new_probe() };
+        Ok(*self.plan.probes.cpu.insert(cpu))
+    }
+
+    fn all_waits(&mut self) -> Probe {
+        let probe = self.plan.probes.all_waits.unwrap_or_else(|| self.new_probe());
+        *self.plan.probes.all_waits.insert(probe)
+    }
+
+    fn add(&mut self, name: &str) -> Result<()> {
+        let metric = match name {
+            "cpu" => {
+                let cpu = self.cpu()?;
+                self.route(cpu.probe, self.as_it_is());
+                Metric { period: Some(nanos(cpu.period)), ..Metric::new(name, "count") }
+            }
+            "offcpu" => {
+                self.add_off_cpu()?;
+                Metric::new(name, "microseconds")
+            }
+            "wall" => {
+                self.access.require()?;
+                let cpu = self.cpu()?;
+                self.route(cpu.probe, Route { times: nanos(cpu.period), ..self.in_microseconds() });
+                let waits = self.all_waits();
+                self.route(waits, self.in_microseconds());
+                Metric::new(name, "microseconds")
+            }
+            "alloc" => {
+                self.add_allocations();
+                Metric::new(name, "bytes")
+            }
+            "lock" => {
+                self.add_locks();
+                Metric::new(name, "microseconds")
+            }
+            _ => self.add_perf_event(name)?,
+        };
+        self.plan.routes.metrics.push(metric);
+        Ok(())
+    }
+
+    fn add_off_cpu(&mut self) -> Result<()> {
+        self.access.require()?;
+        let probe = if self.options.waits.wants_all() {
+            self.all_waits()
+        } else {
+            let probe = self.new_probe();
+            *self.plan.probes.chosen_waits.insert(probe)
+        };
+        self.route(probe, self.in_microseconds());
+        Ok(())
+    }
+
+    fn add_allocations(&mut self) {
+        let own_period = if self.options.events.len() == 1 { self.options.period } else { None };
+        let interval = self.options.alloc_interval.or(own_period).unwrap_or(DEFAULT_ALLOC_INTERVAL);
+        let interval = interval.clamp(1 << 10, 1 << 30) as u32;
+        let probe = self.new_probe();
+        self.plan.probes.allocations = Some(AllocationProbe { probe, interval, is_live_only: self.options.live });
+        self.route(probe, self.as_it_is());
+    }
+
+    fn add_locks(&mut self) {
+        let probe = self.new_probe();
+        self.plan.probes.locks = Some(probe);
+        self.route(probe, self.in_microseconds());
+        match self.access.require() {
+            Ok(()) => {
+                let waits = self.all_waits();
+                self.route(waits, Route { selector: Some(LOCK_WAITS), ..self.in_microseconds() });
+            }
+            Err(Advice { cause, cure }) => {
+                self.plan.notes.push(Advice::new(format!("{}: {cause}", LOCK_WAITS.loss_without_waits()), cure));
+            }
+        }
+    }
+
+    fn add_perf_event(&mut self, name: &str) -> Result<Metric> {
+        let mut event = self.host.event(name, &OWN_EVENTS)?;
+        self.access.require()?;
+        event.exclude_kernel |= self.plan.probes.access == Access::UserOnly;
+        if event.exclude_kernel && event.happens_in_kernel() {
+            let cure = match self.access {
+                Access::Kernel if self.options.user_only => "leave --user-only out".into(),
+                Access::Kernel => "leave its :u out".into(),
+                _ => Right::Sample.or(&["`sysctl kernel.perf_event_paranoid=1`"]),
+            };
+            refuse!("`{name}` happens in the kernel, which is not being sampled", "{cure}; -e offcpu works as it is");
+        }
+        if event.kind == TRACEPOINT {
+            event.filter = self.options.tracepoint_filter.clone();
+        }
+        self.host.check(&event)?;
+        let mut metric = Metric::new(name, "count");
+        let rate = match self.options.period {
+            _ if event.is_clock() => Rate::Period(*metric.period.insert(nanos(self.clock_period()?))),
+            Some(period) if event.needs_pmu() && period < 1000 => refuse!(
+                "a sample for every {period} of `{name}` would leave the target no time to run",
+                "pass -c 1000 or more, or -F"
+            ),
+            Some(period) => Rate::Period(period.min(1 << 62)),
+            None if event.needs_pmu() => Rate::Frequency(NANOS_IN_A_SECOND / nanos(self.clock_period()?)),
+            None => self.budget,
+        };
+        let probe = self.new_probe();
+        self.route(probe, self.as_it_is());
+        self.plan.probes.counted.push(CountedProbe { probe, event, rate });
+        Ok(metric)
+    }
+
+    /// A flag that has no effect is a mistake that the user would not notice.
+    fn refuse_idle_flags(&self) -> Result<()> {
+        let (options, probes) = (self.options, &self.plan.probes);
+        let has_filtered_event = probes.counted.iter().any(|counted| counted.event.filter.is_some());
+        for (is_idle, flag, event) in [
+            (options.live && probes.allocations.is_none(), "--live", "-e alloc"),
+            (!options.waits.wants_all() && probes.chosen_waits.is_none(), "--state or --min-block", "-e offcpu"),
+            (options.tracepoint_filter.is_some() && !has_filtered_event, "--filter", "a tracepoint"),
+        ] {
+            if is_idle {
+                refuse!("{flag} applies only to {event}", "add {event}, or leave it out");
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<Plan> {
+        self.refuse_idle_flags()?;
+        let Plan { probes, routes, notes } = &mut self.plan;
+        if self.options.live && self.options.window.is_some() {
+            refuse!(
+                "--live tells what is alive at the end, and a continuous recording has none",
+                "use -d in place of --every"
+            );
+        }
+        // -F and -c are the clock's where there is one.
+        if probes.cpu.is_some() {
+            probes.wait_rate = Rate::AtMost(DEFAULT_BUDGET);
+        } else if let Some(period) = self.options.period {
+            probes.wait_rate = Rate::Period(period);
+        }
+        if let Some(waits) = probes.all_waits {
+            probes.are_waits_for_locks =
+                routes.by_probe[usize::from(waits)].iter().all(|route| route.selector.is_some());
+        }
+        if probes.cpu.is_some() && self.access == Access::UserOnly && !self.options.user_only {
+            notes.extend(self.access.advice());
+        }
+        self.options.runtimes.check(probes)?;
+        Ok(self.plan)
+    }
+}

@@ -1,0 +1,114 @@
+//! Opens the sources for a plan and its targets. The runtimes' drivers choose first, and perf's copies get the rest.
+
+use anyhow::Result;
+
+use super::options::Options;
+use crate::core::process::Process;
+use crate::core::process::launch::{Child, Launch};
+use crate::core::runtime::{Driver, Opened, RUNTIMES, Remedies, Takeover};
+use crate::core::source::{Batch, Coverage, FrameSize, Probes, Scope};
+
+/// A command that has been forked, and waits before its `exec`.
+pub struct HeldCommand {
+    child: Child,
+    /// The index of the driver that has taken it over.
+    driver: Option<usize>,
+}
+
+pub struct Sources<'a> {
+    probes: &'a Probes,
+    drivers: Vec<Box<dyn Driver>>,
+    pub opened: Opened,
+}
+
+impl<'a> Sources<'a> {
+    pub fn new(probes: &'a Probes, options: &Options) -> Self {
+        let preferences = options.detail.preferences;
+        let drivers = RUNTIMES.iter().filter_map(|runtime| runtime.driver(probes, &options.runtimes, preferences));
+        Self { probes, drivers: drivers.collect(), opened: Opened::default() }
+    }
+
+    pub fn hold(&mut self, mut command: Launch) -> Result<HeldCommand> {
+        let mut taker = None;
+        for (index, driver) in self.drivers.iter_mut().enumerate() {
+            if driver.prepare(&mut command, &mut self.opened)? == Takeover::Yes {
+                taker = Some(index);
+                break;
+            }
+        }
+        if taker.is_none() {
+            for runtime in RUNTIMES {
+                runtime.prepare(&mut command)?;
+            }
+        }
+        Ok(HeldCommand { child: command.spawn_held()?, driver: taker })
+    }
+
+    /// Lets a command run, once nothing of it can be missed.
+    pub fn launch(
+        &mut self,
+        HeldCommand { mut child, driver }: HeldCommand,
+        gives_up: &dyn Fn() -> bool,
+    ) -> Result<Child> {
+        match driver {
+            Some(index) => self.drivers[index].launch(&mut child, gives_up, &mut self.opened)?,
+            None => {
+                self.open_scope(&Scope::FromExec(child.process()))?;
+                child.release()?;
+            }
+        }
+        Ok(child)
+    }
+
+    pub fn attach(&mut self, processes: &[Process]) -> Result<()> {
+        let mut rest = processes.to_vec();
+        for driver in &mut self.drivers {
+            rest = driver.attach(&rest, &mut self.opened)?;
+        }
+        if !rest.is_empty() {
+            self.open_scope(&Scope::Processes(rest.clone()))?;
+            self.opened.present.append(&mut rest);
+        }
+        Ok(())
+    }
+
+    pub fn open_scope(&mut self, scope: &Scope) -> Result<()> {
+        let mut frames = FrameSize::Any;
+        for driver in &mut self.drivers {
+            if driver.review(scope, &mut self.opened)? == FrameSize::Small {
+                frames = FrameSize::Small;
+            }
+        }
+        self.probes.open(Coverage::All(frames), scope, &mut self.opened.sources)
+    }
+
+    /// For what will be tried again: if `open` fails, none of its sources is kept.
+    pub fn all_or_none(&mut self, open: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let count = self.opened.sources.len();
+        open(self).inspect_err(|_| self.opened.sources.truncate(count))
+    }
+
+    pub fn observe(&mut self, batch: &Batch) {
+        for driver in &mut self.drivers {
+            driver.observe(batch);
+        }
+    }
+
+    pub fn follow(&mut self, command: Process) {
+        for driver in &mut self.drivers {
+            driver.follow(command, &mut self.opened);
+        }
+    }
+
+    pub fn want_end(&self) -> bool {
+        self.drivers.iter().any(|driver| driver.wants_end())
+    }
+
+    pub fn remedies(&self) -> Remedies {
+        let mut remedies = Remedies::default();
+        for driver in &self.drivers {
+            driver.advise(&mut remedies);
+        }
+        remedies
+    }
+}

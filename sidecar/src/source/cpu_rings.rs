@@ -1,0 +1,73 @@
+//! A ring for each CPU, as large as its events need and as the limit on locked memory allows.
+
+use std::io;
+use std::ops::Range;
+use std::time::Duration;
+
+use anyhow::Result;
+use perf_event::Counter;
+
+use super::perf_event::PerfEvent;
+use super::ring::PerfRing;
+use super::{Rate, Request, perf};
+use crate::core::advice::{Advice, Right};
+
+/// A ring holds the samples of this long, so that a late drain loses none.
+const SLACK: Duration = Duration::from_millis(50);
+const RING_SIZES: Range<usize> = 1 << 17..32 << 20;
+const ALL_RINGS: usize = 128 << 20;
+
+pub struct CpuRing {
+    pub cpu: usize,
+    /// An idle event, to whose ring the others write.
+    pub owner: Counter,
+    pub ring: PerfRing,
+}
+
+fn map_sized(cpus: &[usize], size: usize) -> io::Result<Vec<CpuRing>> {
+    let mut rings = Vec::new();
+    for &cpu in cpus {
+        let owner = perf::builder(&PerfEvent::dummy()).one_cpu(cpu).wakeup_watermark(size / 4).build()?;
+        rings.push(CpuRing { cpu, ring: PerfRing::map(&owner, size)?, owner });
+    }
+    Ok(rings)
+}
+
+/// Locked memory that is kept from earlier sources for a later one, until it is dropped.
+pub struct Reservation(#[expect(dead_code, reason = "it holds the memory")] Option<Vec<CpuRing>>);
+
+impl Reservation {
+    pub fn for_one_source() -> Self {
+        Self(map_sized(&perf::online_cpus(), RING_SIZES.start).ok())
+    }
+}
+
+/// With a note if they are much smaller than they should be.
+pub fn map(request: &Request) -> Result<(Vec<CpuRing>, Option<Advice>)> {
+    let cpus = perf::online_cpus();
+    let hertz = match request.rate {
+        _ if request.is_standby && Right::LockMemory.way().is_some() => 500,
+        _ if request.is_standby => 1000,
+        Rate::Period(period) if request.event.is_clock() => (1_000_000_000 / period).max(1000),
+        Rate::Frequency(hertz) => hertz.max(1000),
+        // Counted events come in bursts.
+        _ => 10_000,
+    };
+    let bytes = (hertz * SLACK.as_millis() as u64 / 1000) as usize * (request.copy.size as usize + 8);
+    let wanted = 1 << (bytes * 3 / 2).min(ALL_RINGS / cpus.len()).clamp(RING_SIZES.start * 8, RING_SIZES.end).ilog2();
+    let cure = || Right::LockMemory.or(&["raise the limit on locked memory (`ulimit -l`)"]);
+    let mut size = wanted;
+    let rings = loop {
+        match map_sized(&cpus, size) {
+            Ok(rings) => break rings,
+            Err(error) if !matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM)) => {
+                Err(perf::explain(&request.event, &error))?
+            }
+            Err(_) if size > RING_SIZES.start => size /= 2,
+            Err(error) => Err(Advice::new(format!("cannot map a ring for samples: {error}"), cure()))?,
+        }
+    };
+    log::debug!("mapped {} rings of {} KB for `{}`", cpus.len(), size >> 10, request.event.name);
+    let cause = format!("the limit on locked memory allows rings of only {} KB, so samples may be lost", size >> 10);
+    Ok((rings, (size * 8 < wanted).then(|| Advice::new(cause, cure()))))
+}

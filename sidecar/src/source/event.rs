@@ -1,0 +1,98 @@
+//! What a source tells: samples, and what happens to the processes between them.
+
+use std::any::Any;
+
+use crate::core::advice::Advice;
+use crate::core::model::{Mapping, Pid, Sample, State, Timestamp, Token};
+
+pub enum Event {
+    Sample(Box<Sample>),
+    /// Counts a held sample with this weight. It may be settled again.
+    Settle {
+        token: Token,
+        weight: u64,
+    },
+    /// A held sample will not be settled again.
+    Release(Token),
+    /// A thread has left a CPU.
+    SwitchOut {
+        pid: Pid,
+        tid: Pid,
+        state: State,
+    },
+    SwitchIn {
+        pid: Pid,
+        tid: Pid,
+    },
+    Map {
+        pid: Pid,
+        mapping: Box<Mapping>,
+    },
+    /// A process or a thread has started.
+    Fork {
+        pid: Pid,
+        tid: Pid,
+        parent: Pid,
+        parent_tid: Pid,
+    },
+    Exec {
+        pid: Pid,
+        tid: Pid,
+        name: String,
+    },
+    Exit {
+        pid: Pid,
+        tid: Pid,
+    },
+    /// The kernel's name for a thread has changed.
+    Rename {
+        pid: Pid,
+        tid: Pid,
+        name: String,
+    },
+    /// The runtime's name for a thread.
+    ThreadName {
+        pid: Pid,
+        tid: Pid,
+        name: String,
+    },
+    Lost {
+        loss: Loss,
+        count: u64,
+    },
+    Note(Advice),
+    /// A process has begun to exit, and waits for us before it goes on.
+    Exiting,
+    /// Something to drop only once all before it is done, such as the connection for which an exiting process waits.
+    Retain(Box<dyn Any + Send>),
+}
+
+/// Where samples were dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Loss {
+    KernelRing,
+    /// The ring of a source inside the target.
+    AgentRing,
+    Backlog,
+}
+
+pub struct Timed {
+    pub time: Timestamp,
+    pub event: Event,
+}
+
+impl Event {
+    pub fn at(self, time: Timestamp) -> Timed {
+        Timed { time, event: self }
+    }
+
+    pub fn now(self) -> Timed {
+        self.at(Timestamp::now())
+    }
+}
+
+impl From<Sample> for Event {
+    fn from(sample: Sample) -> Self {
+        Self::Sample(Box::new(sample))
+    }
+}

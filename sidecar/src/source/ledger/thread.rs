@@ -1,0 +1,216 @@
+//! One thread's time off the CPU.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use crate::core::model::{Pid, State, Timestamp, Token, nanos};
+use crate::core::source::{Event, Timed};
+
+/// Two events tell of one switch within this time, while the period changes.
+const REPEAT: Duration = Duration::from_micros(20);
+
+/// The waits that count.
+#[derive(Clone, Debug, Default)]
+pub struct WaitFilter {
+    /// Empty for all.
+    pub states: Vec<State>,
+    pub shortest: Duration,
+}
+
+impl WaitFilter {
+    pub fn wants(&self, state: State) -> bool {
+        self.states.is_empty() || self.states.contains(&state)
+    }
+
+    pub fn wants_all(&self) -> bool {
+        self.states.is_empty() && self.shortest.is_zero()
+    }
+}
+
+/// A sample that the next stage holds.
+#[derive(Clone, Copy)]
+pub struct Held {
+    pub token: Token,
+    pub state: Option<State>,
+}
+
+/// Where the events of one moment go.
+pub struct Entries<'a> {
+    pub filter: &'a WaitFilter,
+    pub time: Timestamp,
+    pub out: &'a mut Vec<Timed>,
+}
+
+impl Entries<'_> {
+    fn settle(&mut self, held: Held, of_switch: State, length: Duration) {
+        // A sample of a preempted thread may still show the state that it was about to sleep in.
+        let state = match held.state {
+            Some(state) if of_switch != State::Preempted && state != State::Preempted => state,
+            _ => of_switch,
+        };
+        if !length.is_zero() && self.filter.wants(state) {
+            self.out.push(Event::Settle { token: held.token, weight: nanos(length) }.at(self.time));
+        }
+    }
+
+    fn release(&mut self, held: Option<Held>) {
+        if let Some(held) = held {
+            self.out.push(Event::Release(held.token).at(self.time));
+        }
+    }
+}
+
+pub struct Wait {
+    pub since: Timestamp,
+    settled_until: Timestamp,
+    pub state: State,
+    pub stack: Option<Held>,
+    /// It may have begun before the recording. Or the thread is running, and no record has said so yet.
+    pub is_assumed: bool,
+    pub next_poll: Timestamp,
+}
+
+impl Wait {
+    fn new(since: Timestamp, state: State, stack: Option<Held>) -> Self {
+        Self { since, settled_until: since, state, stack, is_assumed: false, next_poll: Timestamp::BOOT }
+    }
+
+    pub fn assumed(since: Timestamp) -> Self {
+        Self { is_assumed: true, ..Self::new(since, State::Interruptible, None) }
+    }
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct PoolKey {
+    state: State,
+    /// The binary logarithm of the waits' lengths.
+    order: u32,
+}
+
+#[derive(Default)]
+struct Pool {
+    unsettled: Duration,
+    /// All that has come in during the thread's present turn.
+    in_turn: Duration,
+    last: Option<Held>,
+}
+
+/// A stretch of time in which a thread was watched.
+#[derive(Default)]
+pub struct Turn {
+    pub since: Timestamp,
+    pub waits: u64,
+    waited: Duration,
+}
+
+/// A stretch in which its events are off.
+#[derive(Clone, Copy)]
+pub struct Pause {
+    pub since: Timestamp,
+    /// Its time on a CPU until then.
+    pub on_cpu: Duration,
+}
+
+#[derive(Default)]
+pub struct Thread {
+    pub pid: Pid,
+    /// A switch's sample comes just before its record.
+    upcoming: Option<Held>,
+    pub wait: Option<Wait>,
+    pools: FxHashMap<PoolKey, Pool>,
+    pub turn: Turn,
+    pub pause: Option<Pause>,
+}
+
+impl Thread {
+    pub fn new(pid: Pid) -> Self {
+        Self { pid, ..Self::default() }
+    }
+
+    pub fn expect_wait(&mut self, stack: Held, entries: &mut Entries<'_>) {
+        entries.release(self.upcoming.replace(stack));
+    }
+
+    pub fn begin_wait(&mut self, state: State, entries: &mut Entries<'_>) {
+        let mut stack = None;
+        match self.wait.take() {
+            Some(earlier) if entries.time < earlier.since + REPEAT => stack = earlier.stack,
+            // The record of its end was lost.
+            Some(earlier) => entries.release(earlier.stack),
+            None => {}
+        }
+        self.wait = Some(Wait::new(entries.time, state, stack.or_else(|| self.upcoming.take())));
+    }
+
+    pub fn end_wait(&mut self, entries: &mut Entries<'_>) {
+        let Some(wait) = self.wait.take() else { return };
+        let length = entries.time - wait.since;
+        self.turn.waits += 1;
+        self.turn.waited += length;
+        if length < entries.filter.shortest {
+            return entries.release(wait.stack);
+        }
+        let pool = self.pools.entry(PoolKey { state: wait.state, order: nanos(length).max(1).ilog2() }).or_default();
+        pool.in_turn += length;
+        pool.unsettled += entries.time - wait.settled_until;
+        if let Some(stack) = wait.stack {
+            entries.settle(stack, wait.state, std::mem::take(&mut pool.unsettled));
+            entries.release(pool.last.replace(stack));
+        }
+    }
+
+    pub fn begin_turn(&mut self, time: Timestamp) {
+        self.turn = Turn { since: time, ..Turn::default() };
+        for pool in self.pools.values_mut() {
+            pool.in_turn = Duration::ZERO;
+        }
+    }
+
+    /// Shares the time that it was off during its pause among the waits of the turn before.
+    pub fn end_pause(&mut self, on_cpu: Duration, entries: &mut Entries<'_>) {
+        let Some(pause) = self.pause.take() else { return };
+        let off_cpu = (entries.time - pause.since).saturating_sub(on_cpu.saturating_sub(pause.on_cpu));
+        let scale = off_cpu.div_duration_f64(self.turn.waited.max(Duration::from_nanos(1)));
+        for pool in self.pools.values_mut() {
+            pool.unsettled += pool.in_turn.mul_f64(scale);
+        }
+        let stale = self.wait.replace(Wait::assumed(entries.time));
+        entries.release(stale.and_then(|wait| wait.stack));
+        entries.release(self.upcoming.take());
+        self.begin_turn(entries.time);
+    }
+
+    /// Settles all that has a stack to go to.
+    pub fn flush(&mut self, entries: &mut Entries<'_>) {
+        if self.pause.is_none()
+            && let Some(wait) = &mut self.wait
+            && let Some(stack) = wait.stack
+            && entries.time - wait.since >= entries.filter.shortest
+        {
+            entries.settle(stack, wait.state, entries.time - wait.settled_until);
+            wait.settled_until = wait.settled_until.max(entries.time);
+        }
+        for (key, pool) in &mut self.pools {
+            if let Some(stack) = pool.last {
+                entries.settle(stack, key.state, std::mem::take(&mut pool.unsettled));
+            }
+        }
+    }
+
+    /// Returns the time for which no stack was ever seen.
+    pub fn close(mut self, entries: &mut Entries<'_>) -> Duration {
+        self.wait.take_if(|wait| wait.is_assumed || self.pause.is_some());
+        self.end_wait(entries);
+        self.flush(entries);
+        entries.release(self.upcoming);
+        let mut stackless = Duration::ZERO;
+        for (key, pool) in self.pools {
+            entries.release(pool.last);
+            if entries.filter.wants(key.state) {
+                stackless += pool.unsettled;
+            }
+        }
+        stackless
+    }
+}

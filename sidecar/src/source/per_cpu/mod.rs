@@ -1,0 +1,278 @@
+//! Events that copy the stack into one ring for each CPU: inherited ones on tasks, or those of a cgroup or of all.
+
+mod bursts;
+mod family;
+mod open;
+mod origins;
+mod sets;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use anyhow::Result;
+use linux_perf_event_reader::{EventRecord, RawEventRecord, RecordParseInfo, SampleRecord};
+
+use self::family::Family;
+use self::open::{Opener, Role, SetKind};
+use self::origins::Admission;
+use self::sets::EventSets;
+use super::copy_size::CopySize;
+use super::cpu_rings::{self, CpuRing};
+use super::governor::{Governor, Period};
+use super::{Event, Pace, Request, Scope, Source, Timed, decode, perf};
+use crate::core::advice::Advice;
+use crate::core::model::{Pid, Sample, State, Timestamp};
+use crate::core::process::Process;
+
+/// With more events, a change takes too long to undo at once.
+const FEW_EVENTS: usize = 256;
+const RETRY: Duration = Duration::from_secs(5);
+
+pub struct PerCpu {
+    request: Request,
+    rings: Vec<CpuRing>,
+    layout: RecordParseInfo,
+    family: Family,
+    sets: EventSets,
+    governor: Governor,
+    copy_size: Option<CopySize>,
+    own_pid: Pid,
+    next_change: Timestamp,
+    notes: Vec<Advice>,
+}
+
+/// `field` is the offset of `prev_state` in a record of `sched:sched_switch`.
+fn state(record: &SampleRecord<'_>, field: usize) -> Option<State> {
+    Some(match record.raw?.as_slice().get(field)? {
+        0 => State::Preempted,
+        2 => State::Uninterruptible,
+        _ => State::Interruptible,
+    })
+}
+
+impl PerCpu {
+    pub fn open(request: Request, scope: Scope) -> Result<Self> {
+        let (rings, note) = cpu_rings::map(&request)?;
+        let governor = Governor::new(&request, Timestamp::now());
+        let period = governor.period();
+        let mut this = Self {
+            layout: perf::parse_info(&open::builder(&request, SetKind { period, role: Role::Steady }))?,
+            copy_size: request.has_shrinking_copy().then(|| CopySize::new(request.copy.size, Timestamp::now())),
+            request,
+            rings,
+            family: Family::new(scope),
+            sets: EventSets::default(),
+            governor,
+            own_pid: Process::current().0,
+            next_change: Timestamp::BOOT,
+            notes: note.into_iter().collect(),
+        };
+        this.reopen(period).map_err(|error| perf::explain(&this.request.event, &error))?;
+        Ok(this)
+    }
+
+    fn sets_and_opener(&mut self) -> (&mut EventSets, Opener<'_>) {
+        let open_events = self.sets.steady_events();
+        (&mut self.sets, Opener { request: &self.request, rings: &self.rings, family: &self.family, open_events })
+    }
+
+    fn reopen(&mut self, period: Period) -> io::Result<()> {
+        let start = Timestamp::now();
+        let names_processes = matches!(self.family.scope, Scope::Processes(_));
+        if names_processes && self.sets_and_opener().1.lacks_room_for_tasks() {
+            self.family.is_sampled_widely = true;
+        }
+        let (sets, opener) = self.sets_and_opener();
+        sets.replace_steady(&opener, period)?;
+        self.governor.adopt(period);
+        // Changes take no more than a tenth of the time.
+        self.next_change = Timestamp::now() + 10 * start.elapsed();
+        let (name, events, size) = (&self.request.event.name, self.sets.steady_events(), self.request.copy.size);
+        log::debug!("`{name}` has {events} events at {period:?}, which copy {size} bytes");
+        Ok(())
+    }
+
+    fn begin_bursts(&mut self, wanted: Duration) -> io::Result<()> {
+        log::debug!("brief tasks crowd, so bursts begin");
+        let (sets, opener) = self.sets_and_opener();
+        sets.begin_bursts(&opener, wanted).inspect_err(|error| {
+            let advice = perf::explain(&self.request.event, error);
+            let cause = format!("tasks that live for under a millisecond are missed: {}", advice.cause);
+            self.notes.push(Advice::new(cause, advice.cure));
+        })
+    }
+
+    /// Fits the events to what has been seen of the target.
+    fn adjust(&mut self, now: Timestamp) -> io::Result<()> {
+        if !self.governor.brief_tasks().is_some_and(|tasks| tasks.has_crowd(now)) {
+            self.sets.end_bursts();
+        } else if self.sets.burst_schedule().is_some() {
+            return Ok(());
+        } else if let Some(wanted) = self.request.clock_period()
+            && wanted >= bursts::SHORTEST_SERVED
+            && !self.family.is_sampled_widely
+        {
+            return self.begin_bursts(wanted);
+        }
+        let may_shrink = self.sets.steady_events() <= FEW_EVENTS;
+        let size = self.copy_size.as_mut().and_then(|copy| copy.advise(now));
+        let size = size.filter(|size| may_shrink || *size >= self.request.copy.size);
+        let period = self.governor.advise(now);
+        if size.is_none() && period.is_none() {
+            return Ok(());
+        }
+        self.request.copy.size = size.unwrap_or(self.request.copy.size);
+        self.reopen(period.unwrap_or(self.governor.period()))?;
+        if let (Some(copy), Some(size)) = (&mut self.copy_size, size) {
+            copy.adopt(size, now);
+        }
+        Ok(())
+    }
+
+    /// `None` for a sample that does not count.
+    fn sample(&mut self, id: u64, record: &SampleRecord<'_>, time: Timestamp) -> Option<Sample> {
+        let origin = self.sets.origins.get(id, time)?;
+        let pid = record.pid.unwrap_or(0);
+        // Sampling our own reads and wake-ups would feed on itself.
+        if !self.family.includes(pid) || pid == self.own_pid && !self.request.event.is_clock() {
+            return None;
+        }
+        let period = match (self.sets.burst_schedule(), origin.kind.role) {
+            (Some(schedule), Role::Steady) if schedule.covers(time) => return None,
+            (Some(schedule), Role::Burst) if !self.family.awaits_exec(pid) => Period::fast(schedule.weigh(time)),
+            (_, Role::Burst) => return None,
+            (_, Role::Steady) => {
+                Period { events: record.period.unwrap_or(origin.kind.period.events), ..origin.kind.period }
+            }
+        };
+        let weight = match self.sets.origins.admit(record.tid.unwrap_or(0), &origin) {
+            Admission::First => self.governor.weigh(period.with_tail()),
+            Admission::Later => self.governor.weigh(period),
+            Admission::Duplicate => 0,
+        };
+        if weight == 0 {
+            return None;
+        }
+        let state = self.request.state_field.and_then(|field| state(record, field));
+        let sample = Sample { probe: self.request.probe, weight, state, ..decode::sample(record) };
+        if let Some(copy) = &mut self.copy_size {
+            copy.observe(sample.stack_bytes().len());
+        }
+        Some(sample)
+    }
+
+    fn decode(&mut self, raw: &RawEventRecord<'_>) -> Option<Timed> {
+        let time = decode::time(raw);
+        let event = match raw.parse().ok()? {
+            EventRecord::Sample(record) => self.sample(raw.id()?, &record, time)?.into(),
+            other => decode::side_band(raw, other)?,
+        };
+        Some(event.at(time))
+    }
+
+    fn read_rings(&mut self, out: &mut Vec<Timed>) {
+        let mut events = Vec::new();
+        let mut rings = std::mem::take(&mut self.rings);
+        for ring in &mut rings {
+            ring.ring.drain(self.layout, |raw| events.extend(self.decode(raw)));
+        }
+        self.rings = rings;
+        events.sort_by_key(|timed| timed.time);
+        let (sets, opener) = self.sets_and_opener();
+        sets.adopt_orphans(&opener, &events);
+        events.retain_mut(|timed| self.follow(timed));
+        out.append(&mut events);
+    }
+
+    /// Keeps track of the processes, and tells whether an event is to be passed on.
+    fn follow(&mut self, Timed { time, event }: &mut Timed) -> bool {
+        self.family.observe(event);
+        self.sets.origins.observe(event);
+        let (pid, comes_from_all_sources) = match *event {
+            Event::Fork { pid, .. } | Event::Exec { pid, .. } | Event::Rename { pid, .. } => (pid, true),
+            Event::Exit { pid, .. }
+            | Event::Map { pid, .. }
+            | Event::SwitchOut { pid, .. }
+            | Event::SwitchIn { pid, .. } => (pid, false),
+            Event::Lost { loss, count } => {
+                self.governor.observe(event, *time);
+                let burst_period = self.sets.burst_schedule().map(|schedule| Period::fast(schedule.weight()));
+                let count = self.governor.wanted_of(count, burst_period.unwrap_or(self.governor.period()));
+                *event = Event::Lost { loss, count };
+                return true;
+            }
+            _ => return true,
+        };
+        if !self.family.includes(pid) {
+            return false;
+        }
+        if self.family.inherits_events() {
+            self.governor.observe(event, *time);
+        }
+        !comes_from_all_sources || self.request.side_band || self.request.switches
+    }
+
+    /// Turns one thread's events off, and tells whether that could be done without touching another's.
+    pub fn pause(&mut self, tid: Pid) -> bool {
+        self.sets.pause(tid)
+    }
+
+    pub fn resume(&mut self, tid: Pid) {
+        self.sets.resume(tid);
+    }
+
+    /// How many threads have ended within a millisecond of their start.
+    pub fn fleeting_threads(&self) -> u64 {
+        self.governor.brief_tasks().map_or(0, |tasks| tasks.fleeting_threads())
+    }
+
+    pub fn scope(&self) -> &Scope {
+        &self.family.scope
+    }
+}
+
+impl Source for PerCpu {
+    fn drain(&mut self, out: &mut Vec<Timed>) {
+        self.read_rings(out);
+        let now = Timestamp::now();
+        self.family.forget_ended(now);
+        if now >= self.next_change
+            && let Err(error) = self.adjust(now)
+        {
+            log::debug!("`{}` stays as it is: {error}", self.request.event.name);
+            self.next_change = Timestamp::now() + RETRY;
+        }
+        self.sets.switch_bursts();
+        out.extend(self.notes.drain(..).map(|note| Event::Note(note).at(now)));
+    }
+
+    fn wakers(&self) -> Vec<BorrowedFd<'_>> {
+        self.rings.iter().map(|ring| perf::descriptor(&ring.owner)).chain(self.sets.waker()).collect()
+    }
+
+    fn pace(&self) -> Pace {
+        Pace {
+            // A clock's samples come evenly, and a ring wakes the pump when it is a quarter full.
+            drain_interval: if self.request.event.is_clock() { Duration::MAX } else { Duration::ZERO },
+            // Until a deep stack is seen, all like it are cut.
+            is_adapting: self.copy_size.as_ref().is_some_and(CopySize::is_reduced),
+        }
+    }
+
+    fn finish(&mut self, out: &mut Vec<Timed>) {
+        self.sets.origins.end_all(Timestamp::now());
+        self.read_rings(out);
+        self.sets.close();
+        if let Some(period) = self.governor.longest_forced_period() {
+            let name = &self.request.event.name;
+            let cause =
+                format!("`{name}` was frequent, so as few as 1 in {period} gave a stack; the weights make up for that");
+            out.push(Event::Note(Advice::new(cause, "pass -F for more stacks a second, or -c 1 for all")).now());
+        }
+    }
+
+    fn is_done(&self) -> bool {
+        self.family.has_ended()
+    }
+}

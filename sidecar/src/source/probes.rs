@@ -1,0 +1,161 @@
+//! What a recording measures, and the list of perf's sources that comes to.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::perf::Access;
+use super::perf_event::PerfEvent;
+use super::{FrameSize, OffCpu, PerCpu, Rate, Request, Reservation, Scope, Source, StackCopy, WaitFilter};
+use crate::core::model::{Probe, nanos};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ClockProbe {
+    pub probe: Probe,
+    /// Of CPU time between samples.
+    pub period: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct CountedProbe {
+    pub probe: Probe,
+    pub event: PerfEvent,
+    pub rate: Rate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AllocationProbe {
+    pub probe: Probe,
+    /// Bytes between samples.
+    pub interval: u32,
+    /// Whether only what is still alive at the end counts.
+    pub is_live_only: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Probes {
+    pub access: Access,
+    /// `None` unless the user has chosen it.
+    pub stack_size: Option<u32>,
+    pub cpu: Option<ClockProbe>,
+    pub counted: Vec<CountedProbe>,
+    /// Time off the CPU as `wait_filter` chooses it.
+    pub chosen_waits: Option<Probe>,
+    pub wait_filter: WaitFilter,
+    pub all_waits: Option<Probe>,
+    pub wait_rate: Rate,
+    /// Whether `all_waits` is only there to find the waits for locks.
+    pub are_waits_for_locks: bool,
+    /// No perf event gives these two. They take a runtime's own source.
+    pub allocations: Option<AllocationProbe>,
+    pub locks: Option<Probe>,
+}
+
+/// Which of the probes perf's copies are to serve in a scope.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Coverage {
+    All(FrameSize),
+    /// A runtime's own source samples the CPU.
+    AllButCpu(FrameSize),
+    /// Only the CPU, of children that a target may never have.
+    Standby,
+}
+
+#[derive(Debug)]
+pub enum SourcePlan {
+    Samples(Request),
+    Waits(Request, WaitFilter),
+}
+
+impl Probes {
+    pub fn new(access: Access, wait_rate: Rate) -> Self {
+        Self {
+            access,
+            stack_size: None,
+            cpu: None,
+            counted: Vec::new(),
+            chosen_waits: None,
+            wait_filter: WaitFilter::default(),
+            all_waits: None,
+            wait_rate,
+            are_waits_for_locks: false,
+            allocations: None,
+            locks: None,
+        }
+    }
+
+    pub fn has_perf(&self) -> bool {
+        !matches!(self.access, Access::Forbidden(_))
+    }
+
+    pub fn need_runtime(&self) -> bool {
+        self.allocations.is_some() || self.locks.is_some()
+    }
+
+    /// A signal at a context switch or at the entry to a system call causes the next one, so only the clock signals.
+    pub fn allow_signals(&self) -> bool {
+        let has_waits = self.chosen_waits.is_some() || self.all_waits.is_some() && !self.are_waits_for_locks;
+        self.cpu.is_some() && self.counted.is_empty() && !has_waits
+    }
+
+    fn clock(&self) -> PerfEvent {
+        PerfEvent { exclude_kernel: self.access != Access::Kernel, ..PerfEvent::clock() }
+    }
+
+    fn copy(&self, frames: FrameSize) -> StackCopy {
+        let size = self.stack_size.unwrap_or(u32::MAX).min(StackCopy::MAX_SIZE) & !7;
+        StackCopy { size, may_shrink: self.stack_size.is_none(), frames }
+    }
+
+    pub fn clock_request(&self, cpu: ClockProbe, frames: FrameSize) -> Request {
+        Request { copy: self.copy(frames), ..Request::new(cpu.probe, self.clock(), Rate::Period(nanos(cpu.period))) }
+    }
+
+    pub fn sources(&self, coverage: Coverage) -> Vec<SourcePlan> {
+        let mut plans = Vec::new();
+        let frames = match coverage {
+            Coverage::All(frames) | Coverage::AllButCpu(frames) => frames,
+            Coverage::Standby => FrameSize::Any,
+        };
+        if let Some(cpu) = self.cpu
+            && !matches!(coverage, Coverage::AllButCpu(_))
+        {
+            let is_standby = coverage == Coverage::Standby;
+            plans.push(SourcePlan::Samples(Request { is_standby, ..self.clock_request(cpu, frames) }));
+        }
+        if coverage != Coverage::Standby {
+            let request = |probe, event, rate| Request { copy: self.copy(frames), ..Request::new(probe, event, rate) };
+            for counted in &self.counted {
+                plans.push(SourcePlan::Samples(request(counted.probe, counted.event.clone(), counted.rate)));
+            }
+            if let Some(probe) = self.all_waits {
+                plans.push(SourcePlan::Waits(request(probe, self.clock(), self.wait_rate), WaitFilter::default()));
+            }
+            if let Some(probe) = self.chosen_waits {
+                plans.push(SourcePlan::Waits(request(probe, self.clock(), self.wait_rate), self.wait_filter.clone()));
+            }
+        }
+        if let Some(SourcePlan::Samples(first) | SourcePlan::Waits(first, _)) = plans.first_mut() {
+            first.side_band = true;
+        }
+        plans
+    }
+
+    /// Appends to `opened`, which keeps those that came before a failure.
+    pub fn open(&self, coverage: Coverage, scope: &Scope, opened: &mut Vec<Box<dyn Source>>) -> Result<()> {
+        let plans = self.sources(coverage);
+        if !plans.is_empty() {
+            self.access.require()?;
+        }
+        let mut reserved: Vec<_> = plans.iter().skip(1).map(|_| Reservation::for_one_source()).collect();
+        for plan in plans {
+            log::info!("opening {plan:?} on {scope:?}");
+            opened.push(match plan {
+                SourcePlan::Samples(request) => Box::new(PerCpu::open(request, scope.clone())?),
+                SourcePlan::Waits(request, filter) => Box::new(OffCpu::open(request, scope.clone(), filter)?),
+            });
+            reserved.pop();
+        }
+        Ok(())
+    }
+}

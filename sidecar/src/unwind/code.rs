@@ -1,0 +1,34 @@
+//! What a step may look at besides the stack.
+
+use std::rc::Rc;
+
+use super::Rule;
+use crate::core::model::{Address, Memory, Pid, Timestamp};
+
+/// What lies at an address.
+pub enum Code {
+    /// Code of a file, with its unwind rule if the file has one for it.
+    File(Option<Rc<Rule>>),
+    Generated,
+}
+
+/// The executable memory of a process.
+pub trait CodeMap {
+    fn at(&self, address: Address) -> Option<Code>;
+    fn is_generated(&self, address: Address) -> bool;
+    /// What a perf map or a jitdump file calls the code.
+    fn jit_name(&self, address: Address) -> Option<&str>;
+    /// The instructions, from files where possible: those outlive the process.
+    fn bytes(&self) -> &dyn Memory;
+}
+
+pub struct Surroundings<'a> {
+    pub code: &'a dyn CodeMap,
+    pub memory: &'a dyn Memory,
+    /// When the sample was taken.
+    pub time: Timestamp,
+    /// The thread's id in its own pid namespace.
+    pub thread: Pid,
+    /// Whether the sample was taken after the instruction that it is due to, as a timer's is.
+    pub has_skid: bool,
+}
