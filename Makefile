@@ -13,7 +13,7 @@ BUILD = cargo build --locked --workspace --profile $(PROFILE) $(if $(filter dev,
 AGENT := $(TARGET)/agent/libstackweave_agent.so
 FUZZ_SECONDS ?= 180
 
-.PHONY: demo test lint dist bench soak fuzz tools workloads agent
+.PHONY: demo test lint api dist bench soak fuzz tapes tools workloads agent
 
 demo: JDK = $(or $(shell dirname $$(dirname $$(readlink -f $$(command -v javac || echo /none/bin/javac))) | xargs -I{} sh -c 'test -f {}/include/jni.h && echo {}'),$(TOOLS)/jdk21/lib/jvm)
 demo:
@@ -32,10 +32,10 @@ test: export STACKWEAVE_DIST = $(TARGET)/dist-dev
 test: workloads
 	$(MAKE) dist PROFILE=dev DIST=$(STACKWEAVE_DIST)
 	JAVA_HOME=$(TOOLS)/jdk21/lib/jvm cargo test --locked --workspace --no-fail-fast --lib --tests -- --test-threads=2 $(ARGS)
-	cargo test --locked --package stackweave-jvmti --doc
+	cargo test --locked --workspace --doc
 
-lint: export STACKWEAVE_AGENT = /dev/null
-lint:
+lint api: export STACKWEAVE_AGENT = /dev/null
+lint: api
 	$(INSTALL) node22 web
 	cargo fmt --all --check
 	rustfmt --edition 2024 --check tests/fuzz/*.rs
@@ -44,6 +44,12 @@ lint:
 	$(WEB) tsc --noEmit --strict --allowJs --checkJs --target es2023 --module es2022 --typeRoots /nonexistent sidecar/src/format/viewer/*.js
 	$(WEB) tsc --noEmit --strict --allowJs --checkJs --target es2023 --module node16 --skipLibCheck \
 		--typeRoots $(TOOLS)/web/node_modules/@types --types node node-support/src/preload.cjs examples/server.js
+
+# With ARGS=--list it prints every public item.
+api:
+	@$(INSTALL) node22
+	@RUSTDOC=$(CURDIR)/tests/api/rustdoc cargo doc --locked --quiet --workspace --exclude stackweave-tests --lib --no-deps
+	@$(WEB) node tests/api/check.js $(TARGET)/doc $(filter --list,$(ARGS))
 
 agent:
 	$(INSTALL) linker
@@ -65,6 +71,10 @@ bench soak: workloads dist
 fuzz: export STACKWEAVE_AGENT = /dev/null
 fuzz:
 	tests/fuzz/run $(FUZZ_SECONDS)
+
+tapes: export STACKWEAVE_AGENT = /dev/null
+tapes: workloads
+	cargo run --locked --bin tapes -- $(ARGS)
 
 tools:
 	$(INSTALL) system $(RUNTIMES) go linker web jars

@@ -225,7 +225,9 @@ impl Reading {
                 note.print("warning");
                 has_warned = true;
             }
-            warnings.iter().for_each(|warning| warning.print("warning"));
+            for warning in &warnings {
+                warning.print("warning");
+            }
             match &mut all {
                 Some(all) => all.merge(&profile).map_err(anyhow::Error::msg)?,
                 None => all = Some(profile),
@@ -234,7 +236,9 @@ impl Reading {
         if all.is_none() && !empty.is_empty() {
             return Err(empty.swap_remove(0));
         }
-        empty.iter().for_each(|error| Advice::fact(format!("{error:#}, and is left out")).print("warning"));
+        for error in &empty {
+            Advice::fact(format!("{error:#}, and is left out")).print("warning");
+        }
         Ok(all.unwrap_or_default())
     }
 

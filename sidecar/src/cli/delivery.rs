@@ -80,7 +80,9 @@ impl Writer {
         }
         whole.add(summary);
         if mark == Mark::End {
-            whole.lines().iter().for_each(say);
+            for line in whole.lines() {
+                say(line);
+            }
         }
         let mut outcomes = Vec::new();
         for output in &self.to.outputs {
@@ -97,7 +99,9 @@ impl Writer {
                 if let Some(keep) = self.to.keep {
                     let mut old = output.existing(&profile.metrics[usize::from(metric.unwrap_or(0))].name);
                     old.retain(|old| old.file_name() != path.file_name());
-                    old.iter().rev().skip(keep as usize - 1).for_each(|old| _ = std::fs::remove_file(old));
+                    for old in old.iter().rev().skip(keep as usize - 1) {
+                        let _ = std::fs::remove_file(old);
+                    }
                 }
                 outcomes.push(self.write_file(&path, output.format, profile, metric));
             }
@@ -106,12 +110,16 @@ impl Writer {
             .extend(self.to.summary.iter().map(|path| output::write(path, |out| writeln!(out, "{:#}", whole.json()))));
         if mark != Mark::Snapshot {
             outcomes.extend(self.to.push.iter().map(|push| push.add(profile, &self.to.style)));
-            (self.number, self.last_start, self.total) = (self.number + 1, start, whole);
+            self.number += 1;
+            self.last_start = start;
+            self.total = whole;
         }
         outcomes.extend(self.to.push.take_if(|_| mark == Mark::End).map(Push::finish));
         let mut errors: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
         let last = errors.pop_if(|_| mark == Mark::End);
-        errors.iter().for_each(|error| Advice::of(error).print(if mark == Mark::End { "error" } else { "warning" }));
+        for error in &errors {
+            Advice::of(error).print(if mark == Mark::End { "error" } else { "warning" });
+        }
         last.map_or(Ok(()), Err)
     }
 }
@@ -150,7 +158,9 @@ impl Delivery {
                 refuse!("each window would overwrite `{name}`", "put %t or %n in its name");
             }
         }
-        to.summary.iter().try_for_each(|path| output::check(path))?;
+        if let Some(path) = &to.summary {
+            output::check(path)?;
+        }
         let (view, any) =
             (&to.style.view, |wants: fn(Format) -> bool| to.outputs.iter().any(|output| wants(output.format)));
         options.runtimes.hotspot.tiers = view.tiers;
@@ -183,25 +193,37 @@ impl Delivery {
 
 impl Sink for Delivery {
     fn started(&mut self, pid: Pid, notes: &[Advice], _: &Controls) {
-        notes.iter().filter(|_| self.warns_early).for_each(|note| note.print("note"));
+        if self.warns_early {
+            for note in notes {
+                note.print("note");
+            }
+        }
         self.progress = self.greeting.take().map(|greeting| {
             say(greeting);
             ProgressBar::new_spinner()
         });
         let (Some(mut writer), (sender, parcels)) = (self.writer.take(), sync_channel::<Parcel>(2)) else { return };
         writer.pid = pid;
-        writer.to.push.iter_mut().for_each(Push::start);
+        if let Some(push) = &mut writer.to.push {
+            push.start();
+        }
         let write_all = move || parcels.into_iter().try_for_each(|parcel| writer.write(parcel));
         self.thread = Some((sender, std::thread::spawn(write_all)));
     }
 
     fn progress(&mut self, summary: &Summary) {
-        self.progress.iter().filter(|bar| !bar.is_hidden()).for_each(|bar| bar.set_message(summary.headline()));
+        if let Some(bar) = &self.progress
+            && !bar.is_hidden()
+        {
+            bar.set_message(summary.headline());
+        }
     }
 
     fn deliver(&mut self, profile: Profile, summary: Summary, mark: Mark) -> Result<()> {
         // The line would mingle with those of the writer.
-        self.progress.take().iter().for_each(ProgressBar::finish_and_clear);
+        if let Some(bar) = self.progress.take() {
+            bar.finish_and_clear();
+        }
         if let Some((sender, _)) = &self.thread {
             let _ = sender.send(Parcel { profile, summary, mark });
         }

@@ -49,7 +49,9 @@ fn write(profile: &Profile, all: &[ThreadState], view: &View, listed: usize, out
     let mut groups = IndexMap::<Vec<u32>, Vec<(&ThreadState, &str)>>::new();
     for thread in all {
         let (key, mut frames) = (of_thread.get(&thread.tid), Vec::new());
-        key.into_iter().for_each(|key| _ = labeller.frames(key, &mut frames));
+        if let Some(key) = key {
+            labeller.frames(key, &mut frames);
+        }
         let name = key.map_or(&thread.name, |key| &profile.owners[key.owner as usize].thread);
         groups
             .entry(frames.iter().rev().map(|frame| labeller.of_frame[*frame as usize]).collect())
@@ -80,7 +82,9 @@ fn write(profile: &Profile, all: &[ThreadState], view: &View, listed: usize, out
         if threads.len() > listed {
             writeln!(out, "and {} more", threads.len() - listed)?;
         }
-        stack.iter().try_for_each(|label| writeln!(out, "    {}", labeller.labels[*label as usize].text()))?;
+        for label in stack {
+            writeln!(out, "    {}", labeller.labels[*label as usize].text())?;
+        }
         if stack.is_empty() {
             writeln!(out, "    [no stack]")?;
         }
@@ -91,7 +95,9 @@ fn write(profile: &Profile, all: &[ThreadState], view: &View, listed: usize, out
 pub fn run(arguments: Arguments) -> Result<u8> {
     let ThreadDump { profile, summary, threads } =
         dump_threads(find::process(&arguments.pid)?, arguments.naming.detail(arguments.lines)?);
-    summary.notes.iter().for_each(|note| note.print("note"));
+    for note in &summary.notes {
+        note.print("note");
+    }
     let view = View { lines: arguments.lines, tiers: arguments.tiers, ..View::default() };
     super::print(|out| write(&profile, &threads, &view, if arguments.threads { usize::MAX } else { MAX_LISTED }, out))
 }

@@ -44,7 +44,9 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
             let shown: Vec<&String> = all.iter().filter(|name| parts.iter().all(|part| name.contains(part))).collect();
             if !shown.is_empty() || parts.is_empty() {
                 writeln!(out, "{title}:{}", if all.is_empty() { format!(" none ({excuse})") } else { String::new() })?;
-                shown.iter().try_for_each(|name| writeln!(out, "  {name}"))?;
+                for name in &shown {
+                    writeln!(out, "  {name}")?;
+                }
             }
         }
         Ok(())

@@ -18,10 +18,9 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
     let (mut command, mut script) = (super::Cli::command(), Vec::new());
-    arguments
-        .completions
-        .into_iter()
-        .for_each(|shell| clap_complete::generate(shell, &mut command, "stackweave", &mut script));
+    if let Some(shell) = arguments.completions {
+        clap_complete::generate(shell, &mut command, "stackweave", &mut script);
+    }
     if let Some(dir) = &arguments.man {
         std::fs::create_dir_all(dir)
             .and_then(|()| clap_mangen::generate_to(command, dir))

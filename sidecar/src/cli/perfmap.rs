@@ -66,7 +66,9 @@ fn write_map(process: Process, style: MapStyle) -> Result<()> {
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
     let mut style = MapStyle::default();
-    arguments.options.iter().for_each(|option| style.apply(option));
+    for option in &arguments.options {
+        style.apply(option);
+    }
     if let Some(word) = &arguments.pid {
         return write_map(find::process(word)?, style).map(|()| 0);
     }

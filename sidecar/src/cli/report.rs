@@ -58,7 +58,8 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         ..Layout::default()
     };
     if arguments.tree || !arguments.by.is_empty() {
-        (layout.tables, layout.tree) = (arguments.by, arguments.tree);
+        layout.tables = arguments.by;
+        layout.tree = arguments.tree;
     }
     for output in &outputs {
         write_files(output, &profile, metric, |metric, out| match output.format {

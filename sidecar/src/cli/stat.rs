@@ -108,7 +108,8 @@ fn events(names: &[String]) -> Result<Vec<PerfEvent>> {
     let parse = |name: &str| {
         let mut event = PerfEvent::parse(if name == "cpu" { "cpu-clock" } else { name }, &[])?;
         if access == Access::UserOnly && !event.exclude_kernel {
-            (event.exclude_kernel, event.name) = (true, format!("{name}:u"));
+            event.exclude_kernel = true;
+            event.name = format!("{name}:u");
         }
         // An event that was asked for by name must work.
         perf::check(&event, false).or_else(|advice| if given.is_empty() { Ok(()) } else { Err(advice) })?;
@@ -119,7 +120,9 @@ fn events(names: &[String]) -> Result<Vec<PerfEvent>> {
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
     let events = events(&arguments.event)?;
-    arguments.output.iter().try_for_each(|path| output::check(path))?;
+    for path in &arguments.output {
+        output::check(path)?;
+    }
     let mut processes = arguments.pid.iter().map(|word| find::process(word)).collect::<Result<Vec<_>>>()?;
     let mut child = processes.is_empty().then(|| Launch::new(&arguments.command)?.spawn_held()).transpose()?;
     processes.extend(child.as_ref().map(|child| child.process()));
@@ -131,7 +134,9 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     };
     let counters = events.iter().map(open).collect::<Result<Vec<_>, _>>()?;
     let start = Instant::now();
-    child.iter_mut().try_for_each(|child| child.release())?;
+    if let Some(child) = &mut child {
+        child.release()?;
+    }
     while !controls.stop.load(SeqCst) && arguments.duration.is_none_or(|duration| start.elapsed() < duration) {
         if child
             .as_mut()
@@ -148,6 +153,8 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     if arguments.output.is_empty() {
         let _ = write(&readings, elapsed, &mut io::stderr());
     }
-    arguments.output.iter().try_for_each(|path| output::write(path, |out| write(&readings, elapsed, out)))?;
+    for path in &arguments.output {
+        output::write(path, |out| write(&readings, elapsed, out))?;
+    }
     Ok(child.map_or(0, |child| relay.wait_for(child)))
 }

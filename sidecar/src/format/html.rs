@@ -28,7 +28,9 @@ struct Numbers(Vec<u8>);
 
 impl Numbers {
     fn push(&mut self, numbers: impl IntoIterator<Item = u64>) {
-        numbers.into_iter().for_each(|number| prost::encoding::encode_varint(number, &mut self.0));
+        for number in numbers {
+            prost::encoding::encode_varint(number, &mut self.0);
+        }
     }
 
     fn text(&self) -> String {
@@ -94,7 +96,9 @@ pub fn write(
     for moment in profile.timeline.iter().flat_map(|timeline| &timeline.moments) {
         let slice = (u128::from(moment.time) * u128::from(slices) / u128::from(length.max(1)))
             .min(u128::from(slices) - 1) as u64;
-        numbers.get(&moment.row).into_iter().for_each(|row| moments.push([slice, *row, moment.weight]));
+        if let Some(row) = numbers.get(&moment.row) {
+            moments.push([slice, *row, moment.weight]);
+        }
     }
     let plain = View { lines: style.view.lines, tiers: style.view.tiers, ..View::default() };
     let frames = used.iter().map(|frame| &profile.frames[*frame as usize]);

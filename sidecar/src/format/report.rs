@@ -79,13 +79,17 @@ fn tally(
         if matches!(table, Table::Thread | Table::Process) {
             items = vec![key.owner];
         }
-        items.last().into_iter().for_each(|item| add(of_item[*item as usize], 0));
+        if let Some(item) = items.last() {
+            add(of_item[*item as usize], 0);
+        }
         // A recursive function counts once in a stack.
         let distinct = items
             .iter()
             .map(|item| of_item[*item as usize])
             .filter(|row| std::mem::replace(&mut seen_in[*row], number) != number);
-        distinct.for_each(|row| add(row, 1));
+        for row in distinct {
+            add(row, 1);
+        }
     }
     rows.retain(|name, [_, total]| *total > 0 && !name.is_empty());
     (rows, sum)
@@ -136,9 +140,9 @@ fn write_tree(graph: &Graph, min_width: f64, out: &mut dyn Write) -> io::Result<
         children[path[block.depth as usize]].push(index);
         path.push(index);
     }
-    children
-        .iter_mut()
-        .for_each(|siblings| siblings.sort_by_key(|index| (blocks[*index].weight, std::cmp::Reverse(*index))));
+    for siblings in &mut children {
+        siblings.sort_by_key(|index| (blocks[*index].weight, std::cmp::Reverse(*index)));
+    }
     writeln!(out, "\n{:>7} {:>12}  Call tree (from {min_width}%)", "Total", "total")?;
     let mut open: Vec<(usize, usize, bool)> = children[blocks.len()].iter().map(|root| (*root, 0, true)).collect();
     while let Some((index, indent, is_branch)) = open.pop() {
@@ -171,7 +175,9 @@ pub fn write(
     {
         let graph = Graph::new(profile, index, &style.view);
         writeln!(out, "\n# {}: {} {}", printable(&measured.name), graph.total, printable(measured.noun()))?;
-        layout.tables.iter().try_for_each(|table| write_table(profile, index, style, layout, *table, out))?;
+        for table in &layout.tables {
+            write_table(profile, index, style, layout, *table, out)?;
+        }
         if layout.tree {
             write_tree(&graph, style.min_width.unwrap_or(TREE_MIN_WIDTH), out)?;
         }

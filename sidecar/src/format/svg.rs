@@ -81,8 +81,8 @@ pub fn write(profile: &Profile, metric: u16, style: &Style, out: &mut dyn Write)
         palette.insert(name, Color { r: 200, g: 204, b: 210 });
     }
     let mut options = Options::default();
-    (options.title, options.subtitle) =
-        (style.title(profile, Some(metric)), profile.comments.first().map(|line| printable(line).into_owned()));
+    options.title = style.title(profile, Some(metric));
+    options.subtitle = profile.comments.first().map(|line| printable(line).into_owned());
     options.count_name = printable(profile.metrics[usize::from(metric)].noun()).into_owned();
     options.palette_map = Some(&mut palette);
     draw(&lines, options, style, out)

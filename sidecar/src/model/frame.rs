@@ -55,7 +55,7 @@ pub struct RuntimeFrame {
     pub tier: Tier,
 }
 
-/// A frame that only its sample's [`Trace`](super::Trace) can name.
+/// A frame that only its sample's `Trace` can name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TracedFrame {
     pub function: u64,

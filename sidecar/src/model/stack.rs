@@ -32,7 +32,7 @@ pub enum Reach {
     Whole,
     /// The native frames on top, and below them only a runtime's own, as its own profiler would show them.
     RuntimeFrames,
-    /// The native frames and the stub on top. A [`Trace`](super::Trace) has the rest.
+    /// The native frames and the stub on top. The sample's `Trace` has the rest.
     Top,
 }
 

@@ -15,7 +15,7 @@ pub fn process(word: &str) -> Result<Process> {
         Err(_) => by_name(word)?,
     };
     let pid = process.0;
-    let Some(status) = process.status().ok().filter(|_| process.is_alive()) else {
+    let (Ok(status), true) = (process.status(), process.is_alive()) else {
         refuse!("there is no process {pid}", "it may have ended; from the host, use a container's process's host pid")
     };
     if status.pid != pid {

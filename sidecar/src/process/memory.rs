@@ -85,7 +85,8 @@ impl Memory for ProcessMemory {
             };
             let (part, rest) = buffer.split_at_mut(buffer.len().min(BLOCK - skip));
             part.copy_from_slice(&blocks[slot][skip..skip + part.len()]);
-            (address, buffer) = (address.checked_add(part.len() as u64)?, rest);
+            address = address.checked_add(part.len() as u64)?;
+            buffer = rest;
         }
         Some(())
     }

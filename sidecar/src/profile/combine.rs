@@ -15,7 +15,9 @@ impl Profile {
         for (key, weight) in &other.weights {
             let Some(metric) = metric(key.metric) else { continue };
             other.stacks.read(key.stack, &mut stack);
-            stack.iter_mut().for_each(|frame| *frame = frames[*frame as usize]);
+            for frame in &mut stack {
+                *frame = frames[*frame as usize];
+            }
             self.add(metric, owners[key.owner as usize], &stack, *weight, None);
         }
     }
@@ -37,7 +39,8 @@ impl Profile {
         };
         self.absorb(other, |metric| Some(metrics[usize::from(metric)]), |frame| frame);
         self.start = self.start.into_iter().chain(other.start).min();
-        (self.duration, self.timeline) = (self.duration.saturating_add(other.duration), None);
+        self.duration = self.duration.saturating_add(other.duration);
+        self.timeline = None;
         self.comments.clear();
         Ok(())
     }
@@ -86,9 +89,9 @@ impl Profile {
         new.timeline = self.timeline.as_ref().map(|old| {
             let mut timeline = Timeline::default();
             for moment in &old.moments {
-                rows[moment.row as usize]
-                    .into_iter()
-                    .for_each(|row| timeline.add(Duration::from_micros(moment.time), row, moment.weight));
+                if let Some(row) = rows[moment.row as usize] {
+                    timeline.add(Duration::from_micros(moment.time), row, moment.weight);
+                }
             }
             timeline
         });
@@ -123,7 +126,9 @@ impl Comparison {
             let (owner, mut stack) = (profile.owner(Owner::default()), Vec::new());
             for (key, weight) in side.weights.iter().filter(|(key, _)| key.metric == chosen) {
                 if labeller.stack(key, &mut stack) {
-                    stack.iter_mut().for_each(|label| *label = frames[*label as usize]);
+                    for label in &mut stack {
+                        *label = frames[*label as usize];
+                    }
                     profile.add(index, owner, &stack, *weight, None);
                 }
             }
@@ -143,7 +148,9 @@ impl Comparison {
         let mut both = self.profile.clone();
         both.absorb(&self.profile, |metric| (metric == 0).then_some(1), |frame| frame);
         let (mut before, all) = (FxHashMap::default(), Graph::new(&both, 1, view));
-        Graph::new(&self.profile, 0, view).each(|stack, weight| _ = before.insert(stack.to_vec(), weight));
+        Graph::new(&self.profile, 0, view).each(|stack, weight| {
+            before.insert(stack.to_vec(), weight);
+        });
         all.each(|stack, sum| {
             let before = before.get(stack).copied().unwrap_or(0);
             visit(&all, stack, [(before as f64 * self.scale).round() as u64, sum.saturating_sub(before)]);

@@ -36,7 +36,9 @@ impl Graph {
         let mut by_name: Vec<usize> = (0..labels.len()).collect();
         by_name.sort_unstable_by_key(|index| (&labels[*index].name, labels[*index].suffix));
         let mut ranks = vec![0; labels.len()];
-        by_name.into_iter().zip(0..).for_each(|(index, rank)| ranks[index] = rank);
+        for (index, rank) in by_name.into_iter().zip(0..) {
+            ranks[index] = rank;
+        }
         let mut rows: Vec<_> = merged.into_iter().collect();
         stacks.sort(&mut rows, &ranks);
         let total = rows.iter().fold(0u64, |sum, (_, weight)| sum.saturating_add(*weight));

@@ -28,7 +28,9 @@ impl Timeline {
         if self.moments.len() >= self.next_squeeze.max(MAX_MOMENTS) {
             // Past a hundredth of the run a coarser grain would leave no timeline worth the name.
             self.grain = (self.grain * 4).max(10_000).min((time / 100).max(self.grain).max(1));
-            self.moments.iter_mut().for_each(|moment| moment.time -= moment.time % self.grain);
+            for moment in &mut self.moments {
+                moment.time -= moment.time % self.grain;
+            }
             self.moments.sort_unstable();
             self.moments.dedup_by(|later, kept| {
                 let same = (later.time, later.row) == (kept.time, kept.row);

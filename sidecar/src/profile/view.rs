@@ -138,7 +138,9 @@ impl<'a> Labeller<'a> {
     /// As [`Self::frames`], but with labels, the process and thread among them, in the view's direction.
     pub fn stack(&self, key: &Key, labels: &mut Vec<u32>) -> bool {
         let shown = self.frames(key, labels);
-        labels.iter_mut().for_each(|frame| *frame = self.of_frame[*frame as usize]);
+        for frame in labels.iter_mut() {
+            *frame = self.of_frame[*frame as usize];
+        }
         labels.splice(..0, self.of_owner[key.owner as usize].iter().copied());
         if self.view.reverse {
             labels.reverse();

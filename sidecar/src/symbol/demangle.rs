@@ -28,7 +28,8 @@ fn without_clone_marks(symbol: &str) -> &str {
         } else if !is_number {
             break;
         }
-        (rest, has_number) = (front, is_number);
+        rest = front;
+        has_number = is_number;
     }
     kept
 }

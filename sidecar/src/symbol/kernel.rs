@@ -74,7 +74,10 @@ impl Kernel {
 
     pub fn frame(&self, address: u64) -> Option<Frame> {
         let (start, line) = *self.entries[..self.entries.partition_point(|(start, _)| *start <= address)].last()?;
-        let line = self.line(line.filter(|_| address - start < Self::REACH)?)?;
+        if address - start >= Self::REACH {
+            return None;
+        }
+        let line = self.line(line?)?;
         Some(match line.split_once('\t') {
             None => Self::named(line),
             Some((name, module)) => {

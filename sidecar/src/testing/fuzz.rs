@@ -43,7 +43,9 @@ fn agent_ring(bytes: &[u8]) {
     let mut memory = memmap2::MmapMut::map_anon(3 * 4096).expect("memory");
     let (header, data) = bytes.split_at(bytes.len().min(136));
     memory[..header.len()].copy_from_slice(header);
-    memory[ring::HEADER..].iter_mut().zip(data).for_each(|(to, from)| *to = *from);
+    for (to, from) in memory[ring::HEADER..].iter_mut().zip(data) {
+        *to = *from;
+    }
     let mut reader = ring::Reader::new(ring::Ring::new(memory.into()).expect("a power of two"));
     let mut payload = bytes.to_vec();
     for _ in 0..1000 {
@@ -61,7 +63,9 @@ struct Everywhere<'a>(&'a [u8]);
 impl Memory for Everywhere<'_> {
     fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
         let start = (address as usize).checked_rem(self.0.len())?;
-        buffer.iter_mut().zip(self.0.iter().cycle().skip(start)).for_each(|(to, from)| *to = *from);
+        for (to, from) in buffer.iter_mut().zip(self.0.iter().cycle().skip(start)) {
+            *to = *from;
+        }
         Some(())
     }
 }

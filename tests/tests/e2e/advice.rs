@@ -117,3 +117,14 @@ fn doctor_calls_inlining_precise_only_if_it_was_so_from_the_start() {
         assert_eq!(verdict.contains("described at every pc"), flags == precise, "JDK {jdk}: {verdict}");
     }
 }
+
+#[test]
+fn each_v_logs_more_and_none_changes_the_profile() {
+    let _machine = shared();
+    let logged = ["", "-v", "-vv", "-vvv"].map(|flag| {
+        let recording = Recording::launch(&format!("-F 500 {flag}"), words(&format!("{} 0.3", workload("known"))));
+        recording.stacks.assert_share(";main;", 90.0..);
+        ["source] opening", "pipeline] met process", " maps "].map(|text| recording.run.stderr().contains(text))
+    });
+    assert_eq!(logged, [[false; 3], [true, false, false], [true, true, false], [true; 3]]);
+}

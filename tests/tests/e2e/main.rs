@@ -9,6 +9,7 @@ mod formats;
 mod install;
 mod java;
 mod javascript;
+mod library;
 mod native;
 mod neighbours;
 mod push;

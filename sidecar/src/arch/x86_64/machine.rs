@@ -168,7 +168,10 @@ impl Machine {
 
     /// The address of the memory operand, if it is a register plus a constant.
     pub(super) fn address(&self, instruction: &Instruction) -> Option<Value> {
-        let base = number(instruction.memory_base()).filter(|_| instruction.memory_index() == Register::None)?;
+        if instruction.memory_index() != Register::None {
+            return None;
+        }
+        let base = number(instruction.memory_base())?;
         Some(self.get(base).plus(instruction.memory_displacement64() as i32))
     }
 
@@ -218,7 +221,7 @@ impl Machine {
     }
 
     pub(super) fn execute(&mut self, instruction: &Instruction, factory: &mut InstructionInfoFactory) {
-        let constant = instruction.try_immediate(1).ok().filter(|_| instruction.op0_register().is_gpr64());
+        let constant = if instruction.op0_register().is_gpr64() { instruction.try_immediate(1).ok() } else { None };
         match (instruction.mnemonic(), constant) {
             (Mnemonic::Push | Mnemonic::Pushfq, _) => {
                 let value = if instruction.op_count() == 1 { self.operand(instruction, 0) } else { self.fresh() };

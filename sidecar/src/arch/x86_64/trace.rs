@@ -35,7 +35,7 @@ pub enum Landmark {
 }
 
 pub enum Verdict {
-    /// Go on. After a return or a jump there is nowhere to go, and the next path is tried.
+    /// Carry on. After a return or a jump there is nowhere to go, and the next path is tried.
     Continue,
     Certain(Caller),
     /// End this path, and offer the caller if no path gives a certain one.
@@ -156,7 +156,9 @@ pub(super) mod tests {
     impl Memory for Code<'_> {
         fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
             let padded = self.0.iter().skip(address as usize).chain(std::iter::repeat(&0xcc));
-            buffer.iter_mut().zip(padded).for_each(|(to, from)| *to = *from);
+            for (to, from) in buffer.iter_mut().zip(padded) {
+                *to = *from;
+            }
             Some(())
         }
     }

@@ -84,7 +84,9 @@ pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dy
         Some(period) => (Some(strings.value_type("cpu", "nanoseconds")), period as i64),
         None => (new.sample_types.first().copied(), 1),
     };
-    (new.period_type, new.period, new.duration_nanos) = (period_type, period, profile.duration.as_nanos() as i64);
+    new.period_type = period_type;
+    new.period = period;
+    new.duration_nanos = profile.duration.as_nanos() as i64;
     new.time_nanos = profile
         .start
         .and_then(|start| start.duration_since(UNIX_EPOCH).ok())
@@ -107,7 +109,9 @@ pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dy
             if !style.view.reverse {
                 frames.reverse();
             }
-            frames.iter().for_each(|frame| used[*frame as usize] = true);
+            for frame in &frames {
+                used[*frame as usize] = true;
+            }
             let locations = frames.iter().map(|frame| u64::from(*frame) + 1).collect();
             new.samples.push(pb::Sample { locations, values, labels: labels[key.owner as usize].clone() });
         }

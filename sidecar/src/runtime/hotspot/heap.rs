@@ -34,7 +34,9 @@ fn field_offset(structs: &Structs, layout: &Metadata, memory: &dyn Memory, class
             return offset.map(u64::from);
         }
         // An initial value, a generic type and a contention group each add a number.
-        (0..(flags? & 0b10101).count_ones()).try_for_each(|_| stream.unsigned().map(drop))?;
+        for _ in 0..(flags? & 0b10101).count_ones() {
+            stream.unsigned()?;
+        }
     }
     None
 }

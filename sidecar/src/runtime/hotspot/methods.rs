@@ -71,7 +71,8 @@ fn line_table(mut stream: Stream<'_>) -> Option<Vec<(u16, u16)>> {
             0xff => (stream.signed()?, stream.signed()?),
             step => (i32::from(step >> 3), i32::from(step & 7)),
         };
-        (bci, line) = (bci.wrapping_add(bytes), line.wrapping_add(lines));
+        bci = bci.wrapping_add(bytes);
+        line = line.wrapping_add(lines);
         table.push((bci as u16, line as u16));
     }
 }

@@ -12,6 +12,7 @@ pub mod attach;
 mod blob;
 mod calls;
 mod code;
+mod counters;
 pub mod deliver;
 mod driver;
 mod flags;

@@ -1,15 +1,11 @@
 //! The flags that decide whether a JVM may be attached to, also where its memory may not be read, as under Yama.
 
-use std::io::Read;
-use std::path::Path;
-
-use super::Jvm;
+use super::{Jvm, counters};
 use crate::core::process::Process;
 
 const NAMES: [&str; 3] = ["DisableAttachMechanism", "EnableDynamicAgentLoading", "ReduceSignalUsage"];
 /// Words that bring in flags from a file, which may have changed or gone since.
 const INDIRECT: [&str; 4] = ["@", "-XX:Flags=", "-XX:VMOptionsFile=", "-XX:+ReadVMOptionsFile"];
-const MAX_COUNTERS: u64 = 2 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Switches {
@@ -26,7 +22,7 @@ impl Switches {
         {
             return Some(Self { refuses_attach, refuses_agents: loads_agents == Some(false), ignores_signals });
         }
-        let (words, takes_attach) = (words(process), takes_attach(process));
+        let (words, takes_attach) = (words(process), counters::takes_attach(process));
         let is_plain =
             |words: &Vec<String>| !words.iter().any(|word| INDIRECT.iter().any(|start| word.starts_with(start)));
         let switches = Self::of_words(words.as_deref().unwrap_or_default());
@@ -58,25 +54,4 @@ fn words(process: Process) -> Option<Vec<String>> {
         }
     }
     Some(words)
-}
-
-/// The file in which HotSpot publishes its counters, unless it runs with -XX:-UsePerfData.
-pub fn counters(process: Process) -> Option<std::fs::File> {
-    let is_counters = |path: &Path| {
-        path.parent().and_then(Path::file_name).is_some_and(|dir| dir.as_encoded_bytes().starts_with(b"hsperfdata_"))
-    };
-    let mapping = process.mappings().ok()?.into_iter().find(|mapping| is_counters(&mapping.path))?;
-    mapping.open(process, process.root().ok().as_ref())
-}
-
-/// The first digit of this counter, which the JDK's own tools go by (`RuntimeService::init` in runtimeService.cpp).
-fn takes_attach(process: Process) -> Option<bool> {
-    const NAME: &[u8] = b"sun.rt.jvmCapabilities\0";
-    let mut bytes = Vec::new();
-    counters(process)?.take(MAX_COUNTERS).read_to_end(&mut bytes).ok()?;
-    match bytes.get(memchr::memmem::find(&bytes, NAME)? + NAME.len())? {
-        b'0' => Some(false),
-        b'1' => Some(true),
-        _ => None,
-    }
 }

@@ -6,7 +6,7 @@ use super::flags::Flags;
 use super::layout::{self, Layout, names};
 use super::places::Places;
 use super::structs::{Exports, Structs};
-use super::{LIBRARY, methods, switches};
+use super::{LIBRARY, counters, methods};
 use crate::core::model::{Mapping, Memory};
 use crate::core::process::{Process, ProcessMemory};
 use crate::core::symbol::Elf;
@@ -41,7 +41,7 @@ impl Jvm {
         Self::libraries(mappings).any(|library| match Self::exports(process, library) {
             Some(exports) => !exports.is_empty(),
             // The JDK has been upgraded under it, and only root could open the old file.
-            None => switches::counters(process).is_some(),
+            None => counters::file(process).is_some(),
         })
     }
 

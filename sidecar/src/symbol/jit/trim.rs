@@ -23,7 +23,10 @@ fn line_end(map: &File, offset: u64) -> Option<u64> {
 pub fn trim(map: &File, position: u64) -> bool {
     // A second link could lead to a file that is no map.
     let is_due = map.metadata().is_ok_and(|facts| facts.blocks() * 512 > 2 * KEPT && facts.nlink() <= 1);
-    let Some(length) = position.checked_sub(KEPT).filter(|_| is_due).and_then(|offset| line_end(map, offset)) else {
+    if !is_due {
+        return false;
+    }
+    let Some(length) = position.checked_sub(KEPT).and_then(|offset| line_end(map, offset)) else {
         return false;
     };
     let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;

@@ -1,0 +1,100 @@
+//! Records the tapes in `tests/tapes`: all, or those whose names are given. Each shape is read off its workload's source.
+
+use stackweave::testing::tape::{Wanted, record};
+use stackweave_tests::process::Scratch;
+use stackweave_tests::tools::{JDKS, Line, NODES, checkout, java, node, workload};
+
+const ANY: &[u8] = &[];
+const PUSH_RBP: &[u8] = &[0x55];
+const POP_RBP: &[u8] = &[0x5d];
+const PUSH_RBX: &[u8] = &[0x53];
+/// `clone` and `start_thread`, which a stripped libc may not name.
+const THREAD_START: &str = r"(\[libc.so.6]|clone3?|__clone);(\[libc.so.6]|start_thread)(;ThreadJavaMain)?";
+
+struct Recipe {
+    name: String,
+    line: Line,
+    wanted: Vec<Wanted>,
+}
+
+/// `below` is the rest of the stack. In it a name's dots and brackets stand for themselves.
+fn wanted(kind: &'static str, instruction: &'static [u8], below: &str, leaf: &'static str) -> Wanted {
+    let below = below.replace("_[", r"_\[");
+    Wanted { kind, leaf, instruction, shape: format!("{below};(?:{leaf})") }
+}
+
+fn of_jdk(version: u32) -> Recipe {
+    let commands = ["quiet", "dontinline,Shapes::*", "exclude,Shapes::interpreted*", "exclude,Shapes::main"];
+    let commands = commands.into_iter().chain(["inline,Shapes::inlined*"]);
+    let flags: Vec<String> = commands.map(|command| format!("-XX:CompileCommand={command}")).collect();
+    let flags = format!("-Xbatch -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints {}", flags.join(" "));
+    let in_main = |rest: &str| format!(r"{THREAD_START};JavaMain;.*;call_stub;Shapes.main_[0]{rest}");
+    let held =
+        format!(r"{THREAD_START};.*;call_stub;Shapes\$Holder.run_[0];Shapes.interpretedHolder_[0];Shapes.victim_[j]");
+    let wanted = vec![
+        wanted("interpreter", ANY, &in_main(";Shapes.interpretedCaller_[0]"), r"Shapes.interpretedLeaf_\[0\]"),
+        wanted("inlined", ANY, &in_main(";Shapes.inliner_[j];Shapes.inlinedOuter_[i]"), r"Shapes.inlinedInner_\[i\]"),
+        wanted("prologue", PUSH_RBP, &in_main(";Shapes.compiledCaller_[j]"), r"Shapes.relay_\[j\]"),
+        wanted("epilogue", POP_RBP, &in_main(";Shapes.compiledCaller_[j]"), r"Shapes.relay_\[j\]"),
+        wanted("stub", ANY, &in_main(";Shapes.copier_[j]"), r"\w*arraycopy\w*"),
+        wanted("adapter", ANY, &in_main(""), r"Shapes.interpretedCaller_\[0\];I2C/C2I adapters"),
+        wanted("deoptimised", ANY, &format!("{held};Shapes.hold_[.]"), r"Shapes.spin_\[j\]"),
+        wanted(
+            "native",
+            ANY,
+            &in_main(";Shapes.reader_[j];(java.io.FileInputStream.read_[.];)+java.io.FileInputStream.readBytes_[j].*"),
+            r"jni_SetByteArrayRegion(;.*)?",
+        ),
+    ];
+    Recipe { name: format!("jdk{version}"), line: java(version, &format!("{flags} Shapes")), wanted }
+}
+
+fn of_node(version: u32) -> Recipe {
+    let flags = "--allow-natives-syntax --no-turbo-inlining --no-maglev --sparkplug";
+    let mut line = node(version, &format!("{flags} --baseline-batch-compilation-threshold=1000000000 -e"));
+    line.push(std::fs::read_to_string(workload("shapes.js")).expect("the workloads are built"));
+    let victim = r"_start;.*Builtins_RunMicrotasks;.*start \S+_[0];victim \S+_[j]";
+    let in_hold = |rest: &str| format!(r"{victim};hold \S+_[0]{rest}");
+    let wanted = vec![
+        wanted("interpreter", ANY, &in_hold(r";interpreted \S+_[0]"), r"interpretedLeaf \S+_\[0\];Builtins_\w+Handler"),
+        wanted("baseline", ANY, &in_hold(""), r"baseline \S+_\[1\]"),
+        wanted("optimised", ANY, &in_hold(r";optimised \S+_[j]"), r"tiny \S+_\[j\]"),
+        wanted("prologue", PUSH_RBP, &in_hold(""), r"optimised \S+_\[j\];\[unknown\]"),
+        wanted("stub", ANY, &in_hold(r";searcher \S+_[0]"), r"Builtins_ArrayPrototypeLastIndexOf"),
+        wanted("deoptimised", ANY, victim, r"hold \S+_\[0\];Builtins_\w+Handler"),
+    ];
+    Recipe { name: format!("node{version}"), line, wanted }
+}
+
+fn of_native_code() -> Recipe {
+    let in_main = |rest: &str| format!("_start;[^;]*;[^;]*;main{rest}");
+    let wanted = vec![
+        wanted("prologue", PUSH_RBX, &in_main(";caller"), "framed"),
+        wanted("signal frame", ANY, &in_main(""), "interrupted;[^;]*;handler;in_handler"),
+        wanted("PLT", ANY, &in_main(";caller;framed"), "labs@plt"),
+    ];
+    Recipe { name: "native".into(), line: vec![workload("shapes")], wanted }
+}
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let names: Vec<String> = std::env::args().skip(1).collect();
+    let mut recipes: Vec<Recipe> = JDKS.map(of_jdk).into_iter().chain(NODES.map(of_node)).collect();
+    recipes.push(of_native_code());
+    if let Some(unknown) = names.iter().find(|name| recipes.iter().all(|recipe| recipe.name != **name)) {
+        return Err(format!("there is no recipe for `{unknown}`").into());
+    }
+    for Recipe { name, line, wanted } in recipes {
+        if !names.is_empty() && !names.contains(&name) {
+            continue;
+        }
+        let scratch = Scratch::default();
+        let workload = scratch.ready(&line);
+        let (tape, stacks) = record(workload.pid(), &wanted).map_err(|error| format!("{name}: {error:#}"))?;
+        let path = checkout().join("tests/tapes").join(&name);
+        let lines = wanted.iter().zip(stacks).map(|(wanted, stack)| format!("{}: {stack}\n", wanted.kind));
+        std::fs::write(path.with_extension("tape"), tape.to_bytes()?)?;
+        std::fs::write(path.with_extension("txt"), lines.collect::<String>())?;
+        println!("wrote {}.tape", path.display());
+    }
+    Ok(())
+}
