@@ -84,6 +84,7 @@ impl Processes {
     }
 
     fn replace(&mut self, pid: Pid, mut new: ProcessState, time: Timestamp, summary: &mut Summary) {
+        log::debug!("met process {pid} ({}) at its start", new.name);
         new.last_seen = time;
         new.threads.seen(pid, time).name = Some(new.name.clone());
         if let Some(mut old) = self.by_pid.insert(pid, new) {
