@@ -12,8 +12,12 @@ DIST ?= $(TARGET)/dist
 BUILD = cargo build --locked --workspace --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--all-targets)
 AGENT := $(TARGET)/agent/libstackweave_agent.so
 FUZZ_SECONDS ?= 180
+BPF := sidecar/src/source/exact
+# The paths in its debug information are relative, so that the object is the same wherever it is built.
+BPF_CC := cd $(BPF) && $(TOOLS)/clang/bin/clang-19 -target bpf -mcpu=v2 -O2 -g -fdebug-compilation-dir=. -nostdinc \
+	-fno-ident -Wall -Wextra -Werror -c capture.bpf.c
 
-.PHONY: demo test lint api dist bench soak fuzz tapes tools workloads agent
+.PHONY: demo test lint api dist bench soak fuzz tapes bpf tools workloads agent
 
 demo: JDK = $(or $(shell dirname $$(dirname $$(readlink -f $$(command -v javac || echo /none/bin/javac))) | xargs -I{} sh -c 'test -f {}/include/jni.h && echo {}'),$(TOOLS)/jdk21/lib/jvm)
 demo:
@@ -36,7 +40,9 @@ test: workloads
 
 lint api: export STACKWEAVE_AGENT = /dev/null
 lint: api
-	$(INSTALL) node22 web
+	$(INSTALL) node22 web clang
+	$(BPF_CC) -o $(TARGET)/capture.bpf.o
+	@cmp $(BPF)/capture.bpf.o $(TARGET)/capture.bpf.o || { echo 'error: the BPF object is not that of its source; run `make bpf`' >&2; exit 1; }
 	cargo fmt --all --check
 	rustfmt --edition 2024 --check tests/fuzz/*.rs
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
@@ -72,12 +78,17 @@ fuzz: export STACKWEAVE_AGENT = /dev/null
 fuzz:
 	tests/fuzz/run $(FUZZ_SECONDS)
 
+# The object is committed, so that building needs no clang.
+bpf:
+	$(INSTALL) clang
+	$(BPF_CC) -o capture.bpf.o
+
 tapes: export STACKWEAVE_AGENT = /dev/null
 tapes: workloads
 	cargo run --locked --bin tapes -- $(ARGS)
 
 tools:
-	$(INSTALL) system $(RUNTIMES) go linker web jars
+	$(INSTALL) system $(RUNTIMES) go linker clang web jars
 
 workloads: tools
 	tests/workloads/build $(TOOLS)/workloads

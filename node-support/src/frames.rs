@@ -1,7 +1,8 @@
 //! From a frame's slots to its function's name, script and line.
 //!
 //! The slots are from the sample's time, and the heap is read later. By then the collector may have moved the
-//! function and put another in its place. So a function is believed only if it has the frame's bytecode or context.
+//! function and put another in its place. So a function is believed only if it has the frame's bytecode or context,
+//! or if it was copied with the slots.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -54,6 +55,8 @@ pub struct Reader {
     layout: Layout,
     /// By the address of the `SharedFunctionInfo`, its scope and its script.
     functions: Cache<(u64, u64, ScriptKey), Rc<Function>, MAX_CACHED>,
+    /// The same by the addresses alone, for where the script can no longer be read.
+    last_known: Cache<[u64; 3], Rc<Function>, MAX_CACHED>,
     scripts: Cache<ScriptKey, Rc<Script>, MAX_SCRIPTS>,
     /// By pc and by bytecode array. They name the frames whose closures have died young.
     recent: BTreeMap<u64, Sighting>,
@@ -94,7 +97,13 @@ fn name_and_position(heap: Heap<'_>, scope: u64) -> Option<(String, u32)> {
 
 impl Reader {
     pub fn new(layout: Layout) -> Self {
-        Self { layout, functions: Cache::default(), scripts: Cache::default(), recent: BTreeMap::new() }
+        Self {
+            layout,
+            functions: Cache::default(),
+            last_known: Cache::default(),
+            scripts: Cache::default(),
+            recent: BTreeMap::new(),
+        }
     }
 
     pub fn layout(&self) -> &Layout {
@@ -129,6 +138,33 @@ impl Reader {
             None if has_bytecode => Found::Lost,
             None => Found::Other,
         }
+    }
+
+    /// As [`Self::find`], where `copied` has the starts of the frame's function and of its `SharedFunctionInfo` from the
+    /// sample's time. `None` if it has not, or if those no longer tell.
+    pub fn find_copied(&mut self, slots: Slots, copied: Read<'_>, read: Read<'_>) -> Option<Found> {
+        if !is_pointer(slots.context) {
+            return Some(Found::Other);
+        }
+        let layout = self.layout.clone();
+        let (then, now) = (Heap { read: copied, layout: &layout }, Heap { read, layout: &layout });
+        let shared = then.field(slots.function, layout.shared)?;
+        let identity = |heap: Heap<'_>| {
+            Some([shared, heap.field(shared, layout.name_or_scope)?, heap.field(shared, layout.script)?])
+        };
+        let copied_identity = identity(then)?;
+        let has_bytecode = then.field(shared, layout.unexported.function_data) == Some(slots.bytecode)
+            || runs(now, shared, slots.bytecode);
+        if !has_bytecode && slots.pc.is_none() {
+            return None;
+        }
+        // A full collection has moved it since, or the process has ended.
+        if identity(now) != Some(copied_identity) {
+            return Some(Found::Function(self.last_known.get(&copied_identity)?.clone(), has_bytecode));
+        }
+        let function = self.function(now, shared)?;
+        self.last_known.insert(copied_identity, function.clone());
+        Some(Found::Function(function, has_bytecode))
     }
 
     /// A pc between two others of one function, close by, is that function's too.

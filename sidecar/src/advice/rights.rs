@@ -14,6 +14,7 @@ pub enum Right {
     RaiseLimits = 24,
     ReadKernelNames = 34,
     Sample = 38,
+    LoadBpf = 39,
 }
 
 /// Who this process is.
@@ -40,7 +41,7 @@ impl Standing {
         let name = right.capability();
         if !self.is_in_first_namespace {
             Some("run it on the host, outside this user namespace".into())
-        } else if has(right) || matches!(right, Right::Sample) && has(Right::Mount) {
+        } else if has(right) || matches!(right, Right::Sample | Right::LoadBpf) && has(Right::Mount) {
             None
         } else if self.is_root {
             Some(format!("give stackweave CAP_{name} (`docker run --cap-add {name}`)"))
@@ -59,6 +60,7 @@ impl Right {
             Self::RaiseLimits => "SYS_RESOURCE",
             Self::ReadKernelNames => "SYSLOG",
             Self::Sample => "PERFMON",
+            Self::LoadBpf => "BPF",
         }
     }
 

@@ -12,6 +12,10 @@ impl Registers {
         }
         registers
     }
+
+    pub(crate) fn from_saved(saved: &super::SavedRegisters) -> Self {
+        Self::all(super::x86_64::SAVED_INDICES.map(|index| saved[index]))
+    }
 }
 
 /// The registers of one frame, as far as they are known.

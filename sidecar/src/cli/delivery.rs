@@ -191,6 +191,9 @@ impl Delivery {
     }
 }
 
+/// The line on a terminal shows the time.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+
 impl Sink for Delivery {
     fn started(&mut self, pid: Pid, notes: &[Advice], _: &Controls) {
         if self.warns_early {
@@ -209,6 +212,10 @@ impl Sink for Delivery {
         }
         let write_all = move || parcels.into_iter().try_for_each(|parcel| writer.write(parcel));
         self.thread = Some((sender, std::thread::spawn(write_all)));
+    }
+
+    fn heartbeat(&self) -> Option<Duration> {
+        self.progress.as_ref().filter(|bar| !bar.is_hidden()).map(|_| PROGRESS_INTERVAL)
     }
 
     fn progress(&mut self, summary: &Summary) {

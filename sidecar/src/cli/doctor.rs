@@ -1,4 +1,4 @@
-//! `stackweave doctor`. It only looks: it sends no signal and loads nothing.
+//! `stackweave doctor`. It only looks: it sends no signal and loads nothing into a target.
 
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit};
@@ -9,6 +9,7 @@ use crate::core::runtime::bundle::Bundle;
 use crate::core::runtime::hotspot::agent::link;
 use crate::core::runtime::hotspot::{Jvm, attach};
 use crate::core::session::runtimes_of;
+use crate::core::source::exact::{Exact, MAX_STACK};
 use crate::core::source::perf::{self, Access};
 use crate::core::source::perf_event::PerfEvent;
 use crate::core::symbol::Kernel;
@@ -42,8 +43,12 @@ fn of_host(access: Access) -> Vec<Check> {
         .and_then(|event| perf::check(&event, true));
     let locked = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(soft, _)| soft);
     let is_privileged = access == Access::Kernel && (Right::Sample.way().is_none() || level <= 0);
+    let exact = access.require().and_then(|()| Exact::load(0, MAX_STACK)).map_err(|Advice { cause, cure }| {
+        Advice::new(format!("{cause}, so perf copies a fixed 64 KB of each stack"), cure)
+    });
     vec![
         ("perf events", access.advice().map_or(Ok("the user's and the kernel's frames".into()), Err)),
+        ("exact capture", exact.map(|_| "a BPF program copies stacks of up to 1 MB".into())),
         (
             "kernel names",
             holds(

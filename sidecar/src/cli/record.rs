@@ -12,8 +12,9 @@ use crate::core::format::output::Output;
 use crate::core::model::State;
 use crate::core::runtime;
 use crate::core::runtime::hotspot::{self, Engine};
-use crate::core::session::{self, Options, Plan, SignalHandling, ThisHost};
+use crate::core::session::{self, Capture, Options, Plan, SignalHandling, ThisHost};
 use crate::core::source::WaitFilter;
+use crate::core::source::exact::MAX_STACK;
 
 fn wait_state(text: &str) -> Result<State, String> {
     match text.to_ascii_lowercase().as_str() {
@@ -27,9 +28,9 @@ fn wait_state(text: &str) -> Result<State, String> {
 fn stack_size(text: &str) -> Result<u32, String> {
     period(text)
         .ok()
-        .filter(|size| (64..=1 << 16).contains(size))
+        .filter(|size| (64..=MAX_STACK.into()).contains(size))
         .map(|size| size as u32)
-        .ok_or("expected 64 to 64k bytes: a perf record holds no more".into())
+        .ok_or("expected 64 to 1m bytes".into())
 }
 
 fn window(text: &str) -> Result<Duration, String> {
@@ -60,7 +61,10 @@ pub struct Sampling {
     /// Leave the kernel out
     #[arg(long, alias = "all-user")]
     user_only: bool,
-    /// Bytes of stack that the kernel copies for a sample [default: 65528; above 1 kHz, less while all are shallow]
+    /// How the kernel copies a stack
+    #[arg(long, value_enum, default_value_t, value_name = "WAY")]
+    capture: Capture,
+    /// The most bytes of stack that are copied for a sample [default: 1m with bpf, 64k with perf]
     #[arg(long, value_name = "BYTES", value_parser = stack_size)]
     stack_size: Option<u32>,
     /// Java frames that the agent takes [default: 8192]
@@ -104,6 +108,7 @@ impl Sampling {
             frequency: self.freq,
             period: self.count,
             user_only: self.user_only,
+            capture: self.capture,
             stack_size: self.stack_size,
             tracepoint_filter: self.filter,
             waits: WaitFilter { states: self.state, shortest: self.min_block.unwrap_or_default() },

@@ -1,5 +1,6 @@
 //! The words that all stages share.
 
+mod ask;
 mod frame;
 mod mapping;
 mod memory;
@@ -9,11 +10,12 @@ mod stack;
 mod time;
 mod trace;
 
+pub use ask::{Answers, Ask, AskStep, Asks, Base, Operation, Variable};
 pub use frame::{Frame, FrameAddress, Kind, Library, RawFrame, RuntimeFrame, RuntimeId, Tier, TracedFrame};
 pub use mapping::Mapping;
 pub use memory::{FileImage, Memory, NoMemory};
 pub use registers::Registers;
-pub use sample::{KernelStack, Probe, Sample, Snapshot, State, Token, UserStack};
+pub use sample::{Extent, KernelStack, Probe, Sample, Snapshot, State, Token, UserStack};
 pub use stack::{Reach, Stack, Stop};
 pub use time::{Clock, SystemClock, Timestamp, nanos};
 pub use trace::{Preferences, Trace, TraceReport, Walker};

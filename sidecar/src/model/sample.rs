@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{Address, Pid, Registers, Trace};
+use super::{Address, Answers, Pid, Registers, Trace};
 
 /// Tells the samples of one event of a recording from those of the others.
 pub type Probe = u8;
@@ -37,17 +37,41 @@ pub enum KernelStack {
     Names(Vec<String>),
 }
 
+/// How much of a thread's stack its copy holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Extent {
+    /// As much as its source always takes, whether the stack ends there or not.
+    #[default]
+    Fixed,
+    Whole,
+    PastLimit,
+    /// A page was not in memory. If the copy goes on above it, its bytes are no addresses.
+    Unreadable,
+    RingFull,
+    /// The stack is not the thread's own, so a fixed part of it was taken.
+    EndUnknown,
+}
+
 /// What was copied of a thread in the instant of its sample.
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     pub registers: Registers,
     /// From the stack pointer up.
     pub stack: Vec<u8>,
+    pub extent: Extent,
     /// The kernel's walk of the frame pointers, which may reach past the copy.
     pub chain: Vec<Address>,
+    pub answers: Answers,
+}
+
+impl Snapshot {
+    pub fn new(registers: Registers, stack: Vec<u8>) -> Self {
+        Self { registers, stack, ..Self::default() }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
+#[expect(clippy::large_enum_variant, reason = "the large one is the usual one, and a sample is boxed")]
 pub enum UserStack {
     /// There is none to take: it is a thread of the kernel's, or the sample's trace is the whole of it.
     #[default]
@@ -96,6 +120,7 @@ impl Sample {
 
     /// About how much memory it takes.
     pub fn size(&self) -> usize {
-        size_of::<Self>() + self.stack_bytes().len() + self.trace.as_ref().map_or(0, |trace| trace.size())
+        let copied = self.snapshot().map_or(0, |snapshot| snapshot.stack.len() + snapshot.answers.size());
+        size_of::<Self>() + copied + self.trace.as_ref().map_or(0, |trace| trace.size())
     }
 }

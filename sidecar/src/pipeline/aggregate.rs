@@ -2,9 +2,10 @@
 
 use std::time::SystemTime;
 
-use super::causes::Unnamed;
+use super::causes::{Truncation, Unnamed};
+use super::named::Flaws;
 use super::summary::Summary;
-use crate::core::model::{Probe, Sample, Stop, Timestamp};
+use crate::core::model::{Probe, Sample, Timestamp};
 use crate::core::profile::{FrameId, Metric, OwnerId, Profile, Timeline};
 use crate::core::runtime::WaitSelector;
 use crate::core::source::perf_event::has_skid;
@@ -105,14 +106,7 @@ impl Aggregator {
     }
 
     /// `frames` are root first.
-    pub fn add(
-        &mut self,
-        tally: Tally,
-        time: Timestamp,
-        frames: &[FrameId],
-        stop: Option<Stop>,
-        unnamed: Option<&Unnamed>,
-    ) {
+    pub fn add(&mut self, tally: Tally, time: Timestamp, frames: &[FrameId], flaws: Flaws, unnamed: Option<&Unnamed>) {
         let mut samples = 0;
         for route in self.routes.get(usize::from(tally.probe)).into_iter().flatten() {
             let weight = route.scale(tally.weight);
@@ -135,8 +129,8 @@ impl Aggregator {
             return;
         }
         self.summary.samples += samples;
-        if let Some(stop) = stop {
-            *self.summary.truncated.entry(stop).or_default() += samples;
+        if let Some(stop) = flaws.stop {
+            *self.summary.truncated.entry(Truncation::of(stop, flaws.extent)).or_default() += samples;
         }
         if let Some(reason) = unnamed {
             *self.summary.unresolved.entry(reason.clone()).or_default() += samples;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::core::advice::{Advice, Right};
-use crate::core::model::Stop;
+use crate::core::model::{Extent, Stop};
 use crate::core::runtime::Remedies;
 use crate::core::source::Loss;
 use crate::core::symbol::Kernel;
@@ -23,10 +23,36 @@ pub enum Unnamed {
     Gone,
 }
 
+/// Why a stack lacks frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Truncation {
+    Walk(Stop),
+    /// The walk has come to the end of an exact copy that was not whole.
+    Copy(Extent),
+}
+
+impl Truncation {
+    pub(super) fn of(stop: Stop, extent: Extent) -> Self {
+        match (stop, extent) {
+            (_, Extent::Fixed) => Self::Walk(stop),
+            // No frame lies past the end of the stack, so the walk had gone astray.
+            (Stop::CopyEnded, Extent::Whole) => Self::Walk(Stop::NoCaller),
+            (Stop::CopyEnded, _) | (Stop::NoStack, Extent::RingFull) => Self::Copy(extent),
+            (Stop::NoCaller | Stop::Unwalkable, Extent::Unreadable) => Self::Copy(extent),
+            _ => Self::Walk(stop),
+        }
+    }
+}
+
 /// The facts of a recording on which its advice depends. The default is for one that was made by another tool.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Circumstances {
     pub is_ours: bool,
+    /// `bpf` or `perf`. `None` where the kernel copies no stacks.
+    pub capture: Option<&'static str>,
+    /// Why it could not be had, if it was wanted.
+    pub without_exact_capture: Option<Advice>,
+    /// Whether the user has asked for less than that capture can copy.
     pub has_small_copy: bool,
     pub has_waits: bool,
     pub has_command_failed: bool,
@@ -51,7 +77,13 @@ impl Circumstances {
             cures.push("record with `--call-graph dwarf,65528`, which is the most that the kernel copies");
         }
         if self.has_small_copy {
-            cures.push("raise --stack-size to 64k");
+            cures.push("raise --stack-size");
+        }
+        let for_exact =
+            self.without_exact_capture.as_ref().map(|refusal| format!("for copies of 1 MB, {}", refusal.cure));
+        cures.extend(for_exact.as_deref());
+        if self.capture == Some("perf") && for_exact.is_none() {
+            cures.push("pass `--capture bpf`, which copies up to 1 MB");
         }
         cures.extend(self.remedies.cure(Stop::CopyEnded, engines));
         if cures.is_empty() {
@@ -61,7 +93,36 @@ impl Circumstances {
         cures.join("; or ")
     }
 
-    pub(super) fn of_stop(&self, stop: Stop, engines: &BTreeSet<&str>) -> Advice {
+    fn of_copy(&self, extent: Extent, engines: &BTreeSet<&str>) -> Advice {
+        match extent {
+            Extent::PastLimit if self.has_small_copy => {
+                Advice::new("the stack is deeper than --stack-size", "raise --stack-size, up to 1m")
+            }
+            Extent::PastLimit => Advice::new(
+                "the stack is deeper than the limit of 1 MB",
+                self.remedies.cure(Stop::CopyEnded, engines).unwrap_or("none: its innermost frames are shown"),
+            ),
+            Extent::Unreadable => Advice::new(
+                "a page of the stack was not in memory, and a sample cannot wait for it",
+                "none is needed while they are few; otherwise the process is being swapped out",
+            ),
+            Extent::RingFull => Advice::new("the ring had no room for all of the stack", "lower -F, or raise -c"),
+            Extent::EndUnknown => Advice::new(
+                "the stack is not its thread's own, as with a coroutine, and only 64 KB of such a one are copied",
+                "none: its innermost frames are shown",
+            ),
+            Extent::Fixed | Extent::Whole => self.of_stop(Stop::CopyEnded, engines),
+        }
+    }
+
+    pub(super) fn of_truncation(&self, truncation: Truncation, engines: &BTreeSet<&str>) -> Advice {
+        match truncation {
+            Truncation::Walk(stop) => self.of_stop(stop, engines),
+            Truncation::Copy(extent) => self.of_copy(extent, engines),
+        }
+    }
+
+    fn of_stop(&self, stop: Stop, engines: &BTreeSet<&str>) -> Advice {
         let cause = match stop {
             Stop::CopyEnded => return Advice::new("the stack is deeper than its copy", self.cure_for_depth(engines)),
             Stop::NoCaller => "code had neither unwind tables nor a frame pointer",

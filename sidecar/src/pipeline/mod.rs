@@ -28,7 +28,7 @@ use std::time::Duration;
 
 use self::aggregate::{Aggregator, Tally};
 pub use self::aggregate::{Route, Routes};
-pub use self::causes::{Circumstances, Unnamed};
+pub use self::causes::{Circumstances, Truncation, Unnamed};
 use self::hold::Hold;
 use self::named::NamedStack;
 use self::processes::Processes;
@@ -36,7 +36,7 @@ pub use self::summary::Summary;
 use self::symbolize::Symbolizer;
 use self::unwind::Unwinder;
 use crate::core::advice::Advice;
-use crate::core::model::{Clock, Pid, Preferences, Sample, Stop, SystemClock, Timestamp, Token, UserStack};
+use crate::core::model::{Asks, Clock, Pid, Preferences, Sample, Stop, SystemClock, Timestamp, Token, UserStack};
 use crate::core::process::{Machine, ThisMachine};
 use crate::core::profile::{FrameId, Profile};
 use crate::core::runtime::{Agreement, RUNTIMES, Runtime, Status};
@@ -60,11 +60,13 @@ pub struct World {
     pub kernel: KernelNames,
     pub clock: Rc<dyn Clock>,
     pub runtimes: &'static [&'static dyn Runtime],
+    /// `None` unless the capture is exact.
+    pub asks: Option<Box<dyn Asks>>,
 }
 
 impl World {
     pub fn of(machine: impl Machine + 'static, kernel: KernelNames) -> Self {
-        Self { machine: Box::new(machine), kernel, clock: Rc::new(SystemClock), runtimes: RUNTIMES }
+        Self { machine: Box::new(machine), kernel, clock: Rc::new(SystemClock), runtimes: RUNTIMES, asks: None }
     }
 
     pub fn live() -> Self {
@@ -99,7 +101,7 @@ impl Pipeline {
             symbolizer: Symbolizer::new(world.kernel, detail.preferences),
             hold: Hold::default(),
             aggregator: Aggregator::new(routes, detail.timeline, start, world.clock.date()),
-            processes: Processes::new(world.machine, world.runtimes, world.clock.clone(), detail),
+            processes: Processes::new(world.machine, world.runtimes, world.clock.clone(), world.asks, detail),
             clock: world.clock,
             next_sweep: Timestamp::BOOT,
             stack: NamedStack::default(),
@@ -202,7 +204,7 @@ impl Pipeline {
         }
         let flaws = self.symbolizer.complete(&self.stack, &mut self.aggregator.profile, &mut self.frames);
         let unnamed = flaws.unnamed.map(|reason| self.symbolizer.reason(reason));
-        self.aggregator.add(tally, time, &self.frames, flaws.stop, unnamed);
+        self.aggregator.add(tally, time, &self.frames, flaws, unnamed);
     }
 
     fn count_those_held_for_names(&mut self, if_pending: IfPending) {

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use stackweave_limits::Cache;
 
-use crate::core::model::{Address, RuntimeFrame, Stop, TracedFrame};
+use crate::core::model::{Address, Extent, RuntimeFrame, Stop, TracedFrame};
 use crate::core::profile::FrameId;
 
 const MAX_CACHED: usize = 1 << 17;
@@ -40,6 +40,8 @@ pub enum Entry {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Flaws {
     pub stop: Option<Stop>,
+    /// Of the sample's copy, which may be why.
+    pub extent: Extent,
     pub unnamed: Option<ReasonId>,
 }
 

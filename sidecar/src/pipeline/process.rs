@@ -10,10 +10,10 @@ use super::runtimes::Runtimes;
 use super::summary::Summary;
 use super::threads::Threads;
 use crate::core::advice::Advice;
-use crate::core::model::{Clock, Mapping, NoMemory, Pid, Preferences, Timestamp};
+use crate::core::model::{Asks, Clock, Mapping, NoMemory, Pid, Preferences, Timestamp};
 use crate::core::process::{ProcessMemory, ProcessView};
 use crate::core::profile::{Owner, OwnerId, Profile};
-use crate::core::runtime::{Runtime, cure_for_unmapped};
+use crate::core::runtime::{Durability, Runtime, cure_for_unmapped};
 use crate::core::symbol::jit::Feed;
 use crate::core::symbol::{AddressSpace, Modules, Region};
 use crate::core::unwind::Untabled;
@@ -28,10 +28,20 @@ pub struct Shared {
     pub modules: Modules,
     pub runtimes: &'static [&'static dyn Runtime],
     pub clock: Rc<dyn Clock>,
+    /// `None` unless the capture is exact.
+    pub asks: Option<Box<dyn Asks>>,
     pub preferences: Preferences,
     pub tells_threads_apart: bool,
     /// The number of the present batch.
     pub batch: u64,
+}
+
+impl Shared {
+    pub fn end_asks(&mut self, pid: Pid) {
+        if let Some(table) = &mut self.asks {
+            table.clear(pid);
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -156,12 +166,20 @@ impl ProcessState {
     }
 
     /// Brings all up to date for a sample at `time`.
-    pub fn prepare(&mut self, time: Timestamp, shared: &Shared, summary: &mut Summary) {
+    pub fn prepare(&mut self, time: Timestamp, shared: &mut Shared, summary: &mut Summary) {
         if self.access == Access::Untried {
             self.open(summary);
         }
+        let known = self.runtimes.count();
         for region in self.unexamined.drain(..) {
             self.runtimes.detect(shared.runtimes, &*self.view, &region, shared.preferences);
+        }
+        if self.runtimes.count() > known
+            && let Some(table) = &mut shared.asks
+            && let asks @ [_, ..] = &self.runtimes.asks()[..]
+            && !table.set(self.pid, None, asks)
+        {
+            log::debug!("there is no room for what process {} asks for", self.pid);
         }
         self.view.refresh(time);
         if self.has_generated_code {
@@ -188,6 +206,13 @@ impl ProcessState {
         }
         let of_runtime = self.runtimes.statuses().find_map(|status| status.cure_for_unnamed_code);
         of_runtime.unwrap_or_else(|| cure_for_unmapped(&self.name)).into()
+    }
+
+    /// Generated code of no known runtime may be replaced at any time. A process with neither may become anything,
+    /// which only exact capture tells at once.
+    pub fn durability(&self) -> Durability {
+        let without_runtime = if self.has_generated_code { Durability::Fleeting } else { Durability::WithAnswers };
+        self.runtimes.durability().unwrap_or(without_runtime)
     }
 
     pub fn may_walk(&self) -> bool {

@@ -8,9 +8,9 @@ use super::Detail;
 use super::process::{ProcessState, Shared};
 use super::summary::Summary;
 use crate::core::arch::IP;
-use crate::core::model::{Clock, Pid, Sample, Timestamp};
+use crate::core::model::{Asks, Clock, Pid, Sample, Timestamp};
 use crate::core::process::Machine;
-use crate::core::runtime::{Runtime, Status};
+use crate::core::runtime::{Durability, Runtime, Status};
 use crate::core::source::Event;
 use crate::core::symbol::Modules;
 
@@ -25,12 +25,14 @@ impl Processes {
         machine: Box<dyn Machine>,
         runtimes: &'static [&'static dyn Runtime],
         clock: Rc<dyn Clock>,
+        asks: Option<Box<dyn Asks>>,
         detail: Detail,
     ) -> Self {
         let shared = Shared {
             modules: Modules::new(detail.search),
             runtimes,
             clock,
+            asks,
             preferences: detail.preferences,
             tells_threads_apart: detail.threads,
             batch: 0,
@@ -89,6 +91,7 @@ impl Processes {
         new.threads.seen(pid, time).name = Some(new.name.clone());
         if let Some(mut old) = self.by_pid.insert(pid, new) {
             old.report(summary);
+            self.shared.end_asks(pid);
         }
     }
 
@@ -140,7 +143,8 @@ impl Processes {
 
     /// Whether what their samples point to keeps for a while.
     pub fn are_all_lasting(&self) -> bool {
-        !self.by_pid.is_empty() && self.by_pid.values().all(|process| process.runtimes.are_lasting())
+        let needed = if self.shared.asks.is_some() { Durability::WithAnswers } else { Durability::Lasting };
+        self.by_pid.values().map(ProcessState::durability).min() >= Some(needed)
     }
 
     pub fn end_batch(&mut self) {
@@ -149,10 +153,11 @@ impl Processes {
 
     /// Lets go of the processes and threads that have ended.
     pub fn sweep(&mut self, time: Timestamp, summary: &mut Summary) {
-        self.by_pid.retain(|_, process| {
+        self.by_pid.retain(|pid, process| {
             let stays = process.sweep(time);
             if !stays {
                 process.report(summary);
+                self.shared.end_asks(*pid);
             }
             stays
         });

@@ -1,8 +1,8 @@
 //! The runtimes that one process holds.
 
-use crate::core::model::{Frame, Memory, Pid, Preferences, RuntimeFrame, RuntimeId};
+use crate::core::model::{Ask, Frame, Memory, Pid, Preferences, RuntimeFrame, RuntimeId};
 use crate::core::process::ProcessView;
-use crate::core::runtime::{self, Findings, Host, Instance, PerfMapUse, Runtime, Status};
+use crate::core::runtime::{self, Durability, Findings, Host, Instance, PerfMapUse, Runtime, Status};
 use crate::core::symbol::Region;
 
 /// In the order of their registration.
@@ -33,6 +33,10 @@ impl Runtimes {
         }
     }
 
+    pub fn count(&self) -> usize {
+        self.instances.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.instances.is_empty()
     }
@@ -49,8 +53,13 @@ impl Runtimes {
         self.statuses().filter(|status| status.is_ready).map(|status| status.engine)
     }
 
-    pub fn are_lasting(&self) -> bool {
-        !self.is_empty() && self.statuses().all(|status| status.is_lasting)
+    /// `None` if there is no runtime.
+    pub fn durability(&self) -> Option<Durability> {
+        self.statuses().map(|status| status.durability).min()
+    }
+
+    pub fn asks(&self) -> Vec<Ask> {
+        self.instances.iter().filter_map(|instance| instance.ask()).collect()
     }
 
     pub fn perf_map_use(&self) -> PerfMapUse {

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::causes::{Circumstances, Unnamed, of_unnamed};
+use super::causes::{Circumstances, Truncation, Unnamed, of_unnamed};
 use crate::core::advice::Advice;
-use crate::core::model::Stop;
 use crate::core::runtime::Agreement;
 use crate::core::source::Loss;
 
@@ -19,7 +18,7 @@ pub struct Summary {
     pub duration: Duration,
     pub samples: u64,
     pub lost: BTreeMap<Loss, u64>,
-    pub truncated: BTreeMap<Stop, u64>,
+    pub truncated: BTreeMap<Truncation, u64>,
     /// Samples with any unnamed frame, by the innermost.
     pub unresolved: BTreeMap<Unnamed, u64>,
     /// The kernel's samples that looked for a runtime's own record, and those that found one.
@@ -67,7 +66,7 @@ impl Summary {
     fn flaws(&self) -> [Flaw; 3] {
         [
             Flaw::new("lost", &self.lost, |loss| self.circumstances.of_loss(*loss)),
-            Flaw::new("truncated", &self.truncated, |stop| self.circumstances.of_stop(*stop, &self.engines)),
+            Flaw::new("truncated", &self.truncated, |why| self.circumstances.of_truncation(*why, &self.engines)),
             Flaw::new("unresolved", &self.unresolved, of_unnamed),
         ]
     }
@@ -109,6 +108,9 @@ impl Summary {
             let advice = Advice::new("there was nothing to sample", "record for longer, or while there is work");
             text.push(advice.render("note"));
         }
+        if let Some(refusal) = &self.circumstances.without_exact_capture {
+            text.push(format!("capture: perf's fixed copy, as {}", refusal.cause));
+        }
         if self.cross_check.compared > 0 {
             text.push(format!("cross-check: {} of {} agree", self.cross_check.agreed, self.cross_check.compared));
         }
@@ -121,6 +123,7 @@ impl Summary {
             "samples": self.samples,
             "seconds": self.duration.as_secs_f64(),
             "engines": self.engines,
+            "capture": self.circumstances.capture,
             "joined": self.join.agreed,
             "unjoined": self.join.compared - self.join.agreed,
             "cross_check": self.cross_check,

@@ -70,6 +70,7 @@ impl Symbolizer {
         stack: &mut NamedStack,
     ) {
         stack.clear();
+        stack.flaws.extent = unwound.sample.snapshot().map(|snapshot| snapshot.extent).unwrap_or_default();
         self.kernel_stack(&unwound.sample.kernel, profile, stack);
         if let Some(leaf) = &unwound.report.leaf {
             stack.push_frame(profile.frame(leaf.clone()));

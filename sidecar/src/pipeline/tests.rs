@@ -8,7 +8,7 @@ use crate::core::format::{Format, Style};
 use crate::core::model::{FileImage, Frame, Kind, Mapping, RawFrame, RuntimeFrame, RuntimeId, Snapshot, Tier};
 use crate::core::process::ProcessView;
 use crate::core::profile::{Metric, View};
-use crate::core::runtime::{Host, Instance, PerfMapUse};
+use crate::core::runtime::{Durability, Host, Instance, PerfMapUse};
 use crate::core::unwind::{RuntimeUnwinder, Step, Surroundings, Walk};
 
 const PID: Pid = 7;
@@ -123,7 +123,13 @@ impl RuntimeUnwinder for (Imitation, RuntimeId) {
 impl Instance for (Imitation, RuntimeId) {
     fn status(&self) -> Status {
         let perf_map = PerfMapUse::Needless;
-        Status { engine: "imitation", is_ready: true, is_lasting: true, perf_map, cure_for_unnamed_code: None }
+        Status {
+            engine: "imitation",
+            is_ready: true,
+            durability: Durability::Lasting,
+            perf_map,
+            cure_for_unnamed_code: None,
+        }
     }
 
     fn frame(&mut self, frame: RuntimeFrame) -> Option<Frame> {
@@ -145,7 +151,7 @@ fn pipeline(machine: &Imagined, runtimes: &'static [&'static dyn Runtime]) -> Pi
 
 fn sample(pc: u64, words: &[u64]) -> Sample {
     let stack = words.iter().flat_map(|word| word.to_le_bytes()).collect();
-    let snapshot = Snapshot { registers: Cursor::caller(pc, 0x8000, None).registers, stack, chain: Vec::new() };
+    let snapshot = Snapshot::new(Cursor::caller(pc, 0x8000, None).registers, stack);
     Sample { pid: PID, tid: PID, weight: 1, user: UserStack::Copied(snapshot), ..Sample::default() }
 }
 
@@ -186,7 +192,10 @@ fn a_stack_waits_for_its_symbols_without_holding_the_next_one_up() {
     drop(busy);
     let (folded, summary) = end(pipeline);
     assert_eq!(folded, "app;[truncated] 1\napp;[truncated];cube;elsewhere@plt 1\n");
-    assert_eq!(summary.truncated, [(Stop::CopyEnded, 1), (Stop::NoStack, 1)].into());
+    assert_eq!(
+        summary.truncated,
+        [(Truncation::Walk(Stop::CopyEnded), 1), (Truncation::Walk(Stop::NoStack), 1)].into()
+    );
 }
 
 #[test]

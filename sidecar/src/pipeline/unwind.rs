@@ -70,7 +70,8 @@ impl SampleWalker<'_> {
         let memory = view.memory().unwrap_or(&NoMemory);
         let code = SpaceView { space, memory, jit: jit.store(), time: self.time.nanos() };
         let thread = threads.inner_tid(self.sample.tid, &**view);
-        let around = Surroundings { code: &code, memory, time: self.time, thread, has_skid: self.has_skid };
+        let answers = &snapshot.answers;
+        let around = Surroundings { code: &code, memory, answers, time: self.time, thread, has_skid: self.has_skid };
         let cursor = Cursor::interrupted(snapshot.registers);
         let stack = Stack { base: cursor.sp(), bytes: &snapshot.stack };
         let start = frames.len();

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -170,6 +171,14 @@ impl Process {
     /// A process whose first thread has ended looks like a zombie while the others run.
     pub fn is_alive(self) -> bool {
         self.status().is_ok_and(|status| !matches!(status.state, 'Z' | 'X') || self.threads().len() > 1)
+    }
+
+    /// A descriptor that becomes readable when the process ends. It takes Linux 5.3.
+    pub(crate) fn end_notice(self) -> io::Result<OwnedFd> {
+        // SAFETY: the call takes only numbers.
+        let descriptor = nix::errno::Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, self.0, 0) })?;
+        // SAFETY: the descriptor is new, and has no other owner.
+        Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
     }
 
     pub fn mappings(self) -> io::Result<Vec<Mapping>> {

@@ -139,7 +139,7 @@ impl Sample {
             UserStack::None => flat,
             UserStack::Missing => Self { registers: Some(Registers::default()), ..flat },
             UserStack::Chain(chain) => Self { chain, ..flat },
-            UserStack::Copied(Snapshot { registers, stack, chain }) => {
+            UserStack::Copied(Snapshot { registers, stack, chain, .. }) => {
                 Self { registers: Some(registers), stack, chain, ..flat }
             }
         }
@@ -156,7 +156,9 @@ impl Sample {
             KernelStack::None
         };
         let user = match self.registers {
-            Some(registers) => UserStack::Copied(Snapshot { registers, stack: self.stack, chain: self.chain }),
+            Some(registers) => {
+                UserStack::Copied(Snapshot { chain: self.chain, ..Snapshot::new(registers, self.stack) })
+            }
             None => UserStack::Chain(self.chain),
         };
         let trace = self.agent.map(|part| Arc::new(part.into_trace(jvm())) as Arc<dyn model::Trace>);

@@ -169,7 +169,7 @@ impl<I: Extras> Runtime for Adapter<I> {
     }
 
     fn is_lasting(&self) -> bool {
-        self.instance.status().is_lasting
+        self.instance.status().durability == crate::core::runtime::Durability::Lasting
     }
 
     fn needs_perf_map(&self) -> bool {

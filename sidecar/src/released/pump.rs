@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::events::{Event, Sample, Timed};
 use crate::core::model::{self, Frame, Preferences, RawFrame, Timestamp, Trace, TraceReport, TracedFrame, Walker};
-use crate::core::source::{self, Controls, Mark, Pace, Timing};
+use crate::core::source::{self, Controls, Demands, Mark, Pace, Timing};
 
 pub trait Source: Send {
     /// Appends what has happened since the last call, in any order. It does not wait.
@@ -93,7 +93,7 @@ impl source::Source for Packing {
     }
 
     fn pace(&self) -> Pace {
-        Pace { drain_interval: Duration::from_nanos(self.0.patience()), is_adapting: self.0.is_watchful() }
+        Pace::every(if self.0.is_watchful() { Duration::ZERO } else { Duration::from_nanos(self.0.patience()) })
     }
 
     fn flush(&mut self, out: &mut Vec<source::Timed>) {
@@ -135,7 +135,7 @@ impl Pump {
 
     /// Tells whether what samples point to keeps for a while.
     pub fn relax(&self, is_relaxed: bool) {
-        self.0.allow_delay(is_relaxed);
+        self.0.demand(Demands { may_delay: is_relaxed, ..Demands::default() });
     }
 
     pub fn add(&self, source: Box<dyn Source>) {

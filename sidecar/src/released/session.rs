@@ -15,7 +15,7 @@ use crate::core::runtime::hotspot::{self, Engine};
 use crate::core::session::{self, SignalHandling, Target, ThisHost, ThreadDump, ThreadState};
 use crate::core::source::perf::Access;
 use crate::core::source::perf_event::PerfEvent;
-use crate::core::source::{AllocationProbe, ClockProbe, Controls, CountedProbe, Mark, Probes, Rate};
+use crate::core::source::{AllocationProbe, ClockProbe, Controls, CountedProbe, Demands, Mark, Probes, Rate};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -53,6 +53,7 @@ impl Options {
             period: self.period,
             alloc_interval: self.alloc_interval,
             user_only: self.user_only,
+            capture: session::Capture::Perf,
             stack_size: self.stack_size,
             tracepoint_filter: self.tracepoint_filter.clone(),
             waits: self.waits.to_core(),
@@ -85,7 +86,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(options: &Options) -> Result<Self> {
-        let session::Plan { probes, routes, notes } = session::Plan::new(&options.to_core(), &ThisHost)?;
+        let session::Plan { probes, routes, notes, .. } = session::Plan::new(&options.to_core(), &ThisHost)?;
         Ok(Self {
             access: probes.access,
             taps: taps_of(&routes),
@@ -107,6 +108,7 @@ impl Plan {
         Probes {
             access: self.access,
             stack_size: options.stack_size,
+            exact: None,
             cpu: self.cpu.map(|(probe, period)| ClockProbe { probe, period: Duration::from_nanos(period) }),
             counted: self
                 .counted
@@ -151,6 +153,11 @@ impl session::Sink for Adapter<'_> {
         self.0.started(pid, notes, controls);
     }
 
+    /// Its caller may set the controls at any time.
+    fn heartbeat(&self) -> Option<Duration> {
+        Demands::default().heartbeat
+    }
+
     fn progress(&mut self, summary: &pipeline::Summary) {
         self.0.progress(&Summary::of(summary.clone()));
     }
@@ -163,7 +170,8 @@ impl session::Sink for Adapter<'_> {
 /// Returns the command's status, or 0.
 pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
     let routes = routes_of(plan.metrics.clone(), &plan.taps);
-    let plan = session::Plan { probes: plan.probes(options), routes, notes: plan.notes.clone() };
+    let plan =
+        session::Plan { probes: plan.probes(options), routes, notes: plan.notes.clone(), without_exact_capture: None };
     session::run(&options.to_core(), &plan, SignalHandling::Install, &mut Adapter(sink))
 }
 

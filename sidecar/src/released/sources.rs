@@ -48,7 +48,7 @@ impl Request {
     fn into_core(self) -> source::Request {
         let Self { probe, event, rate, stack_size, side_band, switches, state_field, is_spare: is_standby } = self;
         let copy = StackCopy::fixed(stack_size);
-        source::Request { probe, event, rate, copy, side_band, switches, state_field, is_standby }
+        source::Request { probe, event, rate, copy, exact: None, side_band, switches, state_field, is_standby }
     }
 }
 
@@ -102,10 +102,6 @@ macro_rules! source_of_old_shape {
                 nanos(self.0.pace().drain_interval)
             }
 
-            fn is_watchful(&self) -> bool {
-                self.0.pace().is_adapting
-            }
-
             fn flush(&mut self, out: &mut Vec<Timed>) {
                 self.read(out, |source, events| source.flush(events));
             }
@@ -132,11 +128,10 @@ impl PerCpu {
         source::PerCpu::open(request.into_core(), scope).map(Self)
     }
 
-    /// Lets a fast clock copy less of the stack while all stacks are shallow. With `has_small_frames` it also does
-    /// without the kernel's walk of 127 frame pointers.
+    /// With `has_small_frames` it does without the kernel's walk of 127 frame pointers.
     pub fn open_lean(request: Request, scope: Scope, has_small_frames: bool) -> Result<Self> {
         let frames = if has_small_frames { FrameSize::Small } else { FrameSize::Any };
-        let copy = StackCopy { size: request.stack_size, may_shrink: true, frames };
+        let copy = StackCopy { size: request.stack_size, frames };
         source::PerCpu::open(source::Request { copy, ..request.into_core() }, scope).map(Self)
     }
 

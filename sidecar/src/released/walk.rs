@@ -64,7 +64,14 @@ pub struct Surroundings<'a> {
 impl<'a> Surroundings<'a> {
     pub(super) fn to_core(&self) -> unwind::Surroundings<'a> {
         let Self { code, memory, time, thread } = *self;
-        unwind::Surroundings { code, memory, time: Timestamp::from_nanos(time), thread, has_skid: false }
+        unwind::Surroundings {
+            code,
+            memory,
+            answers: &crate::core::model::NoMemory,
+            time: Timestamp::from_nanos(time),
+            thread,
+            has_skid: false,
+        }
     }
 }
 

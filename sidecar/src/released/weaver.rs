@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::events::{Event, Timed};
 use crate::core::advice::Advice;
 use crate::core::model::{Pid, Stop, Timestamp, Token};
-use crate::core::pipeline::{self, Circumstances, Detail, Pipeline, Route, Routes, Unnamed, World};
+use crate::core::pipeline::{self, Circumstances, Detail, Pipeline, Route, Routes, Truncation, Unnamed, World};
 use crate::core::process::{Process, RecordedMachine};
 use crate::core::profile::{Metric, Profile};
 use crate::core::runtime::hotspot::agent::SharedKnowledge;
@@ -39,6 +39,12 @@ impl Summary {
         let pipeline::Summary {
             duration, samples, lost, truncated, unresolved, join, cross_check, engines, notes, ..
         } = summary;
+        let mut by_stop = BTreeMap::new();
+        for (truncation, count) in truncated {
+            let stop = if let Truncation::Walk(stop) = truncation { stop } else { Stop::CopyEnded };
+            *by_stop.entry(stop).or_default() += count;
+        }
+        let truncated = by_stop;
         Self { duration, samples, lost, truncated, unresolved, join, cross_check, engines, notes }
     }
 
@@ -49,7 +55,7 @@ impl Summary {
             duration,
             samples,
             lost,
-            truncated,
+            truncated: truncated.into_iter().map(|(stop, count)| (Truncation::Walk(stop), count)).collect(),
             unresolved,
             join,
             cross_check,

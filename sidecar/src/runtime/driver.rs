@@ -1,5 +1,7 @@
 //! How a runtime brings a source of its own into a recording. What no driver takes is sampled by perf's copies.
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use super::Remedies;
@@ -42,6 +44,9 @@ pub trait Driver {
 
     /// Opens the sources for what a command has started. It is called after each batch.
     fn follow(&mut self, command: Process, opened: &mut Opened);
+
+    /// How often [`Self::follow`] must be called, though there is no batch.
+    fn heartbeat(&self) -> Option<Duration>;
 
     /// Whether the recording must end, though its target has not.
     fn wants_end(&self) -> bool;

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use crate::core::advice::Advice;
-use crate::core::model::{Frame, Memory, Pid, Preferences, RuntimeFrame, RuntimeId};
+use crate::core::model::{Ask, Frame, Memory, Pid, Preferences, RuntimeFrame, RuntimeId};
 use crate::core::process::ProcessView;
 use crate::core::symbol::Module;
 use crate::core::unwind::RuntimeUnwinder;
@@ -51,6 +51,16 @@ pub enum PerfMapUse {
     Ours,
 }
 
+/// For how long what an instance's frames point to outlasts them, as a rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Durability {
+    /// For a few milliseconds.
+    Fleeting,
+    /// For long enough under exact capture, which copies what it asks for.
+    WithAnswers,
+    Lasting,
+}
+
 /// How an instance stands at the moment.
 #[derive(Clone, Copy, Debug)]
 pub struct Status {
@@ -58,8 +68,7 @@ pub struct Status {
     pub engine: &'static str,
     /// Whether it has been able to read what it needs to walk.
     pub is_ready: bool,
-    /// Whether what its frames point to outlasts them by more than a few milliseconds, as a rule.
-    pub is_lasting: bool,
+    pub durability: Durability,
     pub perf_map: PerfMapUse,
     /// What the user can do about generated code that has no name.
     pub cure_for_unnamed_code: Option<&'static str>,
@@ -67,6 +76,11 @@ pub struct Status {
 
 pub trait Instance: RuntimeUnwinder {
     fn status(&self) -> Status;
+
+    /// What is to be copied with each sample of the process, where that can be done. It is asked once.
+    fn ask(&self) -> Option<Ask> {
+        None
+    }
 
     /// `None` if the frame has no name.
     fn frame(&mut self, frame: RuntimeFrame) -> Option<Frame>;

@@ -18,7 +18,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 pub use self::driver::{Driver, Opened, Takeover};
-pub use self::instance::{Agreement, Findings, Host, Instance, PerfMapUse, Status};
+pub use self::instance::{Agreement, Durability, Findings, Host, Instance, PerfMapUse, Status};
 pub use self::unsupported::{cure_for_unmapped, starts_thread};
 use crate::core::model::{Frame, Kind, Mapping, Preferences, Stop};
 use crate::core::process::Process;

@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use crate::core::advice::Advice;
 use crate::core::process::kernel_setting;
+use crate::core::source::exact::Exact;
 use crate::core::source::perf::{self, Access};
 use crate::core::source::perf_event::PerfEvent;
 
@@ -18,6 +19,9 @@ pub trait Host {
 
     /// Refuses an event that the kernel would not sample.
     fn check(&self, event: &PerfEvent) -> Result<(), Advice>;
+
+    /// For so many samples a second on each CPU.
+    fn exact_capture(&self, hertz: u64, stack_limit: u32) -> Result<Exact, Advice>;
 }
 
 pub struct ThisHost;
@@ -37,5 +41,9 @@ impl Host for ThisHost {
 
     fn check(&self, event: &PerfEvent) -> Result<(), Advice> {
         perf::check(event, true)
+    }
+
+    fn exact_capture(&self, hertz: u64, stack_limit: u32) -> Result<Exact, Advice> {
+        Exact::load(hertz.saturating_mul(perf::online_cpus().len() as u64), stack_limit)
     }
 }

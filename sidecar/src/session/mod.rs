@@ -13,7 +13,7 @@ mod watched;
 
 pub use dump::{ThreadDump, ThreadState, dump_threads, runtimes_of};
 pub use host::ThisHost;
-pub use options::{Options, Target};
+pub use options::{Capture, Options, Target};
 pub use plan::{OWN_EVENTS, Plan};
 pub use run::{SignalHandling, Sink, run};
 pub use signals::Relay;

@@ -18,6 +18,17 @@ pub enum Target {
     All,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Capture {
+    /// bpf where that works, and otherwise perf
+    #[default]
+    Auto,
+    /// A BPF program copies the part that is in use, up to 1 MB; needs Linux 5.15 and root
+    Bpf,
+    /// perf copies a fixed 64 KB
+    Perf,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub target: Target,
@@ -29,6 +40,7 @@ pub struct Options {
     /// Bytes between allocation samples, where `period` is another event's.
     pub alloc_interval: Option<u64>,
     pub user_only: bool,
+    pub capture: Capture,
     pub stack_size: Option<u32>,
     pub tracepoint_filter: Option<String>,
     pub waits: WaitFilter,

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use anyhow::Result;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::options::{Options, Target};
 use super::plan::Plan;
@@ -12,13 +12,15 @@ use super::signals::Relay;
 use super::sources::Sources;
 use super::watched::{NamedProcess, Watched};
 use crate::core::advice::{Advice, refuse};
-use crate::core::model::{Pid, Timestamp};
+use crate::core::model::{Asks, Pid, Timestamp};
 use crate::core::pipeline::{Circumstances, Pipeline, Summary, World};
 use crate::core::process::launch::Launch;
 use crate::core::process::{Process, cgroup, raise_descriptor_limit};
 use crate::core::profile::Profile;
-use crate::core::source::{Controls, Mark, Pump, Scope, StackCopy, Timing};
+use crate::core::source::exact::MAX_STACK;
+use crate::core::source::{Controls, Demands, Mark, Pump, Scope, StackCopy, Timing};
 
+/// Between looks at a target whose end or return nothing would tell.
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 /// Between searches for a service that has ended.
 const SEARCH_INTERVAL: Duration = Duration::from_millis(250);
@@ -28,6 +30,11 @@ const LONGEST_SEARCH_INTERVAL: Duration = Duration::from_secs(300);
 pub trait Sink {
     /// Sampling has begun. The pid is that of the first target, or 0.
     fn started(&mut self, _pid: Pid, _notes: &[Advice], _controls: &Controls) {}
+
+    /// How often it is to hear of the progress, though nothing happens. The controls are looked at as often.
+    fn heartbeat(&self) -> Option<Duration> {
+        None
+    }
 
     fn progress(&mut self, _summary: &Summary) {}
 
@@ -58,6 +65,8 @@ struct Session<'a> {
     watched: Watched,
     search: Search,
     next_look: Timestamp,
+    /// By process of the target, whether its end will ring the pump's bell.
+    end_notices: FxHashMap<Process, bool>,
 }
 
 fn attach(words: &[String], sources: &mut Sources<'_>, pipeline: &mut Pipeline) -> Result<Watched> {
@@ -87,7 +96,9 @@ impl<'a> Session<'a> {
             SignalHandling::Install => Relay::install(&controls, command.is_some())?,
             SignalHandling::Leave => Relay::default(),
         };
-        let mut pipeline = Pipeline::new(plan.routes.clone(), options.detail.clone(), World::live(), Timestamp::now());
+        let asks = plan.probes.exact.clone().map(|exact| Box::new(exact) as Box<dyn Asks>);
+        let world = World { asks, ..World::live() };
+        let mut pipeline = Pipeline::new(plan.routes.clone(), options.detail.clone(), world, Timestamp::now());
         let watched = match (command, &options.target) {
             (Some(command), _) => Watched::Command(sources.launch(command, &|| controls.stop.load(SeqCst))?),
             (None, Target::Processes(words)) => attach(words, &mut sources, &mut pipeline)?,
@@ -103,16 +114,29 @@ impl<'a> Session<'a> {
             }
         };
         let search = Search { next: Timestamp::BOOT, interval: SEARCH_INTERVAL };
-        Ok(Self { options, plan, controls, relay, sources, pipeline, watched, search, next_look: Timestamp::BOOT })
+        Ok(Self {
+            options,
+            plan,
+            controls,
+            relay,
+            sources,
+            pipeline,
+            watched,
+            search,
+            next_look: Timestamp::BOOT,
+            end_notices: FxHashMap::default(),
+        })
     }
 
     fn start_pump(&mut self, sink: &mut dyn Sink) -> Result<Pump> {
         let start = Timestamp::now();
         let timing =
             Timing { deadline: self.options.duration.map(|length| start + length), window: self.options.window };
-        let opened = &mut self.sources.opened;
-        let pump = Pump::start(std::mem::take(&mut opened.sources), self.controls.clone(), timing)?;
+        let pump = Pump::start(std::mem::take(&mut self.sources.opened.sources), self.controls.clone(), timing)?;
+        self.relay.ring_for_signals(pump.bell());
+        self.watch_ends(&pump);
         self.pipeline.start_at(start);
+        let opened = &mut self.sources.opened;
         opened.notes.splice(..0, self.plan.notes.iter().cloned());
         sink.started(self.watched.first_pid(), &opened.notes, &self.controls);
         Ok(pump)
@@ -129,6 +153,24 @@ impl<'a> Session<'a> {
         for source in opened.sources {
             pump.add(source);
         }
+    }
+
+    fn watch_ends(&mut self, pump: &Pump) {
+        let processes = self.watched.processes();
+        self.end_notices.retain(|process, _| processes.contains(process));
+        for process in processes {
+            let watch = || process.end_notice().map(|notice| pump.watch(notice)).is_ok();
+            self.end_notices.entry(process).or_insert_with(watch);
+        }
+    }
+
+    /// `None` where the bell tells all that can become of the target.
+    fn look_interval(&self) -> Option<Duration> {
+        let is_awaited = self.options.window.is_some() && self.watched.is_missing();
+        if is_awaited || self.end_notices.values().any(|is_watched| !is_watched) {
+            return Some(LOOK_INTERVAL);
+        }
+        matches!(self.watched, Watched::Cgroup { .. }).then_some(SEARCH_INTERVAL)
     }
 
     fn search_if_due(&mut self) {
@@ -170,9 +212,13 @@ impl<'a> Session<'a> {
     fn deliver(&mut self, time: Timestamp, mark: Mark, sink: &mut dyn Sink) -> Result<()> {
         self.note_departures();
         let probes = &self.plan.probes;
+        let (capture, largest_copy) =
+            if probes.exact.is_some() { ("bpf", MAX_STACK) } else { ("perf", StackCopy::MAX_SIZE) };
         let circumstances = Circumstances {
             is_ours: true,
-            has_small_copy: probes.stack_size.is_some_and(|size| size < StackCopy::MAX_SIZE),
+            capture: probes.has_copies().then_some(capture),
+            without_exact_capture: self.plan.without_exact_capture.clone(),
+            has_small_copy: probes.stack_size.is_some_and(|size| size < largest_copy),
             has_waits: probes.all_waits.or(probes.chosen_waits).is_some(),
             has_command_failed: self.watched.has_failed(),
             remedies: self.sources.remedies(),
@@ -184,6 +230,7 @@ impl<'a> Session<'a> {
 
     /// Returns once the last profile has been delivered.
     fn record(&mut self, pump: &Pump, sink: &mut dyn Sink) -> Result<()> {
+        let mut has_rung_for_stop = false;
         loop {
             self.hand_on_what_was_opened(pump);
             let Some(batch) = pump.receive() else {
@@ -197,7 +244,6 @@ impl<'a> Session<'a> {
                 self.pipeline.take(timed);
             }
             self.pipeline.end_batch(batch.time);
-            pump.allow_delay(self.pipeline.allows_delay());
             match batch.mark {
                 Some(Mark::End) => {
                     self.deliver(batch.time, Mark::End, sink)?;
@@ -208,16 +254,22 @@ impl<'a> Session<'a> {
                         log::warn!("a profile was not delivered, and the recording goes on: {error:#}");
                     }
                 }
-                None if self.next_look.has_come() => {
-                    self.look_after_target();
-                    self.next_look = Timestamp::now() + LOOK_INTERVAL;
-                    sink.progress(self.pipeline.summary());
-                }
-                None => {}
+                None => sink.progress(self.pipeline.summary()),
+            }
+            if batch.has_rung || self.look_interval().is_some() && self.next_look.has_come() {
+                self.look_after_target();
+                self.watch_ends(pump);
+                self.next_look = Timestamp::now() + LOOK_INTERVAL / 2;
             }
             if let Watched::Command(child) = &self.watched {
                 self.sources.follow(child.process());
                 self.relay.pass_on(child);
+            }
+            let heartbeat =
+                [self.look_interval(), self.sources.heartbeat(), sink.heartbeat()].into_iter().flatten().min();
+            pump.demand(Demands { may_delay: self.pipeline.allows_delay(), heartbeat });
+            if self.controls.stop.load(SeqCst) && !std::mem::replace(&mut has_rung_for_stop, true) {
+                pump.bell().ring();
             }
         }
     }

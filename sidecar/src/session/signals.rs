@@ -1,9 +1,9 @@
 //! The signals that end a recording or ask for its profile so far.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -11,11 +11,26 @@ use nix::sys::signal::Signal;
 use crate::core::model::Timestamp;
 use crate::core::process::launch::Child;
 use crate::core::runtime::RUNTIMES;
-use crate::core::source::Controls;
+use crate::core::source::{Bell, Controls};
 
-/// Holds a signal that is to be passed on to the command.
+/// What the handlers share with the recording.
+#[derive(Default)]
+struct Mailbox {
+    /// A signal that is to be passed on to the command, or 0.
+    pending: AtomicI32,
+    bell: OnceLock<Bell>,
+}
+
+impl Mailbox {
+    fn ring(&self) {
+        if let Some(bell) = self.bell.get() {
+            bell.ring();
+        }
+    }
+}
+
 #[derive(Clone, Default)]
-pub struct Relay(Arc<AtomicI32>);
+pub struct Relay(Arc<Mailbox>);
 
 fn is_ignored(signal: i32) -> bool {
     // SAFETY: all-zero is a valid `sigaction`, and with a null action the call only reads.
@@ -33,24 +48,34 @@ impl Relay {
             if signal == libc::SIGHUP && is_ignored(signal) || signal == libc::SIGQUIT && !has_command {
                 continue;
             }
-            let (stop, pending) = (controls.stop.clone(), relay.0.clone());
+            let (stop, mailbox) = (controls.stop.clone(), relay.0.clone());
             let action = move |info: &libc::siginfo_t| {
                 // What the terminal sends has reached the command too.
                 if info.si_code != libc::SI_KERNEL {
-                    pending.store(signal, SeqCst);
+                    mailbox.pending.store(signal, SeqCst);
                 }
                 stop.fetch_or(signal != libc::SIGQUIT, SeqCst);
+                mailbox.ring();
             };
-            // SAFETY: the action only stores to atomics.
+            // SAFETY: the action only uses atomics and `write`.
             unsafe { signal_hook_registry::register_sigaction(signal, action) }?;
         }
-        let snapshot = controls.snapshot.clone();
-        // SAFETY: the action only stores to an atomic.
-        unsafe { signal_hook_registry::register(libc::SIGUSR1, move || snapshot.store(true, SeqCst)) }?;
+        let (snapshot, mailbox) = (controls.snapshot.clone(), relay.0.clone());
+        let action = move || {
+            snapshot.store(true, SeqCst);
+            mailbox.ring();
+        };
+        // SAFETY: the action only uses atomics and `write`.
+        unsafe { signal_hook_registry::register(libc::SIGUSR1, action) }?;
         // Past a limit on the size of files, a write is to fail like any other.
         // SAFETY: the action does nothing.
         unsafe { signal_hook_registry::register(libc::SIGXFSZ, || ()) }?;
         Ok(relay)
+    }
+
+    /// From now on a signal wakes the pump, and so does one that has come already.
+    pub(super) fn ring_for_signals(&self, bell: &Bell) {
+        self.0.bell.get_or_init(|| bell.clone()).ring();
     }
 
     /// Returns the command's status.
@@ -72,7 +97,7 @@ impl Relay {
     }
 
     pub fn pass_on(&self, child: &Child) {
-        if let Ok(signal) = Signal::try_from(self.0.swap(0, SeqCst)) {
+        if let Ok(signal) = Signal::try_from(self.0.pending.swap(0, SeqCst)) {
             child.signal(signal);
         }
     }

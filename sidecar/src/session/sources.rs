@@ -1,5 +1,7 @@
 //! Opens the sources for a plan and its targets. The runtimes' drivers choose first, and perf's copies get the rest.
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use super::options::Options;
@@ -98,6 +100,10 @@ impl<'a> Sources<'a> {
         for driver in &mut self.drivers {
             driver.follow(command, &mut self.opened);
         }
+    }
+
+    pub fn heartbeat(&self) -> Option<Duration> {
+        self.drivers.iter().filter_map(|driver| driver.heartbeat()).min()
     }
 
     pub fn want_end(&self) -> bool {

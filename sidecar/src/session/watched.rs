@@ -86,6 +86,24 @@ impl Watched {
         }
     }
 
+    /// The processes whose ends matter.
+    pub fn processes(&self) -> Vec<Process> {
+        match self {
+            Self::Command(child) => vec![child.process()],
+            Self::Processes(targets) => targets.iter().filter_map(|target| target.process).collect(),
+            Self::Cgroup { .. } | Self::All => Vec::new(),
+        }
+    }
+
+    /// Whether any of it has ended, and could come back.
+    pub fn is_missing(&self) -> bool {
+        match self {
+            Self::Processes(targets) => targets.iter().any(|target| target.process.is_none() && target.may_return()),
+            Self::Cgroup { sampled, .. } => sampled.is_none(),
+            Self::Command(_) | Self::All => false,
+        }
+    }
+
     pub fn may_return(&self) -> bool {
         match self {
             Self::Processes(targets) => targets.iter().any(NamedProcess::may_return),

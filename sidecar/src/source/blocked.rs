@@ -4,23 +4,28 @@ use std::io::IoSliceMut;
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 
+use super::exact::MAX_STACK;
 use crate::core::arch::Cursor;
-use crate::core::model::{Address, KernelStack, Pid, Sample, Snapshot, State, UserStack};
+use crate::core::arch::thread::below_descriptor;
+use crate::core::model::{Address, Extent, KernelStack, Pid, Sample, Snapshot, State, UserStack};
 use crate::core::process::Process;
 
-const MAX_STACK: usize = 512 << 10;
 const STEP: usize = 32 << 10;
 
 /// Unlike `/proc/PID/mem`, this stops at the guard page above a stack.
 fn read_stack(tid: Pid, sp: Address) -> Vec<u8> {
     let mut stack = Vec::new();
-    while stack.len() < MAX_STACK {
+    while stack.len() < MAX_STACK as usize {
         let start = stack.len();
         stack.resize(start + STEP, 0);
         let remote = RemoteIoVec { base: (sp as usize).wrapping_add(start), len: STEP };
         let read =
             process_vm_readv(nix::unistd::Pid::from_raw(tid), &mut [IoSliceMut::new(&mut stack[start..])], &[remote]);
         stack.truncate(start + read.unwrap_or(0));
+        if let Some(length) = below_descriptor(&stack[start..], sp.wrapping_add(start as u64)) {
+            stack.truncate(start + length);
+            break;
+        }
         if read != Ok(STEP) {
             break;
         }
@@ -38,7 +43,9 @@ fn user_stack(tid: Pid, call: &str) -> Option<UserStack> {
         return Some(UserStack::None);
     }
     let registers = Cursor::caller(pc, sp, None).registers;
-    Some(UserStack::Copied(Snapshot { registers, stack: read_stack(tid, sp), chain: Vec::new() }))
+    let stack = read_stack(tid, sp);
+    let extent = if stack.len() < MAX_STACK as usize { Extent::Fixed } else { Extent::PastLimit };
+    Some(UserStack::Copied(Snapshot { extent, ..Snapshot::new(registers, stack) }))
 }
 
 /// The lines of `/proc/PID/stack` read `[<0>] do_nanosleep+0x6b/0x170`.

@@ -16,6 +16,12 @@ use crate::core::advice::{Advice, Right};
 const SLACK: Duration = Duration::from_millis(50);
 const RING_SIZES: Range<usize> = 1 << 17..32 << 20;
 const ALL_RINGS: usize = 128 << 20;
+/// Under exact capture a ring holds only the records of mappings, forks and exits, and perhaps of switches.
+const SIDE_BAND_RING: usize = 512 << 10;
+const SWITCH_RING: usize = 2 << 20;
+/// With more CPUs, they share the memory of so many.
+const CPUS_WITH_FULL_RINGS: usize = 16;
+const SMALLEST_EXACT_RING: usize = 32 << 10;
 
 pub struct CpuRing {
     pub cpu: usize,
@@ -24,10 +30,11 @@ pub struct CpuRing {
     pub ring: PerfRing,
 }
 
-fn map_sized(cpus: &[usize], size: usize) -> io::Result<Vec<CpuRing>> {
+/// A ring wakes its reader each time that `watermark` bytes have come.
+fn map_sized(cpus: &[usize], size: usize, watermark: usize) -> io::Result<Vec<CpuRing>> {
     let mut rings = Vec::new();
     for &cpu in cpus {
-        let owner = perf::builder(&PerfEvent::dummy()).one_cpu(cpu).wakeup_watermark(size / 4).build()?;
+        let owner = perf::builder(&PerfEvent::dummy()).one_cpu(cpu).wakeup_watermark(watermark).build()?;
         rings.push(CpuRing { cpu, ring: PerfRing::map(&owner, size)?, owner });
     }
     Ok(rings)
@@ -38,13 +45,18 @@ pub struct Reservation(#[expect(dead_code, reason = "it holds the memory")] Opti
 
 impl Reservation {
     pub fn for_one_source() -> Self {
-        Self(map_sized(&perf::online_cpus(), RING_SIZES.start).ok())
+        Self(map_sized(&perf::online_cpus(), RING_SIZES.start, RING_SIZES.start).ok())
     }
 }
 
-/// With a note if they are much smaller than they should be.
-pub fn map(request: &Request) -> Result<(Vec<CpuRing>, Option<Advice>)> {
-    let cpus = perf::online_cpus();
+fn exact_size(full: usize, cpus: usize) -> usize {
+    1 << (full * CPUS_WITH_FULL_RINGS / cpus).clamp(SMALLEST_EXACT_RING, full).ilog2()
+}
+
+fn wanted_size(request: &Request, cpus: usize) -> usize {
+    if request.exact.is_some() {
+        return exact_size(if request.switches { SWITCH_RING } else { SIDE_BAND_RING }, cpus);
+    }
     let hertz = match request.rate {
         _ if request.is_standby && Right::LockMemory.way().is_some() => 500,
         _ if request.is_standby => 1000,
@@ -54,11 +66,17 @@ pub fn map(request: &Request) -> Result<(Vec<CpuRing>, Option<Advice>)> {
         _ => 10_000,
     };
     let bytes = (hertz * SLACK.as_millis() as u64 / 1000) as usize * (request.copy.size as usize + 8);
-    let wanted = 1 << (bytes * 3 / 2).min(ALL_RINGS / cpus.len()).clamp(RING_SIZES.start * 8, RING_SIZES.end).ilog2();
+    1 << (bytes * 3 / 2).min(ALL_RINGS / cpus).clamp(RING_SIZES.start * 8, RING_SIZES.end).ilog2()
+}
+
+/// With a note if they are much smaller than they should be.
+pub fn map(request: &Request) -> Result<(Vec<CpuRing>, Option<Advice>)> {
+    let cpus = perf::online_cpus();
+    let wanted = wanted_size(request, cpus.len());
     let cure = || Right::LockMemory.or(&["raise the limit on locked memory (`ulimit -l`)"]);
     let mut size = wanted;
     let rings = loop {
-        match map_sized(&cpus, size) {
+        match map_sized(&cpus, size, if request.wakes_for_each_record() { 1 } else { size / 4 }) {
             Ok(rings) => break rings,
             Err(error) if !matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM)) => {
                 Err(perf::explain(&request.event, &error))?
@@ -70,4 +88,15 @@ pub fn map(request: &Request) -> Result<(Vec<CpuRing>, Option<Advice>)> {
     log::debug!("mapped {} rings of {} KB for `{}`", cpus.len(), size >> 10, request.event.name);
     let cause = format!("the limit on locked memory allows rings of only {} KB, so samples may be lost", size >> 10);
     Ok((rings, (size * 8 < wanted).then(|| Advice::new(cause, cure()))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_cpus_share_the_memory_for_records() {
+        let total = |cpus| exact_size(SIDE_BAND_RING, cpus) * cpus;
+        assert_eq!([2, 16, 96, 256].map(|cpus| total(cpus) >> 20), [1, 8, 6, 8]);
+    }
 }

@@ -53,7 +53,7 @@ pub fn sample(record: &SampleRecord<'_>) -> Sample {
             let registers = Registers::from_perf(|number| values.get(number));
             let used = record.user_stack.and_then(|(stack, size)| stack.get(0..stack.len().min(size as usize)));
             let stack = used.map(|copy| own_stack(copy, registers.get(SP).unwrap_or(0))).unwrap_or_default();
-            UserStack::Copied(Snapshot { registers, stack, chain: chain.user })
+            UserStack::Copied(Snapshot { chain: chain.user, ..Snapshot::new(registers, stack) })
         }
         None if chain.user.is_empty() => UserStack::None,
         None => UserStack::Chain(chain.user),

@@ -138,6 +138,15 @@ impl Governor {
         self.period
     }
 
+    /// Whether the period will stay as it is for as long as nothing happens.
+    pub fn is_at_rest(&self) -> bool {
+        match self.policy {
+            Policy::Fixed => true,
+            Policy::Clock(_) => self.period.tempo == Tempo::Usual,
+            Policy::Budget(_) => self.period.events == 1,
+        }
+    }
+
     /// The weight of a sample that was taken at `period`. It is 0 for one to drop.
     pub fn weigh(&mut self, period: Period) -> u64 {
         match &mut self.policy {

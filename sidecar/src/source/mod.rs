@@ -1,15 +1,16 @@
-//! Whatever yields samples: perf's rings, waits, and `perf.data`. The pump puts the live ones in time order.
+//! Whatever yields samples: perf's rings, the BPF program's, waits, and `perf.data`. The pump puts the live ones in time order.
 
 pub mod blocked;
 mod brief_tasks;
-mod copy_size;
 pub mod counters;
 mod cpu_rings;
 pub mod decode;
 mod event;
+pub mod exact;
 mod governor;
 mod ledger;
 mod off_cpu;
+mod pace;
 mod per_cpu;
 pub mod perf;
 pub mod perf_data;
@@ -23,47 +24,22 @@ mod signals;
 mod tracefs;
 
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
 
 pub use cpu_rings::Reservation;
 pub use event::{Event, Loss, Timed};
 pub use ledger::WaitFilter;
 pub use off_cpu::OffCpu;
+pub use pace::{Attention, Pace, Sleep};
 pub use per_cpu::PerCpu;
 #[cfg(test)]
 pub use probes::SourcePlan;
 pub use probes::{AllocationProbe, ClockProbe, CountedProbe, Coverage, Probes};
-pub use pump::{Batch, Controls, Mark, Pump, Timing};
+pub use pump::{Batch, Bell, Controls, Demands, Mark, Pump, Timing};
 pub use request::{FrameSize, Rate, Request, Scope, StackCopy};
 pub use signals::Signals;
 
 /// A ring should not get fuller than this part of it, so that a burst or a late drain still fits.
 pub const HEADROOM: usize = 5;
-
-/// How often a source must be drained. The default is as often as the pump ever does.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Pace {
-    /// The longest time that its rings can go without a drain.
-    pub drain_interval: Duration,
-    /// Whether it adapts to its samples, and so must see them soon, however long they could wait to be passed on.
-    pub is_adapting: bool,
-}
-
-impl Pace {
-    pub const ANY: Self = Self::every(Duration::MAX);
-
-    pub const fn every(drain_interval: Duration) -> Self {
-        Self { drain_interval, is_adapting: false }
-    }
-
-    /// The pace that serves both.
-    pub fn and(self, other: Self) -> Self {
-        Self {
-            drain_interval: self.drain_interval.min(other.drain_interval),
-            is_adapting: self.is_adapting || other.is_adapting,
-        }
-    }
-}
 
 /// All sources share one thread, so none may wait, except in [`Source::finish`].
 pub trait Source: Send {
@@ -76,6 +52,9 @@ pub trait Source: Send {
     fn pace(&self) -> Pace {
         Pace::default()
     }
+
+    /// Sets its wakers for the pump's next wait. It matters only where the pace is [`Attention::Alarmed`].
+    fn arm(&mut self, _sleep: Sleep) {}
 
     /// Stands in for a drain before a profile is cut, to account for waits that are still going on.
     fn flush(&mut self, _out: &mut Vec<Timed>) {}

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::ledger::{Entries, Ledger, Pause, WaitFilter};
+use super::ledger::{Entries, Ledger, Pause, Thread, WaitFilter};
 use super::perf::Access;
 use super::perf_event::PerfEvent;
-use super::{Event, PerCpu, Rate, Request, Scope, Source, Timed, blocked, tracefs};
+use super::{Event, Pace, PerCpu, Rate, Request, Scope, Sleep, Source, Timed, blocked, tracefs};
 use crate::core::advice::{Advice, Right};
 use crate::core::model::{KernelStack, Sample, State, Timestamp, Token};
 use crate::core::process::Process;
@@ -57,10 +57,11 @@ impl OffCpu {
                          for a CPU and rare short waits have none";
             let cure = Right::Sample.or(&["`sysctl kernel.perf_event_paranoid=1`"]);
             ahead.push(Event::Note(Advice::new(cause, cure)).now());
-        } else if filter.wants(State::Interruptible) == filter.wants(State::Uninterruptible) {
+        } else if request.exact.is_some() || filter.wants(State::Interruptible) == filter.wants(State::Uninterruptible)
+        {
             request.event = PerfEvent::switches();
         } else {
-            // Only the tracepoint tells the two apart.
+            // Of perf's samples, only the tracepoint's tell the two apart.
             request.event = PerfEvent::parse(SWITCH_TRACEPOINT, &[])?;
             let fields = tracefs::fields(SWITCH_TRACEPOINT);
             request.state_field = fields.iter().find(|(name, _)| name == "prev_state").map(|(_, offset)| *offset);
@@ -170,6 +171,18 @@ impl Source for OffCpu {
 
     fn wakers(&self) -> Vec<BorrowedFd<'_>> {
         self.switches.wakers()
+    }
+
+    fn pace(&self) -> Pace {
+        if !self.switches.samples_all() || self.ledger.threads.values().any(Thread::needs_watching) {
+            return Pace::default();
+        }
+        // A wait that goes on is accounted for all the while.
+        self.switches.pace().and(Pace { drain_interval: FLUSH_INTERVAL, ..Pace::ANY })
+    }
+
+    fn arm(&mut self, sleep: Sleep) {
+        self.switches.arm(sleep);
     }
 
     fn flush(&mut self, out: &mut Vec<Timed>) {

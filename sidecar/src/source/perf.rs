@@ -119,6 +119,14 @@ pub fn redirect(counter: &Counter, to: &Counter) -> io::Result<()> {
         .map(drop)?)
 }
 
+pub fn set_program(counter: &Counter, program: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: the request takes a descriptor by value.
+    Ok(Errno::result(unsafe {
+        libc::ioctl(counter.as_raw_fd(), bindings::SET_BPF as libc::Ioctl, program.as_raw_fd())
+    })
+    .map(drop)?)
+}
+
 /// Opens the event that `builder` was made for.
 pub fn open(builder: &Builder<'_>, event: &PerfEvent) -> io::Result<Counter> {
     let counter = builder.build()?;

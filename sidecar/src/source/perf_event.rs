@@ -130,6 +130,13 @@ impl PerfEvent {
         !matches!(self.kind, SOFTWARE | TRACEPOINT)
     }
 
+    /// Whether a BPF program can serve its samples. One on a tracepoint would run for every user of that tracepoint
+    /// (`perf_event_attach_bpf_prog`), and a precise event's registers are not those that the program would find.
+    pub(crate) fn takes_program(&self) -> bool {
+        let is_dummy = self.kind == SOFTWARE && self.config[0] == perf::PERF_COUNT_SW_DUMMY;
+        self.kind != TRACEPOINT && self.precise == 0 && !is_dummy
+    }
+
     /// Whether it counts nothing with the kernel excluded.
     pub fn happens_in_kernel(&self) -> bool {
         self.kind == TRACEPOINT

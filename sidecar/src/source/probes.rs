@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::exact::Exact;
 use super::perf::Access;
 use super::perf_event::PerfEvent;
 use super::{FrameSize, OffCpu, PerCpu, Rate, Request, Reservation, Scope, Source, StackCopy, WaitFilter};
@@ -37,6 +38,8 @@ pub struct Probes {
     pub access: Access,
     /// `None` unless the user has chosen it.
     pub stack_size: Option<u32>,
+    /// `None` where perf's copies are taken.
+    pub exact: Option<Exact>,
     pub cpu: Option<ClockProbe>,
     pub counted: Vec<CountedProbe>,
     /// Time off the CPU as `wait_filter` chooses it.
@@ -72,6 +75,7 @@ impl Probes {
         Self {
             access,
             stack_size: None,
+            exact: None,
             cpu: None,
             counted: Vec::new(),
             chosen_waits: None,
@@ -88,6 +92,16 @@ impl Probes {
         !matches!(self.access, Access::Forbidden(_))
     }
 
+    /// Whether the kernel copies any stacks.
+    pub fn has_copies(&self) -> bool {
+        self.has_perf() && (!self.counted.is_empty() || self.has_events_for_program())
+    }
+
+    pub fn has_events_for_program(&self) -> bool {
+        let has_waits = self.all_waits.or(self.chosen_waits).is_some();
+        self.cpu.is_some() || has_waits || self.counted.iter().any(|counted| counted.event.takes_program())
+    }
+
     pub fn need_runtime(&self) -> bool {
         self.allocations.is_some() || self.locks.is_some()
     }
@@ -102,13 +116,13 @@ impl Probes {
         PerfEvent { exclude_kernel: self.access != Access::Kernel, ..PerfEvent::clock() }
     }
 
-    fn copy(&self, frames: FrameSize) -> StackCopy {
+    fn request(&self, probe: Probe, event: PerfEvent, rate: Rate, frames: FrameSize) -> Request {
         let size = self.stack_size.unwrap_or(u32::MAX).min(StackCopy::MAX_SIZE) & !7;
-        StackCopy { size, may_shrink: self.stack_size.is_none(), frames }
+        Request { copy: StackCopy { size, frames }, exact: self.exact.clone(), ..Request::new(probe, event, rate) }
     }
 
     pub fn clock_request(&self, cpu: ClockProbe, frames: FrameSize) -> Request {
-        Request { copy: self.copy(frames), ..Request::new(cpu.probe, self.clock(), Rate::Period(nanos(cpu.period))) }
+        self.request(cpu.probe, self.clock(), Rate::Period(nanos(cpu.period)), frames)
     }
 
     pub fn sources(&self, coverage: Coverage) -> Vec<SourcePlan> {
@@ -124,7 +138,7 @@ impl Probes {
             plans.push(SourcePlan::Samples(Request { is_standby, ..self.clock_request(cpu, frames) }));
         }
         if coverage != Coverage::Standby {
-            let request = |probe, event, rate| Request { copy: self.copy(frames), ..Request::new(probe, event, rate) };
+            let request = |probe, event, rate| self.request(probe, event, rate, frames);
             for counted in &self.counted {
                 plans.push(SourcePlan::Samples(request(counted.probe, counted.event.clone(), counted.rate)));
             }

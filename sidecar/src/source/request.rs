@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::exact::Exact;
 use super::perf_event::PerfEvent;
 use crate::core::model::Probe;
 use crate::core::process::{Process, cgroup};
@@ -47,12 +48,10 @@ pub enum FrameSize {
     Small,
 }
 
-/// How much of the stack the kernel copies for a sample.
+/// perf's copy of a stack. Its size is fixed when the event is opened, so any smaller one could cut a stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StackCopy {
     pub size: u32,
-    /// Whether a fast clock may copy less while all stacks are shallow.
-    pub may_shrink: bool,
     pub frames: FrameSize,
 }
 
@@ -61,7 +60,7 @@ impl StackCopy {
     pub const MAX_SIZE: u32 = 65528;
 
     pub const fn fixed(size: u32) -> Self {
-        Self { size, may_shrink: false, frames: FrameSize::Any }
+        Self { size, frames: FrameSize::Any }
     }
 }
 
@@ -71,6 +70,8 @@ pub struct Request {
     pub event: PerfEvent,
     pub rate: Rate,
     pub copy: StackCopy,
+    /// It takes the place of that copy, if the event allows.
+    pub exact: Option<Exact>,
     /// One source of a recording follows mappings and names for all.
     pub side_band: bool,
     pub switches: bool,
@@ -84,7 +85,17 @@ impl Request {
     /// Samples with whole copies of the stack, and nothing else.
     pub fn new(probe: Probe, event: PerfEvent, rate: Rate) -> Self {
         let copy = StackCopy::fixed(StackCopy::MAX_SIZE);
-        Self { probe, event, rate, copy, side_band: false, switches: false, state_field: None, is_standby: false }
+        Self {
+            probe,
+            event,
+            rate,
+            copy,
+            exact: None,
+            side_band: false,
+            switches: false,
+            state_field: None,
+            is_standby: false,
+        }
     }
 
     /// The time between samples, if the event is a clock.
@@ -95,13 +106,13 @@ impl Request {
         }
     }
 
-    /// Above 1 kHz the copy is half of a sample's cost.
-    pub(super) fn has_shrinking_copy(&self) -> bool {
-        self.copy.may_shrink && self.clock_period().is_some_and(|period| period < Duration::from_millis(1))
+    /// Whether perf's rings hold only records that are rare, and that the pump should see at once.
+    pub(super) fn wakes_for_each_record(&self) -> bool {
+        self.exact.is_some() && !self.switches
     }
 
-    /// The kernel's walk of the frame pointers is dear too, so a fast clock does without it where it adds nothing.
+    /// The kernel's walk of the frame pointers is dear, so it is left out where it adds nothing.
     pub(super) fn wants_chain(&self) -> bool {
-        !(self.has_shrinking_copy() && self.copy.frames == FrameSize::Small)
+        self.copy.frames != FrameSize::Small
     }
 }

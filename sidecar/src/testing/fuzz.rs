@@ -79,7 +79,14 @@ fn walk(module: Option<Rc<Module>>, bytes: &[u8]) {
     ));
     let (memory, jit) = (Everywhere(bytes), Store::default());
     let code = SpaceView { space: &space, memory: &memory, jit: &jit, time: 0 };
-    let around = Surroundings { code: &code, memory: &memory, time: Timestamp::BOOT, thread: 0, has_skid: false };
+    let around = Surroundings {
+        code: &code,
+        memory: &memory,
+        answers: &memory,
+        time: Timestamp::BOOT,
+        thread: 0,
+        has_skid: false,
+    };
     let mut untabled = Untabled::default();
     for pc in (0..bytes.len().min(1024) as u64).step_by(67) {
         let within = pc..bytes.len() as u64;

@@ -24,7 +24,10 @@ pub trait CodeMap {
 
 pub struct Surroundings<'a> {
     pub code: &'a dyn CodeMap,
+    /// As it is now, some time after the sample.
     pub memory: &'a dyn Memory,
+    /// What was copied with the stack because a runtime had asked for it.
+    pub answers: &'a dyn Memory,
     /// When the sample was taken.
     pub time: Timestamp,
     /// The thread's id in its own pid namespace.

@@ -26,6 +26,10 @@ pub const CALLEE_SAVED: u32 = 1 << RBX | 1 << FP | 0xf << 12;
 /// perf's number for each of our registers.
 pub const PERF_NUMBERS: [u64; 17] = [0, 3, 2, 1, 4, 5, 6, 7, 16, 17, 18, 19, 20, 21, 22, 23, 8];
 
+/// The kernel's `struct pt_regs`, and the index in it of each of our registers.
+pub type SavedRegisters = [u64; 21];
+pub const SAVED_INDICES: [usize; 17] = [10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0, 16];
+
 /// The length of `syscall`, by which the kernel moves the pc back to restart a call.
 pub const SYSCALL_LENGTH: u64 = 2;
 

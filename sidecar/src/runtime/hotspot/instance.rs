@@ -10,7 +10,7 @@ use super::{LIBRARY, WALKER_ENGINE, launch, methods};
 use crate::core::advice::Advice;
 use crate::core::arch::Cursor;
 use crate::core::model::{Address, Frame, Memory, Pid, RawFrame, Reach, RuntimeFrame, Stop, Timestamp};
-use crate::core::runtime::{Findings, Host, Instance, PerfMapUse, Status};
+use crate::core::runtime::{Durability, Findings, Host, Instance, PerfMapUse, Status};
 use crate::core::unwind::{RuntimeUnwinder, Step, Surroundings, Walk};
 
 /// Between tries at a VM that is still starting.
@@ -159,7 +159,8 @@ impl Instance for HotSpotInstance {
                 "none is needed while they are few: the JVM was starting or ending, or the code is a library's",
             ),
         };
-        Status { engine: WALKER_ENGINE, is_ready, is_lasting: is_ready, perf_map, cure_for_unnamed_code: Some(cure) }
+        let durability = if is_ready { Durability::Lasting } else { Durability::Fleeting };
+        Status { engine: WALKER_ENGINE, is_ready, durability, perf_map, cure_for_unnamed_code: Some(cure) }
     }
 
     fn frame(&mut self, frame: RuntimeFrame) -> Option<Frame> {

@@ -10,10 +10,25 @@ use crate::core::runtime::bundle::{AGENT_NAME, Bundle};
 
 /// Without them the compilers describe only safepoints, and an inlined method's time shows in a neighbour.
 const PRECISION: [&str; 2] = ["-XX:+UnlockDiagnosticVMOptions", "-XX:+DebugNonSafepoints"];
+const NEWEST_KNOWN_JDK: u32 = 25;
 const VARIABLE: &str = "JAVA_TOOL_OPTIONS";
 
 pub fn is_java(launch: &Launch) -> bool {
     launch.is_binary_named(&["java"])
+}
+
+/// Whether a JDK's `release` file tells of another VM than HotSpot, or of a version that the walker has never met.
+fn is_foreign_release(text: &str) -> bool {
+    let version = text.lines().find_map(|line| line.strip_prefix("JAVA_VERSION=\""));
+    let major = version.and_then(|version| version.split(['.', '"', '-']).next()?.parse::<u32>().ok());
+    major > Some(NEWEST_KNOWN_JDK) || text.to_ascii_lowercase().contains("openj9")
+}
+
+/// `java` is `bin/java` of its JDK, or up to JDK 8 `jre/bin/java`.
+pub(super) fn is_foreign_jdk(launch: &Launch) -> bool {
+    let java = launch.program.canonicalize().unwrap_or_default();
+    let release = java.ancestors().skip(2).take(2).find_map(|home| std::fs::read_to_string(home.join("release")).ok());
+    release.is_some_and(|text| is_foreign_release(&text))
 }
 
 /// The variable makes each JVM print a line on stderr, so it is used only where there are no arguments to add to.
@@ -67,4 +82,19 @@ pub fn began_with_agent(process: Process) -> bool {
 pub(super) fn has_agent_flag(process: &dyn ProcessView) -> bool {
     let loads_agent = |word: &String| word.contains("-agentpath:") && word.contains(AGENT_NAME);
     process.arguments().iter().any(loads_agent) || process.environment().iter().any(loads_agent)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_jdk_and_another_vm_are_foreign() {
+        let is_foreign = |version: &str, rest: &str| is_foreign_release(&format!("JAVA_VERSION=\"{version}\"\n{rest}"));
+        assert_eq!(
+            ["1.8.0_452", "17.0.9", "25", "99-ea"].map(|version| is_foreign(version, "")),
+            [false, false, false, true]
+        );
+        assert!(is_foreign("21.0.5", "JVM_VARIANT=\"Openj9\""));
+    }
 }

@@ -7,7 +7,7 @@ use crate::core::source::Probes;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Engine {
-    /// asgct for one JVM, and vm for the rest or where the agent cannot be had
+    /// vm under exact capture; otherwise asgct for one JVM, and vm for the rest or where the agent cannot be had
     #[default]
     Auto,
     /// The agent calls AsyncGetCallTrace: any depth, and works without perf events

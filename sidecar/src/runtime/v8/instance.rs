@@ -3,6 +3,7 @@
 use std::io::{self, Read};
 use std::path::Path;
 use std::rc::Rc;
+use std::time::Duration;
 
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
@@ -13,12 +14,12 @@ use stackweave_node::layout::{Layout, MAJOR_VERSION_SYMBOL, SYMBOL_PREFIX};
 use stackweave_node::names::{Name, parse};
 use stackweave_node::source_map::SourceMaps;
 
-use super::{launch, names};
+use super::{ask, launch, names};
 use crate::core::advice::Advice;
 use crate::core::arch::Cursor;
-use crate::core::model::{Address, Frame, Preferences, RawFrame, RuntimeFrame, RuntimeId, Stop, Tier};
+use crate::core::model::{Address, Ask, Frame, Preferences, RawFrame, RuntimeFrame, RuntimeId, Stop, Tier, Timestamp};
 use crate::core::process::Root;
-use crate::core::runtime::{Findings, Host, Instance, PerfMapUse, Status};
+use crate::core::runtime::{Durability, Findings, Host, Instance, PerfMapUse, Status};
 use crate::core::symbol::Elf;
 use crate::core::unwind::{Code, RuntimeUnwinder, Step, Surroundings, UntabledStep, Walk, frame_pointer_step};
 
@@ -28,6 +29,9 @@ const MAX_SOURCE_FILE: u64 = 128 << 20;
 const MAX_FUNCTIONS: usize = 1 << 16;
 /// The number of no function, for a frame that is the program's but can no longer be told.
 const LOST: u32 = u32::MAX;
+
+/// After a frame was read too late, samples are wanted at once for this long.
+const HURRY: Duration = Duration::from_secs(2);
 
 pub struct V8Instance {
     id: RuntimeId,
@@ -39,6 +43,8 @@ pub struct V8Instance {
     preferences: Preferences,
     findings: Findings,
     perf_map: PerfMapUse,
+    last_walk: Timestamp,
+    hurries_until: Timestamp,
 }
 
 /// A variable that is 0 takes no room in the file.
@@ -94,6 +100,8 @@ impl V8Instance {
             preferences: host.preferences,
             findings,
             perf_map: if launch::has_our_map(host.process) { PerfMapUse::Ours } else { PerfMapUse::Needed },
+            last_walk: Timestamp::BOOT,
+            hurries_until: Timestamp::BOOT,
         })
     }
 
@@ -123,7 +131,12 @@ impl V8Instance {
             bytecode: slot(reader.layout().frame_bytecode).unwrap_or(0),
             pc: is_generated.then_some(address),
         };
-        let found = reader.find(slots, around.time.nanos(), &|address, buffer| around.memory.read(address, buffer));
+        let read = |address, buffer: &mut [u8]| around.memory.read(address, buffer);
+        let copied = reader.find_copied(slots, &|address, buffer| around.answers.read(address, buffer), &read);
+        let found = copied.unwrap_or_else(|| reader.find(slots, around.time.nanos(), &read));
+        if matches!(found, Found::Lost) || is_generated && matches!(found, Found::Other) && slots.context & 1 == 1 {
+            self.hurries_until = around.time + HURRY;
+        }
         if let Some(mapped) = mapped {
             if let (Found::Function(read, _), Some(Name::Function(written, _))) = (&found, parse(mapped)) {
                 self.findings.agreement.count(read.label() == written.label());
@@ -144,6 +157,10 @@ impl V8Instance {
 }
 
 impl RuntimeUnwinder for V8Instance {
+    fn begin(&mut self, around: &Surroundings<'_>) {
+        self.last_walk = around.time;
+    }
+
     /// V8's builtins lie in the binary, but have no unwind tables.
     fn claims(&self, cursor: &Cursor, around: &Surroundings<'_>) -> bool {
         matches!(around.code.at(cursor.address().inside()), Some(Code::Generated | Code::File(None)))
@@ -170,12 +187,22 @@ impl Instance for V8Instance {
         Status {
             engine: "v8",
             is_ready: self.reader.is_some(),
-            is_lasting: false,
+            durability: if self.last_walk < self.hurries_until {
+                Durability::Fleeting
+            } else {
+                Durability::WithAnswers
+            },
             perf_map: self.perf_map,
             cure_for_unnamed_code: Some(
                 "start Node with --perf-basic-prof, which names regular expressions and WebAssembly too",
             ),
         }
+    }
+
+    /// Where we have had a perf map written, that names the frames, and the target is spared the reads.
+    fn ask(&self) -> Option<Ask> {
+        let is_needed = self.perf_map != PerfMapUse::Ours || self.preferences.cross_check;
+        Some(ask::for_frames(self.reader.as_ref().filter(|_| is_needed)?.layout()))
     }
 
     fn frame(&mut self, frame: RuntimeFrame) -> Option<Frame> {

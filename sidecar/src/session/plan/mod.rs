@@ -8,15 +8,16 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::host::Host;
-use super::options::Options;
+use super::options::{Capture, Options};
 use crate::core::advice::{Advice, Right, refuse};
 use crate::core::model::{Probe, nanos};
 use crate::core::pipeline::{Route, Routes};
 use crate::core::profile::Metric;
 use crate::core::runtime::LOCK_WAITS;
+use crate::core::source::exact::MAX_STACK;
 use crate::core::source::perf::Access;
 use crate::core::source::perf_event::TRACEPOINT;
-use crate::core::source::{AllocationProbe, ClockProbe, CountedProbe, Probes, Rate};
+use crate::core::source::{AllocationProbe, ClockProbe, CountedProbe, Probes, Rate, StackCopy};
 
 /// The events that are ours and not perf's.
 pub const OWN_EVENTS: [&str; 5] = ["cpu", "offcpu", "wall", "alloc", "lock"];
@@ -28,6 +29,8 @@ const LONGEST_PERIOD: Duration = Duration::from_secs(3600);
 /// Stacks a second for events that are counted.
 const DEFAULT_BUDGET: u64 = 2000;
 const DEFAULT_ALLOC_INTERVAL: u64 = 512 << 10;
+/// Counted events come in bursts, of about so many a second on each CPU.
+const BURST_HERTZ: u64 = 5000;
 const MAX_EVENTS: usize = 16;
 const NANOS_IN_A_SECOND: u64 = 1_000_000_000;
 const NANOS_IN_A_MICROSECOND: u64 = 1000;
@@ -36,6 +39,15 @@ pub struct Plan {
     pub probes: Probes,
     pub routes: Routes,
     pub notes: Vec<Advice>,
+    /// Why perf's copies are taken, where the user has not asked for them.
+    pub without_exact_capture: Option<Advice>,
+}
+
+fn unserved_advice(event: &str) -> Advice {
+    Advice::new(
+        format!("`{event}` is a tracepoint or a precise event, of which only perf can copy the stack, up to 64 KB"),
+        "sample another event",
+    )
 }
 
 struct Planner<'a> {
@@ -76,7 +88,13 @@ impl<'a> Planner<'a> {
             wait_filter: options.waits.clone(),
             ..Probes::new(wanted, budget)
         };
-        Self { options, host, access, budget, plan: Plan { probes, routes: Routes::default(), notes: Vec::new() } }
+        Self {
+            options,
+            host,
+            access,
+            budget,
+            plan: Plan { probes, routes: Routes::default(), notes: Vec::new(), without_exact_capture: None },
+        }
     }
 
     fn clock_period(&self) -> Result<Duration> {
@@ -241,9 +259,42 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
+    fn choose_capture(&mut self) -> Result<()> {
+        let probes = &mut self.plan.probes;
+        let has_bursts = !probes.counted.is_empty() || probes.all_waits.or(probes.chosen_waits).is_some();
+        let hertz = probes.cpu.map_or(0, |cpu| NANOS_IN_A_SECOND / nanos(cpu.period));
+        let hertz = if has_bursts { hertz.max(BURST_HERTZ) } else { hertz };
+        let unserved = probes.counted.iter().map(|counted| &counted.event).find(|event| !event.takes_program());
+        let exact = match self.options.capture {
+            Capture::Perf => None,
+            Capture::Auto if !probes.has_copies() => None,
+            Capture::Auto | Capture::Bpf => Some(probes.access.require().and_then(|()| match unserved {
+                Some(event) if !probes.has_events_for_program() => Err(unserved_advice(&event.name)),
+                _ => self.host.exact_capture(hertz, probes.stack_size.unwrap_or(MAX_STACK)),
+            })),
+        };
+        match exact {
+            Some(Ok(exact)) => {
+                self.plan.notes.extend(unserved.map(|event| Advice::fact(unserved_advice(&event.name).cause)));
+                probes.exact = Some(exact);
+                return Ok(());
+            }
+            Some(Err(Advice { cause, cure })) if self.options.capture == Capture::Bpf => {
+                refuse!("`--capture bpf` cannot be had: {cause}", "{cure}; or pass `--capture perf`")
+            }
+            Some(Err(refusal)) => self.plan.without_exact_capture = Some(refusal),
+            None => {}
+        }
+        if probes.stack_size.is_some_and(|size| size > StackCopy::MAX_SIZE.next_power_of_two()) {
+            let cure = self.plan.without_exact_capture.as_ref().map_or("pass `--capture bpf`", |refusal| &refusal.cure);
+            refuse!("perf's copy of a stack holds no more than 64k", "lower --stack-size; or {cure}");
+        }
+        Ok(())
+    }
+
     fn finish(mut self) -> Result<Plan> {
         self.refuse_idle_flags()?;
-        let Plan { probes, routes, notes } = &mut self.plan;
+        let Plan { probes, routes, notes, .. } = &mut self.plan;
         if self.options.live && self.options.window.is_some() {
             refuse!(
                 "--live tells what is alive at the end, and a continuous recording has none",
@@ -264,6 +315,7 @@ impl<'a> Planner<'a> {
             notes.extend(self.access.advice());
         }
         self.options.runtimes.check(probes)?;
+        self.choose_capture()?;
         Ok(self.plan)
     }
 }

@@ -2,6 +2,7 @@ use nix::errno::Errno;
 
 use super::*;
 use crate::core::model::State;
+use crate::core::source::exact::Exact;
 use crate::core::source::perf_event::PerfEvent;
 use crate::core::source::{Coverage, FrameSize, SourcePlan, WaitFilter};
 
@@ -25,6 +26,10 @@ impl Host for Imagined {
 
     fn check(&self, _: &PerfEvent) -> Result<(), Advice> {
         Ok(())
+    }
+
+    fn exact_capture(&self, _: u64, _: u32) -> Result<Exact, Advice> {
+        Err(Advice::new("there is no BPF", "imagine some"))
     }
 }
 
@@ -86,10 +91,21 @@ fn what_cannot_work_is_refused_with_its_cause() {
         (Options { tracepoint_filter: Some("a".into()), ..events("faults") }, Access::Kernel, "--filter applies"),
         (Options { period: Some(10), ..events("cycles") }, Access::Kernel, "no time to run"),
         (events("cs"), Access::UserOnly, "happens in the kernel"),
+        (Options { capture: Capture::Bpf, ..events("") }, Access::Kernel, "cannot be had: there is no BPF"),
+        (Options { capture: Capture::Bpf, ..events("") }, FORBIDDEN, "perf events are forbidden"),
+        (Options { capture: Capture::Bpf, ..events("cycles:p") }, Access::Kernel, "only perf can copy"),
+        (Options { stack_size: Some(1 << 17), ..events("") }, Access::Kernel, "no more than 64k"),
         (events("wall"), FORBIDDEN, "perf events are forbidden"),
     ];
     for (options, access, cause) in table {
         let error = Plan::new(&options, &Imagined(access)).err().unwrap().to_string();
         assert!(error.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn only_a_capture_that_was_wanted_is_missed() {
+    let is_missed = |options| Plan::new(&options, &Imagined(Access::Kernel)).unwrap().without_exact_capture.is_some();
+    let table = [events("cpu"), events("alloc"), Options { capture: Capture::Perf, ..events("cpu") }];
+    assert_eq!(table.map(is_missed), [true, false, false]);
 }

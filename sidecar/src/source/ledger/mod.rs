@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-pub use self::thread::{Entries, Pause, Wait, WaitFilter};
-use self::thread::{Held, Thread};
+use self::thread::Held;
+pub use self::thread::{Entries, Pause, Thread, Wait, WaitFilter};
 use super::{Event, Request, Timed};
 use crate::core::model::{Pid, Probe, Sample, Timestamp, Token, UserStack, nanos};
 
@@ -61,6 +61,8 @@ impl Ledger {
     fn take_sample(&mut self, mut sample: Box<Sample>, time: Timestamp, out: &mut Vec<Timed>) {
         let thread = self.threads.entry(sample.tid).or_insert_with(|| Thread::new(sample.pid));
         match (sample.token, &mut thread.wait) {
+            // It has come by another ring than its switch's record, and too late for that.
+            (None, _) if time < thread.last_switch => return,
             (None, _) => {
                 let held = Held { token: *sample.token.insert(Token::fresh()), state: sample.state };
                 thread.expect_wait(held, &mut Entries { filter: &self.filter, time, out });
@@ -146,6 +148,15 @@ mod tests {
         };
         assert!(!waits_after(Event::Exit { pid: 1, tid: 1 }));
         assert!(waits_after(Event::Fork { pid: 1, tid: 1, parent: 2, parent_tid: 2 }));
+    }
+
+    #[test]
+    fn a_sample_that_comes_after_its_switch_is_not_given_to_the_next_wait() {
+        let (mut ledger, mut out) = (ledger(), Vec::new());
+        ledger.take(LEAVES.at(Timestamp::from_nanos(20)), &mut out);
+        let sample = Event::from(Sample { pid: 1, tid: 1, ..Sample::default() });
+        ledger.take(sample.at(Timestamp::from_nanos(10)), &mut out);
+        assert!(out.is_empty());
     }
 
     #[test]

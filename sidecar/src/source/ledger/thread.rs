@@ -117,6 +117,8 @@ pub struct Thread {
     pub pid: Pid,
     /// A switch's sample comes just before its record.
     upcoming: Option<Held>,
+    /// When it last left a CPU.
+    pub last_switch: Timestamp,
     pub wait: Option<Wait>,
     pools: FxHashMap<PoolKey, Pool>,
     pub turn: Turn,
@@ -128,11 +130,18 @@ impl Thread {
         Self { pid, ..Self::default() }
     }
 
+    /// Whether it is paused, or in a wait whose stack has yet to be read.
+    pub fn needs_watching(&self) -> bool {
+        let lacks_stack = |wait: &Wait| wait.stack.is_none() && wait.state != State::Preempted;
+        self.pause.is_some() || self.wait.as_ref().is_some_and(lacks_stack)
+    }
+
     pub fn expect_wait(&mut self, stack: Held, entries: &mut Entries<'_>) {
         entries.release(self.upcoming.replace(stack));
     }
 
     pub fn begin_wait(&mut self, state: State, entries: &mut Entries<'_>) {
+        self.last_switch = entries.time;
         let mut stack = None;
         match self.wait.take() {
             Some(earlier) if entries.time < earlier.since + REPEAT => stack = earlier.stack,

@@ -1,5 +1,6 @@
-//! Events that copy the stack into one ring for each CPU: inherited ones on tasks, or those of a cgroup or of all.
+//! Events, one for each CPU, whose samples copy the stack: inherited ones on tasks, or those of a cgroup or of all.
 
+mod alertness;
 mod bursts;
 mod family;
 mod open;
@@ -13,20 +14,19 @@ use std::time::Duration;
 use anyhow::Result;
 use linux_perf_event_reader::{EventRecord, RawEventRecord, RecordParseInfo, SampleRecord};
 
+use self::alertness::Alertness;
 use self::family::Family;
 use self::open::{Opener, Role, SetKind};
 use self::origins::Admission;
 use self::sets::EventSets;
-use super::copy_size::CopySize;
 use super::cpu_rings::{self, CpuRing};
+use super::exact::{Captured, Channel, Exact};
 use super::governor::{Governor, Period};
-use super::{Event, Pace, Request, Scope, Source, Timed, decode, perf};
+use super::{Attention, Event, Loss, Pace, Rate, Request, Scope, Sleep, Source, Timed, decode, perf};
 use crate::core::advice::Advice;
-use crate::core::model::{Pid, Sample, State, Timestamp};
+use crate::core::model::{Pid, Sample, State, Timestamp, UserStack};
 use crate::core::process::Process;
 
-/// With more events, a change takes too long to undo at once.
-const FEW_EVENTS: usize = 256;
 const RETRY: Duration = Duration::from_secs(5);
 
 pub struct PerCpu {
@@ -36,10 +36,24 @@ pub struct PerCpu {
     family: Family,
     sets: EventSets,
     governor: Governor,
-    copy_size: Option<CopySize>,
+    /// Under exact capture the samples come by it, and the rings have only the other records.
+    channel: Option<Channel>,
+    /// Whether a task has inherited an event in the moment before the program was put on it.
+    lacks_program: bool,
+    alertness: Alertness,
     own_pid: Pid,
     next_change: Timestamp,
     notes: Vec<Advice>,
+}
+
+/// What decides whether a sample counts, and for how much.
+struct Identity {
+    event_id: u64,
+    pid: Pid,
+    tid: Pid,
+    time: Timestamp,
+    /// Where the kernel chooses it.
+    period: Option<u64>,
 }
 
 /// `field` is the offset of `prev_state` in a record of `sched:sched_switch`.
@@ -52,13 +66,20 @@ fn state(record: &SampleRecord<'_>, field: usize) -> Option<State> {
 }
 
 impl PerCpu {
-    pub fn open(request: Request, scope: Scope) -> Result<Self> {
+    pub fn open(mut request: Request, scope: Scope) -> Result<Self> {
+        let channel =
+            if request.event.takes_program() { request.exact.as_ref().and_then(Exact::channel) } else { None };
+        if channel.is_none() {
+            request.exact = None;
+        }
         let (rings, note) = cpu_rings::map(&request)?;
         let governor = Governor::new(&request, Timestamp::now());
         let period = governor.period();
         let mut this = Self {
             layout: perf::parse_info(&open::builder(&request, SetKind { period, role: Role::Steady }))?,
-            copy_size: request.has_shrinking_copy().then(|| CopySize::new(request.copy.size, Timestamp::now())),
+            channel,
+            lacks_program: false,
+            alertness: Alertness::default(),
             request,
             rings,
             family: Family::new(scope),
@@ -74,7 +95,8 @@ impl PerCpu {
 
     fn sets_and_opener(&mut self) -> (&mut EventSets, Opener<'_>) {
         let open_events = self.sets.steady_events();
-        (&mut self.sets, Opener { request: &self.request, rings: &self.rings, family: &self.family, open_events })
+        let Self { request, channel, rings, family, sets, .. } = self;
+        (sets, Opener { request, channel: channel.as_ref(), rings, family, open_events })
     }
 
     fn reopen(&mut self, period: Period) -> io::Result<()> {
@@ -85,11 +107,11 @@ impl PerCpu {
         }
         let (sets, opener) = self.sets_and_opener();
         sets.replace_steady(&opener, period)?;
+        self.lacks_program = false;
         self.governor.adopt(period);
         // Changes take no more than a tenth of the time.
         self.next_change = Timestamp::now() + 10 * start.elapsed();
-        let (name, events, size) = (&self.request.event.name, self.sets.steady_events(), self.request.copy.size);
-        log::debug!("`{name}` has {events} events at {period:?}, which copy {size} bytes");
+        log::debug!("`{}` has {} events at {period:?}", self.request.event.name, self.sets.steady_events());
         Ok(())
     }
 
@@ -115,25 +137,16 @@ impl PerCpu {
         {
             return self.begin_bursts(wanted);
         }
-        let may_shrink = self.sets.steady_events() <= FEW_EVENTS;
-        let size = self.copy_size.as_mut().and_then(|copy| copy.advise(now));
-        let size = size.filter(|size| may_shrink || *size >= self.request.copy.size);
-        let period = self.governor.advise(now);
-        if size.is_none() && period.is_none() {
-            return Ok(());
+        match self.governor.advise(now) {
+            Some(period) => self.reopen(period),
+            None if self.lacks_program => self.reopen(self.governor.period()),
+            None => Ok(()),
         }
-        self.request.copy.size = size.unwrap_or(self.request.copy.size);
-        self.reopen(period.unwrap_or(self.governor.period()))?;
-        if let (Some(copy), Some(size)) = (&mut self.copy_size, size) {
-            copy.adopt(size, now);
-        }
-        Ok(())
     }
 
     /// `None` for a sample that does not count.
-    fn sample(&mut self, id: u64, record: &SampleRecord<'_>, time: Timestamp) -> Option<Sample> {
-        let origin = self.sets.origins.get(id, time)?;
-        let pid = record.pid.unwrap_or(0);
+    fn weigh(&mut self, Identity { event_id, pid, tid, time, period }: Identity) -> Option<u64> {
+        let origin = self.sets.origins.get(event_id, time)?;
         // Sampling our own reads and wake-ups would feed on itself.
         if !self.family.includes(pid) || pid == self.own_pid && !self.request.event.is_clock() {
             return None;
@@ -142,24 +155,45 @@ impl PerCpu {
             (Some(schedule), Role::Steady) if schedule.covers(time) => return None,
             (Some(schedule), Role::Burst) if !self.family.awaits_exec(pid) => Period::fast(schedule.weigh(time)),
             (_, Role::Burst) => return None,
-            (_, Role::Steady) => {
-                Period { events: record.period.unwrap_or(origin.kind.period.events), ..origin.kind.period }
-            }
+            (_, Role::Steady) => Period { events: period.unwrap_or(origin.kind.period.events), ..origin.kind.period },
         };
-        let weight = match self.sets.origins.admit(record.tid.unwrap_or(0), &origin) {
+        let weight = match self.sets.origins.admit(tid, &origin) {
             Admission::First => self.governor.weigh(period.with_tail()),
             Admission::Later => self.governor.weigh(period),
             Admission::Duplicate => 0,
         };
-        if weight == 0 {
-            return None;
-        }
+        (weight > 0).then_some(weight)
+    }
+
+    fn sample(&mut self, event_id: u64, record: &SampleRecord<'_>, time: Timestamp) -> Option<Sample> {
+        let weight =
+            self.weigh(Identity { event_id, pid: record.pid?, tid: record.tid?, time, period: record.period })?;
         let state = self.request.state_field.and_then(|field| state(record, field));
-        let sample = Sample { probe: self.request.probe, weight, state, ..decode::sample(record) };
-        if let Some(copy) = &mut self.copy_size {
-            copy.observe(sample.stack_bytes().len());
+        let mut sample = Sample { probe: self.request.probe, weight, state, ..decode::sample(record) };
+        if self.channel.is_some() {
+            self.lacks_program = true;
+            sample.user = UserStack::Missing;
         }
         Some(sample)
+    }
+
+    /// Appends the program's samples, and tells whether any was novel.
+    fn receive(&mut self, events: &mut Vec<Timed>) -> bool {
+        let Some(delivery) = self.channel.as_ref().map(Channel::receive) else { return false };
+        let mut has_novel_sample = false;
+        for Captured { event_id, period, time, state, is_novel, sample, .. } in delivery.samples {
+            // Even a sample that does not count has marked its place as seen.
+            has_novel_sample |= is_novel;
+            let period = matches!(self.request.rate, Rate::Frequency(_)).then_some(period);
+            if let Some(weight) = self.weigh(Identity { event_id, pid: sample.pid, tid: sample.tid, time, period }) {
+                let state = self.request.switches.then_some(state);
+                events.push(Event::from(Sample { probe: self.request.probe, weight, state, ..sample }).at(time));
+            }
+        }
+        if delivery.lost > 0 {
+            events.push(Event::Lost { loss: Loss::KernelRing, count: delivery.lost }.now());
+        }
+        has_novel_sample
     }
 
     fn decode(&mut self, raw: &RawEventRecord<'_>) -> Option<Timed> {
@@ -173,12 +207,15 @@ impl PerCpu {
 
     fn read_rings(&mut self, out: &mut Vec<Timed>) {
         let mut events = Vec::new();
+        // First, so that the records of all mappings that its samples need are there.
+        let has_novel_sample = self.receive(&mut events);
         let mut rings = std::mem::take(&mut self.rings);
         for ring in &mut rings {
             ring.ring.drain(self.layout, |raw| events.extend(self.decode(raw)));
         }
         self.rings = rings;
         events.sort_by_key(|timed| timed.time);
+        self.alertness.observe(&events, has_novel_sample, Timestamp::now());
         let (sets, opener) = self.sets_and_opener();
         sets.adopt_orphans(&opener, &events);
         events.retain_mut(|timed| self.follow(timed));
@@ -227,6 +264,11 @@ impl PerCpu {
         self.governor.brief_tasks().map_or(0, |tasks| tasks.fleeting_threads())
     }
 
+    /// Whether each occurrence of the event gives a sample.
+    pub fn samples_all(&self) -> bool {
+        self.governor.period().events == 1
+    }
+
     pub fn scope(&self) -> &Scope {
         &self.family.scope
     }
@@ -248,15 +290,26 @@ impl Source for PerCpu {
     }
 
     fn wakers(&self) -> Vec<BorrowedFd<'_>> {
-        self.rings.iter().map(|ring| perf::descriptor(&ring.owner)).chain(self.sets.waker()).collect()
+        let mut wakers: Vec<_> = self.channel.iter().map(Channel::waker).chain(self.sets.waker()).collect();
+        if self.alertness.heeds_side_band() || !self.request.wakes_for_each_record() {
+            wakers.extend(self.rings.iter().map(|ring| perf::descriptor(&ring.owner)));
+        }
+        wakers
     }
 
     fn pace(&self) -> Pace {
-        Pace {
+        let is_at_rest = self.governor.is_at_rest() && self.sets.burst_schedule().is_none();
+        let Some(channel) = &self.channel else {
             // A clock's samples come evenly, and a ring wakes the pump when it is a quarter full.
-            drain_interval: if self.request.event.is_clock() { Duration::MAX } else { Duration::ZERO },
-            // Until a deep stack is seen, all like it are cut.
-            is_adapting: self.copy_size.as_ref().is_some_and(CopySize::is_reduced),
+            return Pace::every(if self.request.event.is_clock() { Duration::MAX } else { Duration::ZERO });
+        };
+        let most = if is_at_rest && !channel.has_mail() { Attention::Alarmed } else { Attention::Polled };
+        Pace { drain_interval: Duration::MAX, attention: self.alertness.attention.min(most) }
+    }
+
+    fn arm(&mut self, sleep: Sleep) {
+        if let Some(channel) = &self.channel {
+            channel.arm(sleep);
         }
     }
 

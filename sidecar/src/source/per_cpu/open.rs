@@ -12,6 +12,7 @@ use crate::core::arch::{self, IP};
 use crate::core::model::Pid;
 use crate::core::process::{cgroup, raise_descriptor_limit};
 use crate::core::source::cpu_rings::CpuRing;
+use crate::core::source::exact::Channel;
 use crate::core::source::governor::Period;
 use crate::core::source::{Rate, Request, Scope, perf};
 
@@ -46,9 +47,11 @@ pub fn builder<'a>(request: &Request, kind: SetKind) -> Builder<'a> {
     let has_mappings = request.side_band && kind.role == Role::Steady;
     perf::for_records(&mut builder, kind.role == Role::Steady);
     builder.mmap(has_mappings).mmap2(has_mappings).context_switch(request.switches).exclude_idle(true);
-    builder.sample(SampleFlag::CALLCHAIN | SampleFlag::REGS_USER | SampleFlag::STACK_USER);
-    builder.exclude_callchain_user(!request.wants_chain());
-    builder.sample_regs_user(arch::perf_mask(0..=IP)).sample_stack_user(request.copy.size);
+    if request.exact.is_none() {
+        builder.sample(SampleFlag::CALLCHAIN | SampleFlag::REGS_USER | SampleFlag::STACK_USER);
+        builder.exclude_callchain_user(!request.wants_chain());
+        builder.sample_regs_user(arch::perf_mask(0..=IP)).sample_stack_user(request.copy.size);
+    }
     if request.state_field.is_some() {
         builder.sample(SampleFlag::RAW);
     }
@@ -62,6 +65,7 @@ pub fn builder<'a>(request: &Request, kind: SetKind) -> Builder<'a> {
 
 pub struct Opener<'a> {
     pub request: &'a Request,
+    pub channel: Option<&'a Channel>,
     pub rings: &'a [CpuRing],
     pub family: &'a Family,
     /// How many events are open already.
@@ -76,9 +80,15 @@ impl Opener<'_> {
     }
 
     fn on_each_cpu(&self, builder: &mut Builder<'_>, root: Pid, start: Start, set: &mut Vec<Opened>) -> io::Result<()> {
+        if let Some(channel) = self.channel {
+            builder.attrs_mut().sig_data = channel.tag(self.request.wants_chain());
+        }
         for ring in self.rings {
             let mut counter = perf::open(builder.one_cpu(ring.cpu), &self.request.event)?;
             perf::redirect(&counter, &ring.owner)?;
+            if let Some(channel) = self.channel {
+                channel.attach(&counter)?;
+            }
             if start == Start::Now {
                 counter.enable()?;
             }

@@ -1,22 +1,24 @@
 //! The thread that empties the sources' rings, so that slow work further on loses no sample.
 
+mod bell;
 mod queue;
 mod schedule;
 
+use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::poll::{PollFd, PollFlags, ppoll};
 
+pub use self::bell::Bell;
 use self::queue::Queue;
 pub use self::queue::{Batch, Mark};
-pub use self::schedule::Timing;
+pub use self::schedule::{Demands, Timing};
 use self::schedule::{Schedule, TICK};
-use super::{Event, Pace, Source, Timed};
+use super::{Event, Pace, Sleep, Source, Timed};
 use crate::core::advice::Advice;
 use crate::core::model::Timestamp;
 
@@ -27,11 +29,11 @@ pub struct Controls {
     pub snapshot: Arc<AtomicBool>,
 }
 
-/// What the two ends tell each other.
-#[derive(Default)]
-struct Flags {
-    may_delay: AtomicBool,
-    has_failed: AtomicBool,
+/// What the next stage tells the thread.
+enum Message {
+    Add(Box<dyn Source>),
+    Watch(OwnedFd),
+    Demand(Demands),
 }
 
 enum Phase {
@@ -44,12 +46,15 @@ enum Phase {
 /// The thread's end.
 struct Worker {
     sources: Vec<Box<dyn Source>>,
-    additions: Receiver<Box<dyn Source>>,
+    messages: Receiver<Message>,
+    bell: Bell,
+    /// Each acts as the bell, once.
+    watched: Vec<OwnedFd>,
     queue: Queue,
     batches: Sender<Batch>,
     schedule: Schedule,
     controls: Controls,
-    flags: Arc<Flags>,
+    has_failed: Arc<AtomicBool>,
 }
 
 impl Worker {
@@ -65,10 +70,16 @@ impl Worker {
     }
 
     fn sample(&mut self) -> Phase {
-        self.wait_until(self.schedule.next_wake());
-        self.sources.extend(self.additions.try_iter());
+        let has_rung = self.wait_until(self.schedule.next_wake(), self.schedule.sleep());
+        for message in self.messages.try_iter() {
+            match message {
+                Message::Add(source) => self.sources.push(source),
+                Message::Watch(descriptor) => self.watched.push(descriptor),
+                Message::Demand(demands) => self.schedule.demands = demands,
+            }
+        }
         let now = Timestamp::now();
-        let has_nothing_left = self.sources.is_empty() && self.flags.has_failed.load(SeqCst);
+        let has_nothing_left = self.sources.is_empty() && self.has_failed.load(SeqCst);
         if self.schedule.is_over(now) || self.controls.stop.load(SeqCst) || has_nothing_left {
             self.stop_sources();
             return Phase::Stopping(now);
@@ -79,11 +90,11 @@ impl Worker {
             self.controls.snapshot.swap(false, SeqCst).then_some(Mark::Snapshot)
         };
         self.drain_sources(mark);
-        let allowed = if self.flags.may_delay.load(SeqCst) { self.pace().drain_interval } else { Duration::ZERO };
-        let is_tick = self.schedule.tick(now, allowed);
-        if mark.is_some() || is_tick && (!self.queue.events.is_empty() || self.schedule.wants_empty_batch(now)) {
+        let has_events = !self.queue.events.is_empty();
+        let is_tick = self.schedule.tick(now, self.pace(), has_events);
+        if mark.is_some() || has_rung || is_tick && has_events || self.schedule.wants_heartbeat(now) {
             self.schedule.note_batch(now);
-            if self.batches.send(self.queue.cut(now, mark)).is_err() {
+            if self.batches.send(Batch { has_rung, ..self.queue.cut(now, mark) }).is_err() {
                 return Phase::Ended;
             }
         }
@@ -97,7 +108,7 @@ impl Worker {
         }
         self.drain_sources(None);
         if !self.sources.iter().all(|source| source.is_done()) {
-            self.wait_until(Timestamp::now() + TICK);
+            self.wait_until(Timestamp::now() + TICK, Sleep::Short);
             let _ = self.batches.send(Batch { time: end, ..self.queue.cut(Timestamp::now(), None) });
         }
         Phase::Stopping(end)
@@ -108,7 +119,7 @@ impl Worker {
         let events = &mut self.queue.events;
         self.sources.retain_mut(|source| {
             catch_unwind(AssertUnwindSafe(|| work(&mut **source, events))).unwrap_or_else(|panic| {
-                self.flags.has_failed.store(true, SeqCst);
+                self.has_failed.store(true, SeqCst);
                 events.push(Event::Note(Advice::of_panic("a source of samples stopped early", &*panic)).now());
                 false
             })
@@ -144,56 +155,94 @@ impl Worker {
         self.sources.iter().map(|source| source.pace()).fold(Pace::ANY, Pace::and)
     }
 
-    fn wait_until(&self, time: Timestamp) {
-        let wakers = self.sources.iter().flat_map(|source| source.wakers());
-        let mut wakers: Vec<PollFd<'_>> = wakers.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        let mut wait = time - Timestamp::now();
-        if self.pace().is_adapting {
-            wait = wait.min(TICK);
+    /// Tells whether the bell has rung.
+    fn wait_until(&mut self, time: Timestamp, sleep: Sleep) -> bool {
+        for source in &mut self.sources {
+            source.arm(sleep);
         }
+        let own = self.watched.iter().map(AsFd::as_fd).chain([self.bell.waker()]);
+        let all = own.chain(self.sources.iter().flat_map(|source| source.wakers()));
+        let mut wakers: Vec<PollFd<'_>> = all.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let timeout = (time != Timestamp::NEVER).then(|| (time - Timestamp::now()).into());
         // A signal only ends the wait early.
-        let _ = ppoll(&mut wakers, Some(wait.into()), None);
+        let _ = ppoll(&mut wakers, timeout, None);
+        let is_ready: Vec<bool> = wakers[..=self.watched.len()].iter().map(|waker| waker.any() == Some(true)).collect();
+        if !is_ready.contains(&true) {
+            return false;
+        }
+        let mut is_ready = is_ready.into_iter();
+        self.watched.retain(|_| is_ready.next() == Some(false));
+        self.bell.silence();
+        true
     }
 }
 
 pub struct Pump {
     batches: Receiver<Batch>,
-    additions: Sender<Box<dyn Source>>,
+    messages: Sender<Message>,
+    bell: Bell,
+    demands: Mutex<Demands>,
     backlog: Arc<AtomicUsize>,
-    flags: Arc<Flags>,
+    has_failed: Arc<AtomicBool>,
 }
 
 impl Pump {
     pub fn start(sources: Vec<Box<dyn Source>>, controls: Controls, timing: Timing) -> std::io::Result<Self> {
         let (sender, batches) = channel();
-        let (additions, added) = channel();
+        let (messages, received) = channel();
         let worker = Worker {
             sources,
-            additions: added,
+            messages: received,
+            bell: Bell::new()?,
+            watched: Vec::new(),
             queue: Queue::default(),
             batches: sender,
             schedule: Schedule::new(timing, Timestamp::now()),
             controls,
-            flags: Arc::default(),
+            has_failed: Arc::default(),
         };
-        let pump = Self { batches, additions, backlog: worker.queue.backlog.clone(), flags: worker.flags.clone() };
+        let pump = Self {
+            batches,
+            messages,
+            bell: worker.bell.clone(),
+            demands: Mutex::default(),
+            backlog: worker.queue.backlog.clone(),
+            has_failed: worker.has_failed.clone(),
+        };
         std::thread::Builder::new().name("pump".into()).spawn(move || worker.run())?;
         Ok(pump)
     }
 
-    /// Tells whether what samples point to keeps for a while, so that they may come in fewer batches.
-    pub fn allow_delay(&self, may_delay: bool) {
-        self.flags.may_delay.store(may_delay, SeqCst);
+    fn tell(&self, message: Message) {
+        // After the end it is only dropped.
+        let _ = self.messages.send(message);
+        self.bell.ring();
+    }
+
+    /// Without a heartbeat, whoever sets a control must ring the bell.
+    pub fn demand(&self, demands: Demands) {
+        let earlier = std::mem::replace(&mut *self.demands.lock().unwrap_or_else(PoisonError::into_inner), demands);
+        if earlier != demands {
+            self.tell(Message::Demand(demands));
+        }
     }
 
     pub fn add(&self, source: Box<dyn Source>) {
-        // After the end it is only dropped.
-        let _ = self.additions.send(source);
+        self.tell(Message::Add(source));
+    }
+
+    /// Rings the bell once the descriptor is readable.
+    pub fn watch(&self, descriptor: OwnedFd) {
+        self.tell(Message::Watch(descriptor));
+    }
+
+    pub fn bell(&self) -> &Bell {
+        &self.bell
     }
 
     /// Whether a source has panicked, and has been dropped.
     pub fn has_failed(&self) -> bool {
-        self.flags.has_failed.load(SeqCst)
+        self.has_failed.load(SeqCst)
     }
 
     /// `None` after the batch with [`Mark::End`].
@@ -201,6 +250,14 @@ impl Pump {
         let batch = self.batches.recv().ok()?;
         self.backlog.fetch_sub(batch.bytes, SeqCst);
         Some(batch)
+    }
+}
+
+impl Drop for Pump {
+    /// The thread ends when it finds that nobody takes its batch.
+    fn drop(&mut self) {
+        drop(std::mem::replace(&mut self.batches, channel().1));
+        self.bell.ring();
     }
 }
 

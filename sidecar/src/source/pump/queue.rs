@@ -25,6 +25,8 @@ pub struct Batch {
     pub mark: Option<Mark>,
     /// When it was cut.
     pub time: Timestamp,
+    /// Whether the pump's bell has called for it.
+    pub has_rung: bool,
     pub(super) bytes: usize,
 }
 
@@ -59,7 +61,7 @@ impl Queue {
             events.push(Event::Lost { loss: Loss::Backlog, count: dropped }.at(time));
         }
         self.backlog.fetch_add(bytes, SeqCst);
-        Batch { events, mark, time, bytes }
+        Batch { events, mark, time, has_rung: false, bytes }
     }
 }
 

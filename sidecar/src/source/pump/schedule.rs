@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use crate::core::model::Timestamp;
+use crate::core::source::{Attention, Pace, Sleep};
 
-/// Runtimes' data goes stale, so samples are passed on this often.
+/// Where runtimes' data goes stale, samples are passed on this often.
 pub const TICK: Duration = Duration::from_millis(5);
-/// Each batch starts with cold caches, so where nothing is in a hurry there are fewer.
-const SLOWEST_TICK: Duration = Duration::from_millis(30);
-/// A process that ends takes the names of its last tick along, so a tick is at most this part of the time so far.
+/// A process that ends takes along the names that its last tick's samples have yet to be given. So where nothing would
+/// tell of such samples, a tick is no longer than this, nor than this part of the time so far.
+const POLLED_TICK: Duration = Duration::from_millis(30);
 const FEWEST_TICKS: u32 = 100;
-/// With nothing to pass on, the next stage is still woken this often, to look after its targets.
-const IDLE_TICK: Duration = Duration::from_millis(25);
+/// Each batch starts with cold caches, so where nothing is in a hurry there are few.
+const ALARMED_TICK: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Timing {
@@ -20,11 +21,28 @@ pub struct Timing {
     pub window: Option<Duration>,
 }
 
+/// What the next stage needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Demands {
+    /// Whether what samples point to keeps for a while, so that they may come in fewer batches.
+    pub may_delay: bool,
+    /// It gets a batch this often, even an empty one.
+    pub heartbeat: Option<Duration>,
+}
+
+impl Default for Demands {
+    fn default() -> Self {
+        Self { may_delay: false, heartbeat: Some(Duration::from_millis(25)) }
+    }
+}
+
 pub struct Schedule {
+    pub demands: Demands,
     start: Timestamp,
     deadline: Timestamp,
     window: Duration,
     next_window: Timestamp,
+    last_tick: Timestamp,
     next_tick: Timestamp,
     last_batch: Timestamp,
 }
@@ -33,17 +51,33 @@ impl Schedule {
     pub fn new(timing: Timing, start: Timestamp) -> Self {
         let window = timing.window.unwrap_or(Duration::MAX);
         Self {
+            demands: Demands::default(),
             start,
             deadline: timing.deadline.unwrap_or(Timestamp::NEVER),
             window,
             next_window: start + window,
+            last_tick: start,
             next_tick: start,
             last_batch: Timestamp::BOOT,
         }
     }
 
+    fn next_heartbeat(&self) -> Timestamp {
+        self.last_batch + self.demands.heartbeat.unwrap_or(Duration::MAX)
+    }
+
     pub fn next_wake(&self) -> Timestamp {
-        self.next_tick.min(self.deadline).min(self.next_window)
+        self.next_tick.min(self.deadline).min(self.next_window).min(self.next_heartbeat())
+    }
+
+    pub fn sleep(&self) -> Sleep {
+        if self.next_tick == Timestamp::NEVER {
+            Sleep::Indefinite
+        } else if self.next_tick - self.last_tick > POLLED_TICK {
+            Sleep::Long
+        } else {
+            Sleep::Short
+        }
     }
 
     pub fn is_over(&self, now: Timestamp) -> bool {
@@ -60,17 +94,30 @@ impl Schedule {
         now + TICK < self.deadline
     }
 
-    /// Whether a tick has come. If so, the next is at most `allowed` away.
-    pub fn tick(&mut self, now: Timestamp, allowed: Duration) -> bool {
-        if now < self.next_tick {
+    fn tick_length(&self, now: Timestamp, pace: Pace) -> Duration {
+        let longest = match pace.attention {
+            _ if !self.demands.may_delay => TICK,
+            Attention::Alarmed => ALARMED_TICK,
+            Attention::Polled | Attention::Urgent => POLLED_TICK.min((now - self.start) / FEWEST_TICKS),
+        };
+        longest.min(pace.drain_interval).max(TICK)
+    }
+
+    /// Whether a tick has come, after a drain. Between two, the next can only come nearer.
+    pub fn tick(&mut self, now: Timestamp, pace: Pace, has_events: bool) -> bool {
+        let length = self.tick_length(now, pace);
+        self.next_tick = self.next_tick.min(self.last_tick + length);
+        if now < self.next_tick && pace.attention != Attention::Urgent {
             return false;
         }
-        self.next_tick = now + allowed.min((now - self.start) / FEWEST_TICKS).clamp(TICK, SLOWEST_TICK);
+        let needs_timer = has_events || pace.attention != Attention::Alarmed || pace.drain_interval != Duration::MAX;
+        self.last_tick = now;
+        self.next_tick = if needs_timer { now + length } else { Timestamp::NEVER };
         true
     }
 
-    pub fn wants_empty_batch(&self, now: Timestamp) -> bool {
-        now >= self.last_batch + IDLE_TICK
+    pub fn wants_heartbeat(&self, now: Timestamp) -> bool {
+        now >= self.next_heartbeat()
     }
 
     pub fn note_batch(&mut self, now: Timestamp) {
@@ -82,20 +129,42 @@ impl Schedule {
 mod tests {
     use super::*;
 
+    const POLLED: Pace = Pace::every(Duration::MAX);
+
     fn at(milliseconds: u64) -> Timestamp {
         Timestamp::BOOT + Duration::from_millis(milliseconds)
     }
 
+    fn relaxed() -> Schedule {
+        Schedule { demands: Demands { may_delay: true, heartbeat: None }, ..Schedule::new(Timing::default(), at(0)) }
+    }
+
     #[test]
     fn ticks_lengthen_with_the_recording_as_far_as_the_sources_allow() {
-        let mut schedule = Schedule::new(Timing::default(), at(0));
-        let mut next_after = |now, allowed| {
-            assert!(schedule.tick(at(now), allowed) && !schedule.tick(at(now + 4), allowed));
+        let mut schedule = relaxed();
+        let mut next_after = |now, pace| {
+            assert!(schedule.tick(at(now), pace, true) && !schedule.tick(at(now + 4), pace, true));
             schedule.next_wake()
         };
-        assert_eq!([100, 1000, 9000].map(|now| next_after(now, Duration::MAX)), [at(105), at(1010), at(9030)]);
-        assert_eq!(next_after(10_000, Duration::from_millis(12)), at(10_012));
-        assert_eq!(next_after(11_000, Duration::ZERO), at(11_005));
+        assert_eq!([100, 1000, 9000].map(|now| next_after(now, POLLED)), [at(105), at(1010), at(9030)]);
+        assert_eq!(next_after(10_000, Pace::every(Duration::from_millis(12))), at(10_012));
+        assert_eq!(next_after(11_000, Pace::default()), at(11_005));
+        assert_eq!(next_after(12_000, Pace::ANY), at(12_200));
+    }
+
+    #[test]
+    fn there_is_no_timer_while_nothing_happens_and_every_source_has_alarms() {
+        let mut schedule = relaxed();
+        let mut after = |now, pace, has_events| (schedule.tick(at(now), pace, has_events), schedule.sleep());
+        assert_eq!(after(9000, Pace::ANY, true), (true, Sleep::Long));
+        // A novel sample brings the tick forward, and calm does not put it off again.
+        assert_eq!(after(9010, POLLED, true), (false, Sleep::Short));
+        assert_eq!(after(9020, Pace::ANY, true), (false, Sleep::Short));
+        assert_eq!(after(9030, POLLED, false), (true, Sleep::Short));
+        assert_eq!(after(9031, Pace { attention: Attention::Urgent, ..POLLED }, true), (true, Sleep::Short));
+        assert_eq!(after(9061, Pace::ANY, false), (true, Sleep::Indefinite));
+        assert_eq!(schedule.next_wake(), Timestamp::NEVER);
+        assert!(schedule.tick(at(60_000), Pace::ANY, true));
     }
 
     #[test]

@@ -1,12 +1,16 @@
 //! When a file grew. A perf map's lines carry no times, and whoever reads them may be busy as they arrive.
 
 use std::fs::File;
-use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 
 use crate::core::model::Timestamp;
 
+/// Between looks at files that keep growing.
 const INTERVAL: Duration = Duration::from_millis(4);
 const MAX_STEPS: usize = 1 << 12;
 
@@ -29,26 +33,56 @@ pub struct Growth {
     log: Mutex<Log>,
 }
 
-/// One thread looks at all files, and sleeps while there are none.
-fn start_watching() -> Sender<Weak<Growth>> {
-    let (sender, added) = channel::<Weak<Growth>>();
-    let _ = std::thread::Builder::new().name("maps".into()).spawn(move || {
-        let mut watched = Vec::new();
-        loop {
-            watched.extend(added.iter().take(watched.is_empty().into()).chain(added.try_iter()));
-            watched.retain(|growth| growth.upgrade().map(|growth| growth.look()).is_some());
+/// One thread looks at all files, and sleeps while none is written to.
+struct Watcher {
+    changes: Inotify,
+    files: Mutex<Vec<(WatchDescriptor, Weak<Growth>)>>,
+}
+
+/// Without it, a file's steps are only as fine as its reader's looks.
+static WATCHER: LazyLock<Option<Arc<Watcher>>> = LazyLock::new(|| {
+    let watcher = Arc::new(Watcher { changes: Inotify::init(InitFlags::IN_CLOEXEC).ok()?, files: Mutex::default() });
+    let own = watcher.clone();
+    std::thread::Builder::new().name("maps".into()).spawn(move || own.run()).ok()?;
+    Some(watcher)
+});
+
+impl Watcher {
+    fn files(&self) -> MutexGuard<'_, Vec<(WatchDescriptor, Weak<Growth>)>> {
+        self.files.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run(&self) {
+        while let Ok(_) | Err(Errno::EINTR) = self.changes.read_events() {
+            for growth in self.files().iter().filter_map(|(_, growth)| growth.upgrade()) {
+                growth.look();
+            }
             std::thread::sleep(INTERVAL);
         }
-    });
-    sender
+    }
+
+    fn add(&self, growth: &Arc<Growth>) {
+        let mut files = self.files();
+        let ended: Vec<_> = files.extract_if(.., |(_, growth)| growth.strong_count() == 0).collect();
+        // One file has one watch, however many read it.
+        for (watch, _) in ended.iter().filter(|(watch, _)| files.iter().all(|(other, _)| other != watch)) {
+            let _ = self.changes.rm_watch(*watch);
+        }
+        let path = format!("/proc/self/fd/{}", growth.file.as_raw_fd());
+        if let Ok(watch) = self.changes.add_watch(path.as_str(), AddWatchFlags::IN_MODIFY) {
+            files.push((watch, Arc::downgrade(growth)));
+        }
+    }
 }
 
 impl Growth {
     pub fn watch(file: &File) -> Option<Arc<Self>> {
-        static WATCHER: OnceLock<Sender<Weak<Growth>>> = OnceLock::new();
         let growth = Arc::new(Self { file: file.try_clone().ok()?, log: Mutex::default() });
+        if let Some(watcher) = &*WATCHER {
+            watcher.add(&growth);
+        }
         growth.look();
-        WATCHER.get_or_init(start_watching).send(Arc::downgrade(&growth)).ok().map(|()| growth)
+        Some(growth)
     }
 
     fn look(&self) {

@@ -89,8 +89,7 @@ impl Player {
     /// # Panics
     /// If a walker does.
     pub fn play(&mut self, copied: &Copied) -> String {
-        let snapshot =
-            Snapshot { registers: Registers::all(copied.registers), stack: copied.stack.clone(), chain: Vec::new() };
+        let snapshot = Snapshot::new(Registers::all(copied.registers), copied.stack.clone());
         let sample = Sample { pid: PID, tid: PID, weight: 1, user: UserStack::Copied(snapshot), ..Sample::default() };
         self.0.take(Event::from(sample).at(TIME));
         let (profile, summary) = self.0.cut(TIME, Mark::Window, Circumstances::default());

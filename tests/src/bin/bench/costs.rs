@@ -10,7 +10,11 @@ use stackweave_tests::tools::{java, stackweave, workload};
 use crate::slowdown::JDK;
 use crate::table::compare;
 
-const ENGINES: [(&str, &str); 2] = [("--java vm", "vm"), ("--java asgct", "asgct")];
+const ENGINES: [(&str, &str); 3] = [
+    ("stackweave", ""),
+    ("--capture perf --java vm", "--capture perf --java vm"),
+    ("--capture perf --java asgct", "--capture perf --java asgct"),
+];
 
 /// Waits for the end of a process, and gives its own CPU seconds and its peak MB.
 pub fn watch(run: &mut Running) -> (f64, f64) {
@@ -28,9 +32,9 @@ pub fn sidecar(rounds: usize) {
     let jvm = scratch.ready(&java(JDK, "Compile 3600"));
     jvm.wait_for_work(45.0);
     let columns = ["µs a sample", "% lost", "MB", "s to the first sample", "s to the file"];
-    compare("Warm javac at 5 kHz, beside a busy core", columns, &ENGINES, rounds, |engine| {
+    compare("Warm javac at 5 kHz, beside a busy core", columns, &ENGINES, rounds, |flags| {
         let (_busy, start) = (scratch.start(&[workload("known"), "60".into()]), Instant::now());
-        let mut run = scratch.start(&stackweave(&format!("record {OUTPUTS} --java {engine} -F 5000 -p {}", jvm.pid())));
+        let mut run = scratch.start(&stackweave(&format!("record {OUTPUTS} {flags} -F 5000 -p {}", jvm.pid())));
         run.wait_to_say("recording");
         let to_first = start.elapsed();
         // The sidecar's caches fill first. A sample stands for a period of the JVM's CPU time.

@@ -8,10 +8,12 @@ mod profilers;
 mod slowdown;
 mod switches;
 mod table;
+mod whole_cost;
 
 type Section = fn(usize);
 
-const SECTIONS: [(&str, Section); 9] = [
+const SECTIONS: [(&str, Section); 10] = [
+    ("default", whole_cost::default_rate),
     ("slowdown", slowdown::workloads),
     ("service", slowdown::service),
     ("memory", slowdown::memory),
@@ -27,6 +29,9 @@ fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let rounds = arguments.iter().find_map(|word| word.parse().ok()).unwrap_or(5);
     let is_named = |name: &str| arguments.iter().any(|word| word == name);
+    if is_named("gap") {
+        return whole_cost::gap(rounds);
+    }
     for (name, run) in SECTIONS {
         if is_named(name) || !SECTIONS.iter().any(|(name, _)| is_named(name)) {
             run(rounds);

@@ -57,7 +57,9 @@ pub fn workloads(rounds: usize) {
             let (title, turns) =
                 (format!("{} at {hertz} Hz", case.trim_start_matches("-Dknown.units=3 ")), rounds * TURNS_IN_A_ROUND);
             print_slowdowns(&interleave(&title, ["rounds a second", OWN_CPU], &PROFILERS, turns, |profiler| {
-                profiler.during(&scratch, &jvm, *hertz, || std::thread::sleep(WARM_UP), || speed(&jvm)).into()
+                let (speed, own) =
+                    profiler.during(&scratch, &jvm, *hertz, || std::thread::sleep(WARM_UP), || speed(&jvm));
+                [speed, own.microseconds_a_sample]
             }));
         }
     }
@@ -80,7 +82,7 @@ pub fn service(rounds: usize) {
         print_slowdowns(&interleave(&title, columns, &PROFILERS, rounds * TURNS_IN_A_ROUND, |profiler| {
             let (measured, own) = profiler.during(&scratch, &service, hertz, || drop(load(1)), || load(TURN.as_secs()));
             let latency = measured.stdout().lines().find_map(milliseconds).expect("wrk prints its percentiles");
-            [measured.number_after("Requests/sec:"), latency, own]
+            [measured.number_after("Requests/sec:"), latency, own.microseconds_a_sample]
         }));
     }
 }

@@ -20,10 +20,8 @@ pub fn cell(values: impl Iterator<Item = f64>) -> String {
     format!("{middle:.digits$} ({low:.digits$} to {high:.digits$})")
 }
 
-/// Runs each variant once in each round, prints a row for each, and returns each one's rounds.
-pub fn interleave<V, const N: usize>(
-    title: &str,
-    columns: [&str; N],
+/// Runs each variant once in each round, and returns each one's rounds.
+pub fn take_turns<V, const N: usize>(
     variants: &[(&str, V)],
     rounds: usize,
     mut measure: impl FnMut(&V) -> [f64; N],
@@ -34,11 +32,33 @@ pub fn interleave<V, const N: usize>(
             results[index].push(measure(&variants[index].1));
         }
     }
+    results
+}
+
+/// Prints a row for each variant.
+pub fn print_rounds<V, const N: usize>(
+    title: &str,
+    columns: [&str; N],
+    variants: &[(&str, V)],
+    results: &[Vec<[f64; N]>],
+) {
     println!("\n| {title} | {} |\n|{}", columns.join(" | "), "---|".repeat(N + 1));
-    for ((name, _), rounds) in variants.iter().zip(&results) {
+    for ((name, _), rounds) in variants.iter().zip(results) {
         let cells: [String; N] = std::array::from_fn(|column| cell(rounds.iter().map(|round| round[column])));
         println!("| {name} | {} |", cells.join(" | "));
     }
+}
+
+/// [`take_turns`], and then [`print_rounds`].
+pub fn interleave<V, const N: usize>(
+    title: &str,
+    columns: [&str; N],
+    variants: &[(&str, V)],
+    rounds: usize,
+    measure: impl FnMut(&V) -> [f64; N],
+) -> Vec<Vec<[f64; N]>> {
+    let results = take_turns(variants, rounds, measure);
+    print_rounds(title, columns, variants, &results);
     results
 }
 

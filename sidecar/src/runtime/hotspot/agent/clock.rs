@@ -45,7 +45,7 @@ pub struct ClockPlan {
 
 impl ClockPlan {
     pub fn open_outside(&self, share: Share) -> Result<Outside> {
-        Outside::open(&self.request, self.jvm, self.knowledge.clone(), share)
+        Outside::open(&self.request, self.jvm, Scope::Processes(vec![self.jvm]), self.knowledge.clone(), share)
     }
 
     fn signal_user_mode(&self, signal: i32) -> Result<Signals> {

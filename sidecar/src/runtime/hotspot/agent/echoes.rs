@@ -80,7 +80,7 @@ mod tests {
         let time = |microseconds: u64| Timestamp::from_nanos(1000 * microseconds);
         let sample = |weight, microseconds, registers, words: &[u64]| {
             let stack = words.iter().flat_map(|word| word.to_le_bytes()).collect();
-            let user = UserStack::Copied(Snapshot { registers, stack, chain: Vec::new() });
+            let user = UserStack::Copied(Snapshot::new(registers, stack));
             Event::from(Sample { weight, user, ..Sample::default() }).at(time(microseconds))
         };
         let (mut echoes, mut out) = (Echoes::default(), Vec::new());

@@ -19,7 +19,7 @@ mod tokens;
 mod trace;
 
 pub use clock::{BOTH_SIGNALS_USED, ClockPlan, walker_note};
-pub use outside::Share;
+pub use outside::{Outside, Share};
 pub use records::AgentProbes;
 pub use source::AgentSource;
 pub use trace::{AgentTrace, Provenance, SharedKnowledge};

@@ -8,10 +8,10 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 
 use super::trace::{AgentTrace, Provenance, SharedKnowledge};
-use crate::core::model::{Pid, Sample, Trace, UserStack, nanos};
+use crate::core::model::{Extent, Pid, Sample, Snapshot, Trace, UserStack, nanos};
 use crate::core::process::Process;
 use crate::core::source::period::samples_in;
-use crate::core::source::{Event, Pace, PerCpu, Rate, Request, Scope, Source, Timed};
+use crate::core::source::{Event, Pace, PerCpu, Rate, Request, Scope, Sleep, Source, Timed};
 
 /// A record's other parts take up to this much of the room that was asked for the copy.
 const RECORD_OVERHEAD: usize = 4096;
@@ -39,9 +39,11 @@ pub struct Outside {
     wanted_period: Option<Duration>,
     /// It gives each of the JVM's samples that shape.
     trace: Arc<dyn Trace>,
+    /// The launcher calls `exec` once or twice before it is a JVM.
+    is_launched: bool,
     /// Whether the JVM has called `exec`.
     is_replaced: bool,
-    /// A copy of this size has been cut.
+    /// One of perf's copies of this size has been cut.
     full_size: usize,
     cut_stacks: FxHashMap<Pid, u32>,
     /// The threads that have just reached [`CUT_STACKS`]. Their later samples are left to the agent.
@@ -49,7 +51,13 @@ pub struct Outside {
 }
 
 impl Outside {
-    pub fn open(request: &Request, jvm: Process, knowledge: SharedKnowledge, share: Share) -> Result<Self> {
+    pub fn open(
+        request: &Request,
+        jvm: Process,
+        scope: Scope,
+        knowledge: SharedKnowledge,
+        share: Share,
+    ) -> Result<Self> {
         let mut request = Request { side_band: true, ..request.clone() };
         let mut wanted_period = None;
         let mut provenance = Provenance::Walker;
@@ -64,7 +72,8 @@ impl Outside {
         }
         let full_size = (request.copy.size as usize).saturating_sub(RECORD_OVERHEAD);
         Ok(Self {
-            source: PerCpu::open(request, Scope::Processes(vec![jvm]))?,
+            is_launched: matches!(scope, Scope::FromExec(_)),
+            source: PerCpu::open(request, scope)?,
             trace: Arc::new(AgentTrace::empty(&knowledge, provenance)),
             jvm,
             share,
@@ -78,6 +87,11 @@ impl Outside {
 
     pub fn fleeting_threads(&self) -> u64 {
         self.source.fleeting_threads()
+    }
+
+    fn is_cut(&self, snapshot: &Snapshot) -> bool {
+        snapshot.extent == Extent::PastLimit
+            || snapshot.extent == Extent::Fixed && snapshot.stack.len() > self.full_size
     }
 
     fn count_cut_stack(&mut self, tid: Pid) {
@@ -98,7 +112,7 @@ impl Outside {
         if self.cut_stacks.get(&sample.tid) == Some(&CUT_STACKS) {
             return false;
         }
-        if self.share == Share::Kernel && sample.stack_bytes().len() > self.full_size {
+        if self.share == Share::Kernel && sample.snapshot().is_some_and(|snapshot| self.is_cut(snapshot)) {
             self.count_cut_stack(sample.tid);
         }
         sample.weight = self.scaled(sample.weight);
@@ -114,7 +128,7 @@ impl Outside {
     fn adapt(&mut self, event: &mut Event) -> bool {
         match event {
             Event::Sample(sample) if sample.pid == self.jvm.0 && !self.is_replaced => self.adapt_sample(sample),
-            Event::Exec { pid, .. } if *pid == self.jvm.0 => {
+            Event::Exec { pid, .. } if *pid == self.jvm.0 && !self.is_launched => {
                 self.is_replaced = true;
                 true
             }
@@ -150,6 +164,10 @@ impl Source for Outside {
 
     fn pace(&self) -> Pace {
         self.source.pace()
+    }
+
+    fn arm(&mut self, sleep: Sleep) {
+        self.source.arm(sleep);
     }
 
     fn finish(&mut self, out: &mut Vec<Timed>) {

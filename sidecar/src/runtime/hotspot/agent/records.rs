@@ -120,7 +120,7 @@ impl Records {
         }
         if header.kind == record::SIGNAL {
             let registers = Registers::all(header.registers);
-            sample.user = UserStack::Copied(Snapshot { registers, stack: record.bytes.to_vec(), chain: Vec::new() });
+            sample.user = UserStack::Copied(Snapshot::new(registers, record.bytes.to_vec()));
             if let (Some(period), Some(wanted)) = (self.settings.timer_period, self.wanted_period) {
                 sample.weight = samples_in(Duration::from_nanos(weight.saturating_mul(period)), wanted);
             }

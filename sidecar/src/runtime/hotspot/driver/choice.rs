@@ -10,6 +10,8 @@ const HAS_VIRTUAL_THREADS: &str = "the JVM runs virtual threads, whose switches 
 pub struct Needs {
     pub engine: Engine,
     pub has_perf: bool,
+    /// Whether the capture is exact, and no option of the agent's own has been given.
+    pub prefers_walker: bool,
     /// `-e alloc` or `-e lock`.
     pub has_agent_events: bool,
     /// Whether the CPU is sampled, and nothing else that a signal would disturb.
@@ -28,7 +30,10 @@ pub enum Demand {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
+    /// `java` of a JDK that the walker is made for, as far as one can tell before it runs.
     Java,
+    /// `java` of a later JDK, or of another VM.
+    ForeignJava,
     /// Such as a script, which may start JVMs.
     Unknown,
 }
@@ -47,8 +52,8 @@ pub enum Choice {
     Agent,
     /// perf's copies, as for any other process.
     Walker,
-    /// The walker, but with stacks of the agent's shape, for this reason.
-    WalkerForAgent(&'static str),
+    /// The walker, but with stacks of the agent's shape. A reason is given where the agent would have been better.
+    WalkerForAgent(Option<&'static str>),
 }
 
 impl Needs {
@@ -71,7 +76,8 @@ impl Needs {
     pub fn for_command(&self, command: Command) -> Choice {
         let is_asked_for = self.has_agent_events || self.engine == Engine::Asgct;
         match (self.demand(), command) {
-            (Demand::Required | Demand::Preferred, Command::Java) => Choice::Agent,
+            (Demand::Preferred, Command::Java) if self.prefers_walker => Choice::WalkerForAgent(None),
+            (Demand::Required | Demand::Preferred, Command::Java | Command::ForeignJava) => Choice::Agent,
             (Demand::Required, Command::Unknown) if is_asked_for => Choice::Agent,
             _ => Choice::Walker,
         }
@@ -82,10 +88,11 @@ impl Needs {
         match self.demand() {
             Demand::Required => Choice::Agent,
             Demand::Preferred if targets == 1 => match facts() {
+                JvmFacts { is_walkable: true, .. } if self.prefers_walker => Choice::WalkerForAgent(None),
                 JvmFacts { has_agent: true, .. } => Choice::Agent,
-                JvmFacts { catches_both_signals: true, .. } => Choice::WalkerForAgent(BOTH_SIGNALS_USED),
+                JvmFacts { catches_both_signals: true, .. } => Choice::WalkerForAgent(Some(BOTH_SIGNALS_USED)),
                 JvmFacts { is_walkable: true, has_virtual_threads: true, .. } => {
-                    Choice::WalkerForAgent(HAS_VIRTUAL_THREADS)
+                    Choice::WalkerForAgent(Some(HAS_VIRTUAL_THREADS))
                 }
                 _ => Choice::Agent,
             },
@@ -102,6 +109,7 @@ mod tests {
     const CPU: Needs = Needs {
         engine: Engine::Auto,
         has_perf: true,
+        prefers_walker: false,
         has_agent_events: false,
         allows_signals: true,
         is_started_by_agent: false,
@@ -134,13 +142,24 @@ mod tests {
     }
 
     #[test]
+    fn under_exact_capture_the_agent_is_only_for_those_who_need_it() {
+        let exact = Needs { prefers_walker: true, ..CPU };
+        let known = || JvmFacts { is_walkable: true, has_agent: true, ..JvmFacts::default() };
+        assert_eq!([exact.for_command(Command::Java), exact.for_running(1, known)], [WalkerForAgent(None); 2]);
+        assert_eq!([exact.for_command(Command::ForeignJava), exact.for_running(1, JvmFacts::default)], [Agent; 2]);
+        for needs in [Needs { engine: Engine::Asgct, ..exact }, Needs { has_agent_events: true, ..exact }] {
+            assert_eq!([needs.for_command(Command::Java), needs.for_running(1, known)], [Agent; 2]);
+        }
+    }
+
+    #[test]
     fn the_agent_stays_out_of_a_jvm_that_it_would_harm_unless_it_is_asked_for() {
         let virtual_threads = JvmFacts { has_virtual_threads: true, is_walkable: true, ..JvmFacts::default() };
         let table = [
-            (virtual_threads, WalkerForAgent(HAS_VIRTUAL_THREADS)),
+            (virtual_threads, WalkerForAgent(Some(HAS_VIRTUAL_THREADS))),
             (JvmFacts { is_walkable: false, ..virtual_threads }, Agent),
             (JvmFacts { has_agent: true, ..virtual_threads }, Agent),
-            (JvmFacts { catches_both_signals: true, ..virtual_threads }, WalkerForAgent(BOTH_SIGNALS_USED)),
+            (JvmFacts { catches_both_signals: true, ..virtual_threads }, WalkerForAgent(Some(BOTH_SIGNALS_USED))),
         ];
         for (facts, expected) in table {
             assert_eq!(CPU.for_running(1, || facts), expected, "{facts:?}");

@@ -10,7 +10,7 @@ use crate::core::model::{Preferences, nanos};
 use crate::core::process::Process;
 use crate::core::runtime::Opened;
 use crate::core::runtime::hotspot::agent::{
-    AgentProbes, AgentSource, ClockPlan, Share, SharedKnowledge, link, walker_note,
+    AgentProbes, AgentSource, ClockPlan, Outside, Share, SharedKnowledge, link, walker_note,
 };
 use crate::core::runtime::hotspot::{Engine, Jvm, Settings, deliver};
 use crate::core::source::period::out_of_step;
@@ -56,6 +56,7 @@ impl Connector {
         let needs = Needs {
             engine: settings.engine,
             has_perf: probes.has_perf(),
+            prefers_walker: probes.exact.is_some() && settings.max_depth.is_none(),
             has_agent_events: probes.need_runtime(),
             allows_signals: probes.allow_signals(),
             is_started_by_agent: settings.is_started_by_agent,
@@ -165,12 +166,12 @@ impl Connector {
     }
 
     /// Samples a JVM from outside, but in the agent's shape.
-    pub fn open_walker_for_agent(&self, jvm: Process, reason: &str, opened: &mut Opened) -> Result<()> {
+    pub fn open_walker_for_agent(&self, jvm: Process, scope: Scope, opened: &mut Opened) -> Result<()> {
         if let Some(cpu) = self.probes.cpu {
-            opened.sources.push(Box::new(self.clock_plan(jvm, cpu, Share::Family).open_outside(Share::Family)?));
+            let request = self.probes.clock_request(cpu, FrameSize::Small);
+            let source = Outside::open(&request, jvm, scope, SharedKnowledge::default(), Share::Family)?;
+            opened.sources.push(Box::new(source));
         }
-        opened.notes.push(walker_note(reason));
-        opened.present.push(jvm);
         Ok(())
     }
 

@@ -14,7 +14,7 @@ use self::choice::{Choice, Command, Demand, JvmFacts};
 pub use self::connect::agent_of;
 use self::connect::{Connector, Standing};
 use self::lobby::{Arrival, Lobby};
-use super::agent::{BOTH_SIGNALS_USED, link};
+use super::agent::{BOTH_SIGNALS_USED, link, walker_note};
 use super::{Engine, Jvm, Remedies, Settings, attach, launch};
 use crate::core::advice::{Advice, refuse};
 use crate::core::model::{Preferences, Timestamp};
@@ -25,6 +25,9 @@ use crate::core::source::{Batch, Event, FrameSize, Probes, Scope};
 
 /// A `java` that has not loaded the agent by then never will.
 const AGENT_WAIT: Duration = Duration::from_secs(4);
+
+/// A JVM that starts waits for this long at most to be let in.
+const LOBBY_INTERVAL: Duration = Duration::from_millis(25);
 
 pub struct JvmDriver {
     connector: Connector,
@@ -38,16 +41,23 @@ pub struct JvmDriver {
 }
 
 fn facts_of(process: Process) -> JvmFacts {
-    if link::beacon(process).is_some() {
-        return JvmFacts { has_agent: true, ..JvmFacts::default() };
-    }
     let status = process.status().unwrap_or_default();
     let jvm = Jvm::open(process);
     JvmFacts {
-        has_agent: false,
+        has_agent: link::beacon(process).is_some(),
         catches_both_signals: SIGNALS.iter().all(|signal| status.catches(*signal)),
         is_walkable: jvm.as_ref().is_some_and(|jvm| jvm.is_walkable().is_ok()),
         has_virtual_threads: jvm.is_some_and(|jvm| jvm.has_virtual_threads()),
+    }
+}
+
+fn kind_of(command: &Launch) -> Command {
+    if !launch::is_java(command) {
+        Command::Unknown
+    } else if launch::is_foreign_jdk(command) {
+        Command::ForeignJava
+    } else {
+        Command::Java
     }
 }
 
@@ -145,16 +155,21 @@ impl JvmDriver {
 
 impl Driver for JvmDriver {
     fn prepare(&mut self, command: &mut Launch, opened: &mut Opened) -> Result<Takeover> {
-        let kind = *self.command.insert(if launch::is_java(command) { Command::Java } else { Command::Unknown });
-        if kind != Command::Java
+        let kind = *self.command.insert(kind_of(command));
+        if kind == Command::Unknown
             && let Some(other) = runtime::of_command(command)
         {
             self.refuse_without_jvm(&format!("the command is {other}"))?;
         }
         let choice = self.connector.needs.for_command(kind);
         log::info!("the engine for the command's JVMs is {choice:?}, as it is {kind:?} and {:?}", self.connector.needs);
-        if choice != Choice::Agent {
-            return Ok(Takeover::No);
+        match choice {
+            Choice::Walker => return Ok(Takeover::No),
+            Choice::WalkerForAgent(_) => {
+                launch::for_walker(command)?;
+                return Ok(Takeover::Yes);
+            }
+            Choice::Agent => {}
         }
         match self.open_lobby(command) {
             Ok(()) => Ok(Takeover::Yes),
@@ -166,8 +181,12 @@ impl Driver for JvmDriver {
         }
     }
 
-    /// Waits for the first JVM that the command becomes or starts.
+    /// Where the agent is to come, it waits for the first JVM that the command becomes or starts.
     fn launch(&mut self, command: &mut Child, gives_up: &dyn Fn() -> bool, opened: &mut Opened) -> Result<()> {
+        if self.lobby.is_none() {
+            self.connector.open_walker_for_agent(command.process(), Scope::FromExec(command.process()), opened)?;
+            return command.release();
+        }
         command.release()?;
         let start = Timestamp::now();
         loop {
@@ -216,8 +235,11 @@ impl Driver for JvmDriver {
                     self.attach_agent(jvm, opened)
                 }
                 Choice::WalkerForAgent(reason) => {
-                    self.agent_would_help &= reason != BOTH_SIGNALS_USED;
-                    self.connector.open_walker_for_agent(jvm, reason, opened)
+                    self.agent_would_help &= reason != Some(BOTH_SIGNALS_USED);
+                    self.connector.open_walker_for_agent(jvm, Scope::Processes(vec![jvm]), opened)?;
+                    opened.notes.extend(reason.map(walker_note));
+                    opened.present.push(jvm);
+                    Ok(())
                 }
             };
             outcome.or_else(|error| self.fall_back(error, jvm, opened))?;
@@ -235,7 +257,7 @@ impl Driver for JvmDriver {
         }
         let has_only_jvms = match scope {
             Scope::Processes(processes) => processes.iter().all(|process| Jvm::is_in(*process)),
-            Scope::FromExec(_) => self.command == Some(Command::Java),
+            Scope::FromExec(_) => matches!(self.command, Some(Command::Java | Command::ForeignJava)),
             Scope::Cgroup(_) | Scope::All => {
                 self.agent_would_help = false;
                 false
@@ -257,6 +279,10 @@ impl Driver for JvmDriver {
         for arrival in self.lobby.as_mut().map(|lobby| lobby.observed_arrivals(command)).unwrap_or_default() {
             self.admit_or_tell(&arrival, opened);
         }
+    }
+
+    fn heartbeat(&self) -> Option<Duration> {
+        self.lobby.as_ref().map(|_| LOBBY_INTERVAL)
     }
 
     fn wants_end(&self) -> bool {

@@ -1,0 +1,132 @@
+//! Loads the program, or tells why this host will not have it.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use aya::maps::{Array, Map, MapData, MapError, RingBuf};
+use aya::programs::{PerfEvent, ProgramFd};
+use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
+
+use super::asks::AskTable;
+use crate::core::advice::{Advice, Right};
+use crate::core::process::Process;
+
+const KERNEL_TYPES: &str = "/sys/kernel/btf/vmlinux";
+const LOCKDOWN: &str = "/sys/kernel/security/lockdown";
+/// For `bpf_task_pt_regs`.
+const OLDEST_KERNEL: [u32; 2] = [5, 15];
+
+/// Nothing is pinned, so all of it goes from the kernel with our descriptors, however we end.
+pub struct Loaded {
+    pub program: ProgramFd,
+    pub ring: RingBuf<MapData>,
+    pub lost: Array<MapData, u64>,
+    /// `struct alarm`.
+    pub alarm: Array<MapData, [u64; 2]>,
+    pub asks: AskTable,
+}
+
+/// What a failure to load is explained by.
+struct Conditions {
+    release: String,
+    has_kernel_types: bool,
+    /// As the kernel's file has it: all modes, with the present one in brackets.
+    lockdown: String,
+    is_filtered: bool,
+}
+
+impl Conditions {
+    fn here() -> Self {
+        Self {
+            release: fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().into(),
+            has_kernel_types: Path::new(KERNEL_TYPES).exists(),
+            lockdown: fs::read_to_string(LOCKDOWN).unwrap_or_default(),
+            is_filtered: Process::current().status().is_ok_and(|status| status.seccomp),
+        }
+    }
+
+    /// Distributions bring BPF's helpers to older kernels, so the version is blamed only after a try.
+    fn explain(&self, error: &anyhow::Error) -> Advice {
+        let version: Vec<u32> = self.release.split(['.', '-']).take(2).filter_map(|part| part.parse().ok()).collect();
+        let system_error = error.chain().find_map(|cause| cause.downcast_ref::<std::io::Error>()?.raw_os_error());
+        if version[..] < OLDEST_KERNEL[..] {
+            Advice::new(format!("Linux {} is too old", self.release), "use Linux 5.15 or later")
+        } else if !self.has_kernel_types {
+            Advice::new(
+                format!("the kernel has no BTF: {KERNEL_TYPES} is missing"),
+                "mount /sys, or use a kernel that is built with CONFIG_DEBUG_INFO_BTF",
+            )
+        } else if self.lockdown.contains("[confidentiality]") {
+            Advice::new("the kernel's lockdown forbids BPF to read its memory", "boot with lockdown=integrity")
+        } else if self.is_filtered && matches!(system_error, Some(libc::EPERM | libc::ENOSYS)) {
+            Advice::new("a seccomp profile forbids BPF", "allow the system call `bpf`, or profile from the host")
+        } else {
+            // The verifier's log is long, and its end says why.
+            let text = format!("{error:#}");
+            let reason: Vec<&str> = text.lines().rev().take(3).collect();
+            let reason = reason.into_iter().rev().collect::<Vec<_>>().join("; ");
+            Advice::new(
+                format!("the kernel refuses the BPF program: {reason}"),
+                "look for a denial in the log of SELinux or AppArmor",
+            )
+        }
+    }
+}
+
+fn take_map<T: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) -> Result<T> {
+    Ok(object.take_map(name).with_context(|| format!("it has no map `{name}`"))?.try_into()?)
+}
+
+fn try_load(ring_size: u32) -> Result<Loaded> {
+    let mut loader = EbpfLoader::new();
+    let mut object = loader.map_max_entries("ring", ring_size).load(include_bytes_aligned!("capture.bpf.o"))?;
+    let program: &mut PerfEvent = object.program_mut("capture").context("it has no program")?.try_into()?;
+    program.load()?;
+    Ok(Loaded {
+        program: program.fd()?.try_clone()?,
+        ring: take_map(&mut object, "ring")?,
+        lost: take_map(&mut object, "lost")?,
+        alarm: take_map(&mut object, "alarm")?,
+        asks: AskTable::new(take_map(&mut object, "asks")?),
+    })
+}
+
+/// `ring_size` is a power of two.
+pub fn load(ring_size: u32) -> Result<Loaded, Advice> {
+    for right in [Right::LoadBpf, Right::Sample] {
+        if let Some(way) = right.way() {
+            return Err(Advice::new("BPF takes CAP_BPF and CAP_PERFMON", way));
+        }
+    }
+    let conditions = Conditions::here();
+    // Without the kernel's types the loader would leave the program's offsets as they were compiled.
+    let loaded = if conditions.has_kernel_types { try_load(ring_size) } else { Err(anyhow::anyhow!("no BTF")) };
+    loaded.map_err(|error| conditions.explain(&error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_kind_of_host_gets_its_own_cause() {
+        let usual = || Conditions {
+            release: "6.1.0-18-amd64".into(),
+            has_kernel_types: true,
+            lockdown: "none [integrity] confidentiality".into(),
+            is_filtered: false,
+        };
+        let table = [
+            (Conditions { release: "5.4.0-150-generic".into(), ..usual() }, "5.4.0-150-generic is too old"),
+            (Conditions { has_kernel_types: false, ..usual() }, "no BTF"),
+            (Conditions { lockdown: "none integrity [confidentiality]".into(), ..usual() }, "lockdown"),
+            (Conditions { is_filtered: true, ..usual() }, "seccomp"),
+            (usual(), "refuses the BPF program: Operation not permitted"),
+        ];
+        for (conditions, cause) in table {
+            let advice = conditions.explain(&std::io::Error::from_raw_os_error(libc::EPERM).into());
+            assert!(advice.cause.contains(cause), "{}", advice.cause);
+        }
+    }
+}
