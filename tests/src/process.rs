@@ -26,6 +26,18 @@ pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// With `STACKWEAVE_CAPTURE` set, a recording that names no capture gets that one.
+fn with_chosen_capture(line: &[String]) -> Vec<String> {
+    let mut line = line.to_vec();
+    if let Ok(capture) = std::env::var("STACKWEAVE_CAPTURE")
+        && let Some(at) = line.windows(2).position(|pair| pair[0].ends_with("/stackweave") && pair[1] == "record")
+        && !line.iter().any(|word| word == "--capture")
+    {
+        line.insert(at + 2, format!("--capture={capture}"));
+    }
+    line
+}
+
 /// A directory that every user can write to.
 pub struct Scratch(tempfile::TempDir);
 
@@ -70,7 +82,7 @@ impl Scratch {
         let log = |name| File::create(logs.path(name)).expect("a writable directory");
         let mut command = Command::new(&line[0]);
         command
-            .args(&line[1..])
+            .args(&with_chosen_capture(line)[1..])
             .current_dir(self.dir())
             .stdin(Stdio::null())
             .stdout(log("out"))

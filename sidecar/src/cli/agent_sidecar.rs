@@ -13,6 +13,7 @@ use crate::core::format::output::Output;
 use crate::core::format::{Format, Style};
 use crate::core::model::Pid;
 use crate::core::process::{Process, cgroup};
+use crate::core::runtime::{self, hotspot};
 use crate::core::session::{self, OWN_EVENTS, Options, Plan, SignalHandling, Target, ThisHost};
 use crate::core::source::perf_event::PerfEvent;
 
@@ -31,6 +32,7 @@ pub struct Arguments {
 #[derive(Default)]
 struct Wishes {
     options: Options,
+    java: hotspot::Settings,
     style: Style,
     files: Vec<String>,
     format: Option<Format>,
@@ -64,12 +66,11 @@ impl Wishes {
             "interval" => options.period = Some(period(text()?)?),
             "timeout" => options.duration = Some(duration(text()?)?),
             "loop" => options.window = Some(duration(text()?)?.max(std::time::Duration::from_millis(100))),
-            "jstackdepth" => options.runtimes.hotspot.max_depth = Some(period(text()?)?.min(u16::MAX.into()) as u16),
+            "jstackdepth" => self.java.max_depth = Some(period(text()?)?.min(u16::MAX.into()) as u16),
             "live" => options.live = true,
             "alluser" => options.user_only = true,
             "java" => {
-                options.runtimes.hotspot.engine =
-                    clap::ValueEnum::from_str(text()?, true).map_err(|_| "expected auto, asgct or vm")?
+                self.java.engine = clap::ValueEnum::from_str(text()?, true).map_err(|_| "expected auto, asgct or vm")?
             }
             "file" => self.files.push(text()?.into()),
             "collapsed" | "folded" => self.format = Some(Format::Folded),
@@ -137,9 +138,10 @@ fn understand(arguments: &Arguments) -> Result<(Wishes, Vec<Output>)> {
 
 fn prepare(arguments: &Arguments, wishes: Wishes, outputs: Vec<Output>) -> Result<(Options, Plan, Delivery)> {
     let mut options = Options { target: Target::Processes(vec![arguments.pid.to_string()]), ..wishes.options };
-    options.runtimes.hotspot.is_started_by_agent = true;
+    options.runtimes = runtime::Settings::of(hotspot::Settings { is_started_by_agent: true, ..wishes.java });
     let plan = Plan::new(&options, &ThisHost)?;
-    let (keep, push) = (wishes.keep.filter(|_| options.window.is_some()), export::Push::new(&wishes.pushing)?);
+    let keep = if options.window.is_some() { wishes.keep } else { None };
+    let push = export::Push::new(&wishes.pushing)?;
     let delivery = Delivery::new(
         Destinations { outputs, style: wishes.style, summary: wishes.summary, keep, push },
         &mut options,

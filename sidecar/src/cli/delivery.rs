@@ -16,6 +16,7 @@ use crate::core::format::{Format, Style};
 use crate::core::model::Pid;
 use crate::core::pipeline::Summary;
 use crate::core::profile::Profile;
+use crate::core::runtime::hotspot;
 use crate::core::session::{Options, Plan, Sink, Target};
 use crate::core::source::{Controls, Mark};
 
@@ -163,7 +164,7 @@ impl Delivery {
         }
         let (view, any) =
             (&to.style.view, |wants: fn(Format) -> bool| to.outputs.iter().any(|output| wants(output.format)));
-        options.runtimes.hotspot.tiers = view.tiers;
+        options.runtimes.change(|java: &mut hotspot::Settings| java.tiers = view.tiers);
         options.detail.preferences.lines = view.lines || to.push.is_some() || any(|format| format == Format::Pprof);
         options.detail.threads = view.threads || to.push.is_some() || any(Format::shows_threads);
         options.detail.timeline = any(Format::shows_time);

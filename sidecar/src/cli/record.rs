@@ -112,7 +112,7 @@ impl Sampling {
             stack_size: self.stack_size,
             tracepoint_filter: self.filter,
             waits: WaitFilter { states: self.state, shortest: self.min_block.unwrap_or_default() },
-            runtimes: runtime::Settings { hotspot },
+            runtimes: runtime::Settings::of(hotspot),
             live: self.live,
             duration: self.duration,
             ..Options::default()

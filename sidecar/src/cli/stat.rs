@@ -115,7 +115,11 @@ fn events(names: &[String]) -> Result<Vec<PerfEvent>> {
         perf::check(&event, false).or_else(|advice| if given.is_empty() { Ok(()) } else { Err(advice) })?;
         Ok(event)
     };
-    given.iter().map(String::as_str).chain(USUAL.into_iter().filter(|_| given.is_empty())).map(parse).collect()
+    if given.is_empty() {
+        USUAL.into_iter().map(parse).collect()
+    } else {
+        given.iter().map(String::as_str).map(parse).collect()
+    }
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8> {

@@ -1,6 +1,6 @@
 //! `stackweave top`.
 
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use crate::core::format::Style;
 use crate::core::format::report::{self, Layout, Table};
 use crate::core::pipeline::Summary;
 use crate::core::profile::Profile;
+use crate::core::runtime::hotspot;
 use crate::core::session::{self, Options, Plan, SignalHandling, Sink, ThisHost};
 use crate::core::source::{Controls, Mark};
 
@@ -54,8 +55,7 @@ impl Sink for Screen {
     }
 
     fn deliver(&mut self, mut profile: Profile, summary: Summary, mark: Mark) -> Result<()> {
-        let size = terminal_size::terminal_size()
-            .filter(|_| std::io::stdout().is_terminal())
+        let size = terminal_size::terminal_size_of(std::io::stdout())
             .map(|(width, height)| (usize::from(width.0), usize::from(height.0)));
         self.layout.limit = self
             .limit
@@ -92,7 +92,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let window = Some(arguments.interval.max(Duration::from_millis(100)));
     let detail = arguments.naming.detail(style.view.lines)?;
     let mut options = Options { target: arguments.targets.target(), window, detail, ..arguments.sampling.options() };
-    options.runtimes.hotspot.tiers = style.view.tiers;
+    options.runtimes.change(|java: &mut hotspot::Settings| java.tiers = style.view.tiers);
     let layout = Layout { tables: vec![arguments.by], tree: false, by_total: arguments.total, limit: 0 };
     let mut screen =
         Screen { style, layout, limit: arguments.limit, controls: Controls::default(), whole: Summary::default() };

@@ -140,7 +140,9 @@ impl Reader {
 
     fn close(&mut self) {
         if let Some((metric, owner, weight, time)) = self.open.take() {
-            self.stack.extend(self.own_frame.filter(|_| self.stack.is_empty()));
+            if self.stack.is_empty() {
+                self.stack.extend(self.own_frame);
+            }
             self.stack.reverse();
             self.profile.add(metric, owner, &self.stack, weight, time);
             self.profile.duration = self.profile.duration.max(time.unwrap_or_default());
@@ -155,7 +157,8 @@ impl Reader {
         let time = header.time.and_then(|time| {
             Duration::try_from_secs_f64((time - *self.first_time.get_or_insert(time)).clamp(0.0, 1e9)).ok()
         });
-        self.own_frame = frame_line(header.rest).filter(|_| header.rest.ends_with(')')).map(|line| self.frame(line));
+        let own_line = if header.rest.ends_with(')') { frame_line(header.rest) } else { None };
+        self.own_frame = own_line.map(|line| self.frame(line));
         self.open = Some((metric, self.profile.owner(header.owner), if total { header.period } else { 1 }, time));
     }
 }

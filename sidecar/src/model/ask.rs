@@ -97,6 +97,8 @@ pub trait Asks {
     fn clear(&mut self, pid: Pid);
 }
 
+const USUAL_COPIES: usize = 32;
+
 /// The memory that asks have copied for one sample.
 #[derive(Clone, Debug, Default)]
 pub struct Answers {
@@ -109,6 +111,10 @@ pub struct Answers {
 
 impl Answers {
     pub fn push(&mut self, address: Address, bytes: &[u8]) {
+        if self.copies.is_empty() {
+            self.copies.reserve(USUAL_COPIES);
+            self.bytes.reserve(USUAL_COPIES * bytes.len().min(64));
+        }
         let start = self.bytes.len();
         self.bytes.extend_from_slice(bytes);
         match self.copies.last_mut() {

@@ -22,6 +22,7 @@ pub struct JitNames {
     feed: Feed,
     /// The batch for which the files were last read.
     read_for: Option<u64>,
+    has_new_jitdump: bool,
     /// The number of names that the last eviction has left.
     kept: usize,
     reported_skips: u64,
@@ -43,11 +44,13 @@ impl JitNames {
 
     pub fn add_jitdump(&mut self, dump: Jitdump) {
         self.feed.add_jitdump(dump.file, dump.clock_offset);
+        self.has_new_jitdump = true;
     }
 
     /// Reads what is new for a sample at `time`, once in a batch.
     pub fn update(&mut self, view: &dyn ProcessView, runtimes: &Runtimes, time: Timestamp, batch: u64) {
-        if self.read_for == Some(batch) {
+        let has_new_jitdump = std::mem::take(&mut self.has_new_jitdump);
+        if self.read_for == Some(batch) && !has_new_jitdump {
             return;
         }
         let map_use = runtimes.perf_map_use();
@@ -73,6 +76,7 @@ impl JitNames {
                 }
                 self.feed.read_to_end();
             }
+            Some(PerfMap::Finished { .. }) if has_new_jitdump => self.feed.read_to_end(),
             _ => {}
         }
     }

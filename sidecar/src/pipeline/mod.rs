@@ -9,6 +9,7 @@
 
 mod aggregate;
 mod causes;
+mod detail;
 mod hold;
 mod jit_names;
 mod named;
@@ -29,6 +30,7 @@ use std::time::Duration;
 use self::aggregate::{Aggregator, Tally};
 pub use self::aggregate::{Route, Routes};
 pub use self::causes::{Circumstances, Truncation, Unnamed};
+pub use self::detail::Detail;
 use self::hold::Hold;
 use self::named::NamedStack;
 use self::processes::Processes;
@@ -36,23 +38,14 @@ pub use self::summary::Summary;
 use self::symbolize::Symbolizer;
 use self::unwind::Unwinder;
 use crate::core::advice::Advice;
-use crate::core::model::{Asks, Clock, Pid, Preferences, Sample, Stop, SystemClock, Timestamp, Token, UserStack};
+use crate::core::model::{Asks, Clock, Pid, Sample, Stop, SystemClock, Timestamp, Token, UserStack};
 use crate::core::process::{Machine, ThisMachine};
 use crate::core::profile::{FrameId, Profile};
 use crate::core::runtime::{Agreement, RUNTIMES, Runtime, Status};
 use crate::core::source::{Event, Mark, Timed};
-use crate::core::symbol::{KernelNames, SearchPaths};
+use crate::core::symbol::KernelNames;
 
 const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
-
-/// How much is kept of each sample. What no output shows is left out, so that equal stacks merge.
-#[derive(Clone, Debug, Default)]
-pub struct Detail {
-    pub preferences: Preferences,
-    pub search: SearchPaths,
-    pub threads: bool,
-    pub timeline: bool,
-}
 
 /// All that the pipeline knows besides its events.
 pub struct World {

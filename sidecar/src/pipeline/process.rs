@@ -11,7 +11,7 @@ use super::summary::Summary;
 use super::threads::Threads;
 use crate::core::advice::Advice;
 use crate::core::model::{Asks, Clock, Mapping, NoMemory, Pid, Preferences, Timestamp};
-use crate::core::process::{ProcessMemory, ProcessView};
+use crate::core::process::{PerfMap, ProcessMemory, ProcessView};
 use crate::core::profile::{Owner, OwnerId, Profile};
 use crate::core::runtime::{Durability, Runtime, cure_for_unmapped};
 use crate::core::symbol::jit::Feed;
@@ -182,7 +182,8 @@ impl ProcessState {
             log::debug!("there is no room for what process {} asks for", self.pid);
         }
         self.view.refresh(time);
-        if self.has_generated_code {
+        // A stripped runtime names its builtins in its map too, and one that is finished is read only once.
+        if self.has_generated_code || matches!(self.view.perf_map(), Some(PerfMap::Finished { .. })) {
             self.jit.update(&*self.view, &self.runtimes, time, shared.batch);
         }
     }

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::Detail;
+use super::detail::Detail;
 use super::process::{ProcessState, Shared};
 use super::summary::Summary;
 use crate::core::arch::IP;

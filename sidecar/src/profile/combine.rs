@@ -80,7 +80,9 @@ impl Profile {
                     .max(1)
                     .min(frames.len());
                 let cut = if view.reverse { 0..frames.len() - keep } else { keep..frames.len() };
-                frames.splice(cut.clone(), gap.filter(|_| !cut.is_empty()));
+                if !cut.is_empty() {
+                    frames.splice(cut, gap);
+                }
             }
             let entry = new.weights.entry(Key { stack: new.stacks.intern(&frames), ..*key });
             rows.push(Some(entry.index() as u32));

@@ -84,7 +84,8 @@ impl View {
             (name, tid) => Some(format!("[{name} tid={tid}]")),
         };
         let process = Some(owner.process.clone()).filter(|name| !name.is_empty());
-        [process, thread.filter(|_| self.threads)].iter().flatten().map(|name| Label::new(name, "")).collect()
+        let thread = if self.threads { thread } else { None };
+        [process, thread].iter().flatten().map(|name| Label::new(name, "")).collect()
     }
 }
 

@@ -61,7 +61,7 @@ impl Options {
             duration: self.duration,
             window: self.window,
             detail: self.detail.clone(),
-            runtimes: crate::core::runtime::Settings { hotspot },
+            runtimes: crate::core::runtime::Settings::of(hotspot),
         }
     }
 }

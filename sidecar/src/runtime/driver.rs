@@ -1,10 +1,11 @@
 //! How a runtime brings a source of its own into a recording. What no driver takes is sampled by perf's copies.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 
-use super::Remedies;
+use super::remedies::Remedy;
 use crate::core::advice::Advice;
 use crate::core::process::Process;
 use crate::core::process::launch::{Child, Launch};
@@ -51,6 +52,6 @@ pub trait Driver {
     /// Whether the recording must end, though its target has not.
     fn wants_end(&self) -> bool;
 
-    /// Enters what could still be done for the stacks of this recording.
-    fn advise(&self, remedies: &mut Remedies);
+    /// What could still be done for the stacks of this recording.
+    fn remedy(&self) -> Arc<dyn Remedy>;
 }

@@ -10,17 +10,19 @@ pub mod bundle;
 mod driver;
 pub mod hotspot;
 mod instance;
+mod options;
+mod remedies;
 mod unsupported;
 pub mod v8;
-
-use std::collections::BTreeSet;
 
 use anyhow::Result;
 
 pub use self::driver::{Driver, Opened, Takeover};
 pub use self::instance::{Agreement, Durability, Findings, Host, Instance, PerfMapUse, Status};
+pub use self::options::{OwnSettings, Settings};
+pub use self::remedies::{Remedies, Remedy};
 pub use self::unsupported::{cure_for_unmapped, starts_thread};
-use crate::core::model::{Frame, Kind, Mapping, Preferences, Stop};
+use crate::core::model::{Frame, Kind, Mapping, Preferences};
 use crate::core::process::Process;
 use crate::core::process::launch::Launch;
 use crate::core::source::Probes;
@@ -76,42 +78,6 @@ pub trait WaitSelector: Sync {
 
     /// What is missed where waits cannot be sampled.
     fn loss_without_waits(&self) -> &'static str;
-}
-
-/// What the user has asked of the runtimes that have options.
-#[derive(Clone, Debug, Default)]
-pub struct Settings {
-    pub hotspot: hotspot::Settings,
-}
-
-impl Settings {
-    /// Refuses what cannot go together.
-    pub fn check(&self, probes: &Probes) -> Result<()> {
-        self.hotspot.check(probes)
-    }
-}
-
-/// What the runtimes can add to the advice on truncated stacks. The default is for another tool's recording.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Remedies {
-    hotspot: hotspot::Remedies,
-}
-
-impl Remedies {
-    /// A more telling cause than the unwinder's.
-    pub fn cause(&self, stop: Stop) -> Option<&'static str> {
-        self.hotspot.cause(stop)
-    }
-
-    /// Something that the user can do. `engines` are those that have taken stacks.
-    pub fn cure(&self, stop: Stop, engines: &BTreeSet<&str>) -> Option<&'static str> {
-        self.hotspot.cure(stop, engines)
-    }
-
-    /// Why nothing needs to be done, for where there is no cure.
-    pub fn excuse(&self, stop: Stop, engines: &BTreeSet<&str>) -> Option<&'static str> {
-        self.hotspot.excuse(stop, engines)
-    }
 }
 
 /// The name of the runtime whose own program a command is.

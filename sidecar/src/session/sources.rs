@@ -111,10 +111,6 @@ impl<'a> Sources<'a> {
     }
 
     pub fn remedies(&self) -> Remedies {
-        let mut remedies = Remedies::default();
-        for driver in &self.drivers {
-            driver.advise(&mut remedies);
-        }
-        remedies
+        Remedies(self.drivers.iter().map(|driver| driver.remedy()).collect())
     }
 }

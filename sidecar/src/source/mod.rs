@@ -29,7 +29,7 @@ pub use cpu_rings::Reservation;
 pub use event::{Event, Loss, Timed};
 pub use ledger::WaitFilter;
 pub use off_cpu::OffCpu;
-pub use pace::{Attention, Pace, Sleep};
+pub use pace::{Pace, Sleep};
 pub use per_cpu::PerCpu;
 #[cfg(test)]
 pub use probes::SourcePlan;
@@ -53,7 +53,7 @@ pub trait Source: Send {
         Pace::default()
     }
 
-    /// Sets its wakers for the pump's next wait. It matters only where the pace is [`Attention::Alarmed`].
+    /// Sets its wakers for the pump's next wait. It matters only to a source that has alarms.
     fn arm(&mut self, _sleep: Sleep) {}
 
     /// Stands in for a drain before a profile is cut, to account for waits that are still going on.

@@ -2,39 +2,37 @@
 
 use std::time::Duration;
 
-/// How the pump learns of what cannot wait, such as the samples of a process that may end.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Attention {
-    /// It has just happened, so the events are to be passed on now.
-    Urgent,
-    /// Only by looking.
-    #[default]
-    Polled,
-    /// The source's wakers tell.
-    Alarmed,
-}
+/// A process that ends takes along the names that its samples have yet to be given. So a source that would not tell of
+/// such samples is drained at least this often.
+const POLL_INTERVAL: Duration = Duration::from_millis(30);
 
 /// The default is as often as the pump ever ticks.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pace {
-    /// The longest time that its rings can go without a drain.
+    /// The longest time that it can go without a drain.
     pub drain_interval: Duration,
-    pub attention: Attention,
+    /// Whether its wakers tell of what cannot wait.
+    pub has_alarms: bool,
+    /// Whether its last drain has brought something of that kind.
+    pub is_urgent: bool,
 }
 
 impl Pace {
     /// That of a source that needs no timer at all.
-    pub const ANY: Self = Self { drain_interval: Duration::MAX, attention: Attention::Alarmed };
+    pub const ANY: Self = Self { drain_interval: Duration::MAX, has_alarms: true, is_urgent: false };
+    /// That of a source with no alarms, whose rings have room.
+    pub const POLLED: Self = Self { drain_interval: POLL_INTERVAL, has_alarms: false, is_urgent: false };
 
-    pub const fn every(drain_interval: Duration) -> Self {
-        Self { drain_interval, attention: Attention::Polled }
+    pub fn every(drain_interval: Duration) -> Self {
+        Self { drain_interval: drain_interval.min(POLL_INTERVAL), ..Self::POLLED }
     }
 
     /// The pace that serves both.
     pub fn and(self, other: Self) -> Self {
         Self {
             drain_interval: self.drain_interval.min(other.drain_interval),
-            attention: self.attention.min(other.attention),
+            has_alarms: self.has_alarms && other.has_alarms,
+            is_urgent: self.is_urgent || other.is_urgent,
         }
     }
 }

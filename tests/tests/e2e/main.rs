@@ -5,6 +5,7 @@ mod attach;
 mod containers;
 mod continuous;
 mod events;
+mod exact;
 mod formats;
 mod install;
 mod java;

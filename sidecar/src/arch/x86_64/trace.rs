@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use iced_x86::{Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory};
 use iced_x86::{Mnemonic, OpKind, Register};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::machine::number;
 use super::{Caller, FP, Machine, Value};
@@ -54,26 +54,54 @@ struct Window<'a> {
     code: &'a dyn Memory,
     start: u64,
     bytes: Vec<u8>,
+    /// The next instructions, last first. Setting a decoder up costs as much as decoding one.
+    ahead: Vec<Instruction>,
 }
 
-impl Window<'_> {
+impl<'a> Window<'a> {
     const PIECE: u64 = 256;
+    const MAX_AHEAD: usize = 24;
+
+    fn new(code: &'a dyn Memory, start: u64) -> Self {
+        let bytes = Vec::with_capacity(3 * Self::PIECE as usize);
+        Self { code, start, bytes, ahead: Vec::with_capacity(Self::MAX_AHEAD) }
+    }
 
     fn decode(&mut self, pc: u64) -> Option<Instruction> {
+        if self.ahead.last().is_none_or(|next| next.ip() != pc) {
+            self.decode_run(pc)?;
+        }
+        self.ahead.pop()
+    }
+
+    fn decode_run(&mut self, pc: u64) -> Option<()> {
         if pc.checked_sub(self.start).is_none_or(|offset| offset > self.bytes.len() as u64) || self.bytes.len() > 4096 {
             self.start = pc;
             self.bytes.clear();
         }
+        self.ahead.clear();
         loop {
             let mut decoder = Decoder::with_ip(64, &self.bytes[(pc - self.start) as usize..], pc, DecoderOptions::NONE);
-            let instruction = decoder.decode();
-            match decoder.last_error() {
-                DecoderError::None => return Some(instruction),
-                DecoderError::NoMoreBytes => {}
-                _ => return None,
+            while self.ahead.len() < Self::MAX_AHEAD {
+                let instruction = decoder.decode();
+                if decoder.last_error() != DecoderError::None {
+                    break;
+                }
+                self.ahead.push(instruction);
+                if instruction.flow_control() != FlowControl::Next {
+                    break;
+                }
             }
-            let end = self.start.checked_add(self.bytes.len() as u64)?;
-            self.bytes.extend(self.code.bytes(end, (Self::PIECE - end % Self::PIECE) as usize)?);
+            if !self.ahead.is_empty() || decoder.last_error() != DecoderError::NoMoreBytes {
+                self.ahead.reverse();
+                return Some(());
+            }
+            let (known, end) = (self.bytes.len(), self.start.checked_add(self.bytes.len() as u64)?);
+            self.bytes.resize(known + (Self::PIECE - end % Self::PIECE) as usize, 0);
+            if self.code.read(end, &mut self.bytes[known..]).is_none() {
+                self.bytes.truncate(known);
+                return None;
+            }
         }
     }
 }
@@ -109,8 +137,9 @@ pub fn trace(
     budget: usize,
     mut judge: impl FnMut(Landmark, &Machine) -> Verdict,
 ) -> Traced {
-    let mut window = Window { code, start, bytes: Vec::new() };
-    let (mut paths, mut seen) = (vec![(start, Machine::new())], FxHashSet::default());
+    let mut window = Window::new(code, start);
+    let mut paths = vec![(start, Machine::new())];
+    let mut seen = FxHashSet::with_capacity_and_hasher(budget.min(100), FxBuildHasher);
     let (mut factory, mut possible) = (InstructionInfoFactory::new(), Vec::new());
     while let Some((mut pc, mut machine)) = paths.pop() {
         while within.contains(&pc) && seen.insert(pc) {

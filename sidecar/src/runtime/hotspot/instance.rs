@@ -159,7 +159,9 @@ impl Instance for HotSpotInstance {
                 "none is needed while they are few: the JVM was starting or ending, or the code is a library's",
             ),
         };
-        let durability = if is_ready { Durability::Lasting } else { Durability::Fleeting };
+        // Its tables are read at its first sample.
+        let is_lasting = is_ready || matches!(self.state, State::Unread);
+        let durability = if is_lasting { Durability::Lasting } else { Durability::Fleeting };
         Status { engine: WALKER_ENGINE, is_ready, durability, perf_map, cure_for_unnamed_code: Some(cure) }
     }
 

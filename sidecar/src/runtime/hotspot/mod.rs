@@ -82,6 +82,6 @@ impl Runtime for HotSpot {
     }
 
     fn driver(&self, probes: &Probes, settings: &super::Settings, preferences: Preferences) -> Option<Box<dyn Driver>> {
-        Some(Box::new(driver::JvmDriver::new(probes.clone(), settings.hotspot.clone(), preferences)))
+        Some(Box::new(driver::JvmDriver::new(probes.clone(), settings.get(), preferences)))
     }
 }

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use crate::core::advice::refuse;
+use crate::core::runtime::OwnSettings;
 use crate::core::source::Probes;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -27,8 +28,12 @@ pub struct Settings {
     pub is_started_by_agent: bool,
 }
 
-impl Settings {
-    pub fn check(&self, probes: &Probes) -> Result<()> {
+impl OwnSettings for Settings {
+    fn boxed(&self) -> Box<dyn OwnSettings> {
+        Box::new(self.clone())
+    }
+
+    fn check(&self, probes: &Probes) -> Result<()> {
         if probes.need_runtime() && self.engine == Engine::Vm {
             refuse!(
                 "-e alloc and -e lock need the agent, which `--java vm` rules out",

@@ -201,8 +201,10 @@ impl Instance for V8Instance {
 
     /// Where we have had a perf map written, that names the frames, and the target is spared the reads.
     fn ask(&self) -> Option<Ask> {
-        let is_needed = self.perf_map != PerfMapUse::Ours || self.preferences.cross_check;
-        Some(ask::for_frames(self.reader.as_ref().filter(|_| is_needed)?.layout()))
+        if self.perf_map == PerfMapUse::Ours && !self.preferences.cross_check {
+            return None;
+        }
+        Some(ask::for_frames(self.reader.as_ref()?.layout()))
     }
 
     fn frame(&mut self, frame: RuntimeFrame) -> Option<Frame> {

@@ -24,7 +24,7 @@ char LICENSE[] SECTION("license") = "Dual MIT/GPL";
 #define MAX_ASKERS 1024
 #define MAX_STEPS 48
 #define MAX_ASKED_BYTES (256 << 10)
-#define SEEN_PLACES 4096
+#define SEEN_PLACES 16384
 
 // --- What the sidecar tells -------------------------------------------------------------------------------------------
 
@@ -127,7 +127,7 @@ struct {
     MAP_TYPE(value, struct ask);
 } asks SECTION(".maps");
 
-// Hashes of the places at which threads have lately been sampled.
+// Hashes of the places at which threads have been sampled.
 struct {
     MAP_NUMBER(type, BPF_MAP_TYPE_ARRAY);
     MAP_NUMBER(max_entries, SEEN_PLACES);
@@ -373,12 +373,12 @@ INLINE enum state state_of(struct task_struct *task) {
     return (state & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD)) == TASK_UNINTERRUPTIBLE ? UNINTERRUPTIBLE : INTERRUPTIBLE;
 }
 
-// Whether it is the first sample, within a stretch of 2^32 ns, with this sp and about this pc. Such a one may need names
-// that only the living process can give. Two places that share a slot only seem novel more often.
+// Whether no sample of the process has had this sp and about this pc. Such a one may need names that only the living
+// process can give. Two places that share a slot only seem novel more often.
 INLINE int is_novel(struct sample *sample) {
     u64 hash = sample->registers.sp;
     hash = hash * 0x9e3779b97f4a7c15 + (sample->registers.ip >> 10);
-    hash = hash * 0x9e3779b97f4a7c15 + (sample->time >> 32 << 32 | sample->pid);
+    hash = hash * 0x9e3779b97f4a7c15 + sample->pid;
     hash *= 0x9e3779b97f4a7c15;
     u32 slot = (hash >> 40) % SEEN_PLACES;
     u64 *last = bpf_map_lookup_elem(&seen, &slot);

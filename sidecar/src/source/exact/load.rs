@@ -102,6 +102,8 @@ pub fn load(ring_size: u32) -> Result<Loaded, Advice> {
     let conditions = Conditions::here();
     // Without the kernel's types the loader would leave the program's offsets as they were compiled.
     let loaded = if conditions.has_kernel_types { try_load(ring_size) } else { Err(anyhow::anyhow!("no BTF")) };
+    // SAFETY: the call only gives free memory back. The kernel's types have taken several MB, in small pieces.
+    unsafe { libc::malloc_trim(0) };
     loaded.map_err(|error| conditions.explain(&error))
 }
 

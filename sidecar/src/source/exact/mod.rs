@@ -4,6 +4,8 @@
 mod asks;
 mod load;
 mod records;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::io;
@@ -196,16 +198,5 @@ impl Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         self.exact.reader().inboxes.remove(&self.source);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_ring_grows_with_the_rate_up_to_a_bound() {
-        let megabytes = [0, 99 * 2, 99 * 64, 5000 * 2, 5000 * 1024, u64::MAX].map(|rate| ring_size(rate) >> 20);
-        assert_eq!(megabytes, [4, 4, 8, 8, 64, 64]);
     }
 }

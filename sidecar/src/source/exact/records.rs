@@ -52,7 +52,7 @@ pub struct Captured {
     pub time: Timestamp,
     /// What the thread is about to wait in, if it is leaving the CPU.
     pub state: State,
-    /// Whether its thread has not been sampled at that place for some seconds.
+    /// Whether its process has not been sampled at that place before.
     pub is_novel: bool,
     pub sample: Sample,
 }

@@ -1,49 +1,83 @@
 //! Under exact capture, how soon what a source has read must be passed on, and what may wake the pump.
 //!
-//! A sample at a place that has been seen lately can wait, since its names are known. A novel one cannot, nor can the
-//! news that a thread has ended, which may be the first sign that its process is about to.
+//! A process that ends takes with it the names that have yet to be read. So a sample at a place that has been seen can
+//! wait, and a novel one is passed on at once. So is the news that a thread has ended, which may be the first sign that
+//! its process is about to. Where either keeps coming, waking for each would cost too much, and the pump ticks instead.
 
 use std::time::Duration;
 
 use crate::core::model::Timestamp;
-use crate::core::source::{Attention, Event, Timed};
+use crate::core::source::{Event, Pace, Timed};
 
+/// So many novel samples in a row each wake the pump. Each calm without one earns a few more.
+const NOVEL_WAKES: u32 = 50;
+const CALM: Duration = Duration::from_millis(50);
+const EARNED_BY_CALM: u32 = 5;
 /// A process that keeps starting threads or mapping files gets no more wake-ups for that in a second.
 const SIDE_BAND_WAKES: u32 = 10;
+/// In their place a tick lasts this part of the time since the last `exec`, up to a limit.
+const FEWEST_TICKS: u32 = 100;
+const LONGEST_TICK: Duration = Duration::from_millis(100);
 
-#[derive(Default)]
 pub struct Alertness {
-    pub attention: Attention,
+    pub pace: Pace,
+    novel_wakes_left: u32,
     /// The drains with side-band records, in the second that ends then.
-    wakes: u32,
+    side_band_wakes: u32,
     second_ends: Timestamp,
+    last_exec: Timestamp,
+    calm_since: Timestamp,
+}
+
+impl Default for Alertness {
+    fn default() -> Self {
+        Self {
+            pace: Pace::ANY,
+            novel_wakes_left: NOVEL_WAKES,
+            side_band_wakes: 0,
+            second_ends: Timestamp::BOOT,
+            last_exec: Timestamp::BOOT,
+            calm_since: Timestamp::BOOT,
+        }
+    }
 }
 
 impl Alertness {
     /// Whether a record of a mapping, a fork or an exit is to wake the pump.
     pub fn heeds_side_band(&self) -> bool {
-        self.wakes < SIDE_BAND_WAKES
+        self.side_band_wakes < SIDE_BAND_WAKES
     }
 
     /// Takes what one drain has read.
     pub fn observe(&mut self, events: &[Timed], has_novel_sample: bool, now: Timestamp) {
         if now >= self.second_ends {
             self.second_ends = now + Duration::from_secs(1);
-            self.wakes = 0;
+            self.side_band_wakes = 0;
         }
-        let ends_code = |timed: &Timed| matches!(timed.event, Event::Exit { .. } | Event::Exec { .. });
-        let is_side_band = |timed: &Timed| {
-            ends_code(timed) || matches!(timed.event, Event::Map { .. } | Event::Fork { .. } | Event::Rename { .. })
-        };
-        let has_side_band = events.iter().any(is_side_band);
-        self.attention = if self.heeds_side_band() && events.iter().any(ends_code) {
-            Attention::Urgent
-        } else if has_novel_sample || has_side_band || !self.heeds_side_band() {
-            Attention::Polled
+        let mut has_side_band = false;
+        for timed in events {
+            match timed.event {
+                Event::Exec { .. } => self.last_exec = timed.time,
+                Event::Exit { .. } | Event::Map { .. } | Event::Fork { .. } | Event::Rename { .. } => {}
+                _ => continue,
+            }
+            has_side_band = true;
+        }
+        let is_urgent = has_side_band && self.heeds_side_band() || has_novel_sample && self.novel_wakes_left > 0;
+        self.side_band_wakes += u32::from(has_side_band);
+        if has_novel_sample {
+            self.novel_wakes_left = self.novel_wakes_left.saturating_sub(1);
+            self.calm_since = now;
+        } else if now - self.calm_since >= CALM {
+            self.novel_wakes_left = NOVEL_WAKES.min(self.novel_wakes_left + EARNED_BY_CALM);
+            self.calm_since = now;
+        }
+        self.pace = if self.novel_wakes_left > 0 && self.heeds_side_band() {
+            Pace { is_urgent, ..Pace::ANY }
         } else {
-            Attention::Alarmed
+            let drain_interval = LONGEST_TICK.min((now - self.last_exec) / FEWEST_TICKS);
+            Pace { drain_interval, has_alarms: false, is_urgent }
         };
-        self.wakes += u32::from(has_side_band);
     }
 }
 
@@ -51,17 +85,31 @@ impl Alertness {
 mod tests {
     use super::*;
 
+    fn at(milliseconds: u64) -> Timestamp {
+        Timestamp::BOOT + Duration::from_secs(1000) + Duration::from_millis(milliseconds)
+    }
+
     #[test]
     fn exits_are_urgent_until_they_are_many() {
         let mut alertness = Alertness::default();
-        let mut after = |milliseconds, exits, is_novel| {
-            let now = Timestamp::BOOT + Duration::from_millis(milliseconds);
-            let events: Vec<Timed> = (0..exits).map(|tid| Event::Exit { pid: 1, tid }.at(now)).collect();
-            alertness.observe(&events, is_novel, now);
-            alertness.attention
+        let mut after = |time, exits| {
+            let events: Vec<Timed> = (0..exits).map(|tid| Event::Exit { pid: 1, tid }.at(at(time))).collect();
+            alertness.observe(&events, false, at(time));
+            alertness.pace
         };
-        assert_eq!([after(0, 0, false), after(1, 0, true)], [Attention::Alarmed, Attention::Polled]);
-        assert_eq!((2..30).filter(|time| after(*time, 1, false) == Attention::Urgent).count(), 10);
-        assert_eq!([after(900, 0, false), after(1000, 0, false)], [Attention::Polled, Attention::Alarmed]);
+        assert_eq!((0..30).filter(|time| after(*time, 1).is_urgent).count(), 10);
+        assert_eq!([after(900, 0).has_alarms, after(1000, 0).has_alarms], [false, true]);
+    }
+
+    #[test]
+    fn novel_samples_are_urgent_until_they_are_the_rule_and_again_after_a_calm() {
+        let mut alertness = Alertness::default();
+        let mut after = |time, is_novel| {
+            alertness.observe(&[], is_novel, at(time));
+            alertness.pace
+        };
+        assert_eq!((0..80).filter(|count| after(10 * count, true).is_urgent).count(), 50);
+        assert_eq!(after(900, true).drain_interval, LONGEST_TICK);
+        assert!(after(1000, false).has_alarms && after(1010, true).is_urgent);
     }
 }

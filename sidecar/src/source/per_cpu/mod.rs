@@ -22,7 +22,7 @@ use self::sets::EventSets;
 use super::cpu_rings::{self, CpuRing};
 use super::exact::{Captured, Channel, Exact};
 use super::governor::{Governor, Period};
-use super::{Attention, Event, Loss, Pace, Rate, Request, Scope, Sleep, Source, Timed, decode, perf};
+use super::{Event, Loss, Pace, Rate, Request, Scope, Sleep, Source, Timed, decode, perf};
 use crate::core::advice::Advice;
 use crate::core::model::{Pid, Sample, State, Timestamp, UserStack};
 use crate::core::process::Process;
@@ -301,10 +301,9 @@ impl Source for PerCpu {
         let is_at_rest = self.governor.is_at_rest() && self.sets.burst_schedule().is_none();
         let Some(channel) = &self.channel else {
             // A clock's samples come evenly, and a ring wakes the pump when it is a quarter full.
-            return Pace::every(if self.request.event.is_clock() { Duration::MAX } else { Duration::ZERO });
+            return if self.request.event.is_clock() { Pace::POLLED } else { Pace::default() };
         };
-        let most = if is_at_rest && !channel.has_mail() { Attention::Alarmed } else { Attention::Polled };
-        Pace { drain_interval: Duration::MAX, attention: self.alertness.attention.min(most) }
+        self.alertness.pace.and(if is_at_rest && !channel.has_mail() { Pace::ANY } else { Pace::POLLED })
     }
 
     fn arm(&mut self, sleep: Sleep) {

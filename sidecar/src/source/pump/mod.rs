@@ -91,12 +91,16 @@ impl Worker {
         };
         self.drain_sources(mark);
         let has_events = !self.queue.events.is_empty();
-        let is_tick = self.schedule.tick(now, self.pace(), has_events);
+        let pace = self.pace();
+        let is_tick = self.schedule.tick(now, pace, has_events);
         if mark.is_some() || has_rung || is_tick && has_events || self.schedule.wants_heartbeat(now) {
             self.schedule.note_batch(now);
             if self.batches.send(Batch { has_rung, ..self.queue.cut(now, mark) }).is_err() {
                 return Phase::Ended;
             }
+        }
+        if pace.is_urgent && !self.queue.events.is_empty() {
+            self.schedule.hurry(now);
         }
         Phase::Sampling
     }

@@ -3,16 +3,14 @@
 use std::time::Duration;
 
 use crate::core::model::Timestamp;
-use crate::core::source::{Attention, Pace, Sleep};
+use crate::core::source::{Pace, Sleep};
 
 /// Where runtimes' data goes stale, samples are passed on this often.
 pub const TICK: Duration = Duration::from_millis(5);
-/// A process that ends takes along the names that its last tick's samples have yet to be given. So where nothing would
-/// tell of such samples, a tick is no longer than this, nor than this part of the time so far.
-const POLLED_TICK: Duration = Duration::from_millis(30);
+/// Without alarms, the samples of a process's last tick may lose names. So a tick is at most this part of the time so far.
 const FEWEST_TICKS: u32 = 100;
 /// Each batch starts with cold caches, so where nothing is in a hurry there are few.
-const ALARMED_TICK: Duration = Duration::from_millis(200);
+const LONGEST_TICK: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Timing {
@@ -45,6 +43,7 @@ pub struct Schedule {
     last_tick: Timestamp,
     next_tick: Timestamp,
     last_batch: Timestamp,
+    has_alarms: bool,
 }
 
 impl Schedule {
@@ -59,6 +58,7 @@ impl Schedule {
             last_tick: start,
             next_tick: start,
             last_batch: Timestamp::BOOT,
+            has_alarms: false,
         }
     }
 
@@ -73,7 +73,7 @@ impl Schedule {
     pub fn sleep(&self) -> Sleep {
         if self.next_tick == Timestamp::NEVER {
             Sleep::Indefinite
-        } else if self.next_tick - self.last_tick > POLLED_TICK {
+        } else if self.has_alarms {
             Sleep::Long
         } else {
             Sleep::Short
@@ -95,25 +95,33 @@ impl Schedule {
     }
 
     fn tick_length(&self, now: Timestamp, pace: Pace) -> Duration {
-        let longest = match pace.attention {
-            _ if !self.demands.may_delay => TICK,
-            Attention::Alarmed => ALARMED_TICK,
-            Attention::Polled | Attention::Urgent => POLLED_TICK.min((now - self.start) / FEWEST_TICKS),
+        let longest = if !self.demands.may_delay {
+            TICK
+        } else if pace.has_alarms {
+            LONGEST_TICK
+        } else {
+            LONGEST_TICK.min((now - self.start) / FEWEST_TICKS)
         };
         longest.min(pace.drain_interval).max(TICK)
     }
 
     /// Whether a tick has come, after a drain. Between two, the next can only come nearer.
     pub fn tick(&mut self, now: Timestamp, pace: Pace, has_events: bool) -> bool {
+        self.has_alarms = pace.has_alarms;
         let length = self.tick_length(now, pace);
         self.next_tick = self.next_tick.min(self.last_tick + length);
-        if now < self.next_tick && pace.attention != Attention::Urgent {
+        if now < self.next_tick && !pace.is_urgent {
             return false;
         }
-        let needs_timer = has_events || pace.attention != Attention::Alarmed || pace.drain_interval != Duration::MAX;
+        let needs_timer = has_events || !pace.has_alarms || pace.drain_interval != Duration::MAX;
         self.last_tick = now;
         self.next_tick = if needs_timer { now + length } else { Timestamp::NEVER };
         true
+    }
+
+    /// For events that could not wait, but came too late for their tick.
+    pub fn hurry(&mut self, now: Timestamp) {
+        self.next_tick = now;
     }
 
     pub fn wants_heartbeat(&self, now: Timestamp) -> bool {
@@ -129,7 +137,7 @@ impl Schedule {
 mod tests {
     use super::*;
 
-    const POLLED: Pace = Pace::every(Duration::MAX);
+    const POLLED: Pace = Pace::POLLED;
 
     fn at(milliseconds: u64) -> Timestamp {
         Timestamp::BOOT + Duration::from_millis(milliseconds)
@@ -157,11 +165,11 @@ mod tests {
         let mut schedule = relaxed();
         let mut after = |now, pace, has_events| (schedule.tick(at(now), pace, has_events), schedule.sleep());
         assert_eq!(after(9000, Pace::ANY, true), (true, Sleep::Long));
-        // A novel sample brings the tick forward, and calm does not put it off again.
+        // A source that loses its alarms brings the tick forward, and does not put it off by getting them back.
         assert_eq!(after(9010, POLLED, true), (false, Sleep::Short));
-        assert_eq!(after(9020, Pace::ANY, true), (false, Sleep::Short));
+        assert_eq!(after(9020, Pace::ANY, true), (false, Sleep::Long));
         assert_eq!(after(9030, POLLED, false), (true, Sleep::Short));
-        assert_eq!(after(9031, Pace { attention: Attention::Urgent, ..POLLED }, true), (true, Sleep::Short));
+        assert_eq!(after(9031, Pace { is_urgent: true, ..POLLED }, true), (true, Sleep::Short));
         assert_eq!(after(9061, Pace::ANY, false), (true, Sleep::Indefinite));
         assert_eq!(schedule.next_wake(), Timestamp::NEVER);
         assert!(schedule.tick(at(60_000), Pace::ANY, true));

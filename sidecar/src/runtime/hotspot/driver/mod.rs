@@ -4,6 +4,7 @@ mod choice;
 mod connect;
 mod lobby;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -20,7 +21,7 @@ use crate::core::advice::{Advice, refuse};
 use crate::core::model::{Preferences, Timestamp};
 use crate::core::process::Process;
 use crate::core::process::launch::{Child, Launch};
-use crate::core::runtime::{self, Driver, Opened, Takeover};
+use crate::core::runtime::{self, Driver, Opened, Remedy, Takeover};
 use crate::core::source::{Batch, Event, FrameSize, Probes, Scope};
 
 /// A `java` that has not loaded the agent by then never will.
@@ -289,8 +290,8 @@ impl Driver for JvmDriver {
         self.is_awaited
     }
 
-    fn advise(&self, remedies: &mut runtime::Remedies) {
+    fn remedy(&self) -> Arc<dyn Remedy> {
         let has_most_frames = self.connector.settings.max_depth == Some(u16::MAX);
-        remedies.hotspot = Remedies { agent_would_help: self.agent_would_help, has_most_frames };
+        Arc::new(Remedies { agent_would_help: self.agent_would_help, has_most_frames })
     }
 }

@@ -1,0 +1,65 @@
+// Stacks that are hard to copy. Usage: stacks CASE KILOBYTES. It works so deep in a stack until it is killed.
+#include <pthread.h>
+#include <signal.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#define NOT_INLINED __attribute__((noinline))
+
+static volatile unsigned long sink;
+static int depth;
+static int hides_a_page;
+
+NOT_INLINED void grind(void) {
+    if (hides_a_page) mprotect((void *)((uintptr_t)__builtin_dwarf_cfa() / 4096 * 4096 + 3 * 4096), 4096, PROT_NONE);
+    puts("ready");
+    fflush(stdout);
+    while (sink != 1) sink += 2;
+}
+
+NOT_INLINED void descend(int kilobytes) {
+    volatile char frame[1000] = {0};
+    if (kilobytes > 0) descend(kilobytes - 1); else grind();
+    sink += frame[0];
+}
+
+// Most of its frame is never touched, so the kernel has no pages for it.
+NOT_INLINED void sparse(void) {
+    volatile char frame[100 << 10];
+    frame[0] = 0;
+    descend(depth);
+    sink += frame[0];
+}
+
+static void *in_thread(void *unused) { descend(depth); return 0; }
+static void in_fibre(void) { descend(depth); }
+static void in_handler(int number) { descend(depth); }
+
+int main(int argc, char **argv) {
+    const size_t size = 4 << 20;
+    depth = atoi(argv[2]);
+    hides_a_page = !strcmp(argv[1], "hidden");
+    if (!strcmp(argv[1], "thread")) {
+        pthread_t thread;
+        pthread_create(&thread, 0, in_thread, 0);
+        pthread_join(thread, 0);
+    } else if (!strcmp(argv[1], "fibre")) {
+        static ucontext_t fibre;
+        getcontext(&fibre);
+        fibre.uc_stack = (stack_t){.ss_sp = malloc(size), .ss_size = size};
+        makecontext(&fibre, in_fibre, 0);
+        setcontext(&fibre);
+    } else if (!strcmp(argv[1], "handler")) {
+        sigaltstack(&(stack_t){.ss_sp = malloc(size), .ss_size = size}, 0);
+        sigaction(SIGUSR1, &(struct sigaction){.sa_handler = in_handler, .sa_flags = SA_ONSTACK}, 0);
+        raise(SIGUSR1);
+    } else if (!strcmp(argv[1], "sparse")) {
+        sparse();
+    } else {
+        descend(depth);
+    }
+}
