@@ -25,7 +25,7 @@ spec:
             appArmorProfile: { type: Unconfined }
             capabilities:
               drop: [ALL]
-              add: [PERFMON, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG, IPC_LOCK]
+              add: [PERFMON, BPF, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG, IPC_LOCK]
           resources:
             requests: { cpu: 50m, memory: 256Mi }
             limits: { memory: 1Gi }

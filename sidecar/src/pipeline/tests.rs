@@ -1,4 +1,6 @@
 use std::cell::Cell;
+use std::fs::File;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
@@ -6,7 +8,7 @@ use super::*;
 use crate::core::arch::Cursor;
 use crate::core::format::{Format, Style};
 use crate::core::model::{FileImage, Frame, Kind, Mapping, RawFrame, RuntimeFrame, RuntimeId, Snapshot, Tier};
-use crate::core::process::ProcessView;
+use crate::core::process::{Jitdump, PerfMap, ProcessView};
 use crate::core::profile::{Metric, View};
 use crate::core::runtime::{Durability, Host, Instance, PerfMapUse};
 use crate::core::unwind::{RuntimeUnwinder, Step, Surroundings, Walk};
@@ -34,6 +36,8 @@ struct Imagined {
     mappings: Rc<Cell<Vec<Mapping>>>,
     /// Whoever holds it keeps the symbols from being read.
     disk: Arc<Mutex<()>>,
+    /// As the process of a `perf.data` has left it.
+    finished_map: Option<PathBuf>,
 }
 
 struct SlowFile(Arc<Mutex<()>>);
@@ -72,6 +76,15 @@ impl ProcessView for Imagined {
 
     fn file_image(&self, _: &Mapping) -> Option<Arc<dyn FileImage>> {
         Some(Arc::new(SlowFile(self.disk.clone())))
+    }
+
+    fn perf_map(&self) -> Option<PerfMap<'_>> {
+        Some(PerfMap::Finished { path: self.finished_map.as_ref()? })
+    }
+
+    fn jitdump(&self, _: &Mapping) -> Option<Jitdump> {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/small.jitdump");
+        Some(Jitdump { file: File::open(path).ok()?, clock_offset: 0 })
     }
 }
 
@@ -259,6 +272,29 @@ fn a_mapping_whose_record_was_lost_is_looked_up_but_not_for_every_sample() {
         pipeline.take(Event::from(sample(start + 0x281, &[0])).at(at(1)));
     }
     assert_eq!(end(pipeline).0, "app;[truncated];[unknown] 1\napp;[truncated];cube 2\n");
+}
+
+#[test]
+fn a_recorded_process_is_named_by_its_map_though_it_has_only_files_and_by_a_jitdump_that_comes_later() {
+    const IN_JITDUMP: u64 = 0x7f1a_4edc_e410;
+    let map = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&map, "3000 10 builtin\n").unwrap();
+    let mut pipeline = pipeline(&Imagined { finished_map: Some(map.path().into()), ..Imagined::default() }, &[]);
+    let mapped = |start, path| Event::Map { pid: PID, mapping: Box::new(mapping(start, path)) };
+    let sampled = |pc| Event::from(Sample { user: UserStack::Chain(vec![pc]), ..in_cube() });
+    let events = [
+        Event::Exec { pid: PID, tid: PID, name: "app".into() },
+        mapped(0x1000, "/none/small.elf"),
+        sampled(0x3008),
+        mapped(0x5000, "/none/jit-7.dump"),
+        mapped(IN_JITDUMP & !0xfff, "//anon"),
+        sampled(IN_JITDUMP),
+    ];
+    for (event, time) in events.into_iter().zip(20_000_000..) {
+        pipeline.take(event.at(at(time)));
+    }
+    let (folded, _) = cut(&mut pipeline, 20_000_100, Mark::End, View::default());
+    assert_eq!(folded, "app;<anonymous> [eval]:1_[j] 1\napp;builtin_[j] 1\n");
 }
 
 #[test]

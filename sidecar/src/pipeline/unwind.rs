@@ -69,9 +69,15 @@ impl SampleWalker<'_> {
         let ProcessState { view, space, jit, untabled, runtimes, threads, .. } = self.process;
         let memory = view.memory().unwrap_or(&NoMemory);
         let code = SpaceView { space, memory, jit: jit.store(), time: self.time.nanos() };
-        let thread = threads.inner_tid(self.sample.tid, &**view);
-        let answers = &snapshot.answers;
-        let around = Surroundings { code: &code, memory, answers, time: self.time, thread, has_skid: self.has_skid };
+        let around = Surroundings {
+            code: &code,
+            memory,
+            memory_time: view.memory_time().max(self.time),
+            answers: &snapshot.answers,
+            time: self.time,
+            thread: threads.inner_tid(self.sample.tid, &**view),
+            has_skid: self.has_skid,
+        };
         let cursor = Cursor::interrupted(snapshot.registers);
         let stack = Stack { base: cursor.sp(), bytes: &snapshot.stack };
         let start = frames.len();

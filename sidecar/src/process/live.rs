@@ -76,6 +76,10 @@ impl ProcessView for LiveProcess {
         }
     }
 
+    fn memory_time(&self) -> Timestamp {
+        self.memory.as_ref().map_or(Timestamp::BOOT, ProcessMemory::cached_since)
+    }
+
     fn mappings(&self) -> Vec<Mapping> {
         self.process.mappings().unwrap_or_default()
     }

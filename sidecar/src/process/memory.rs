@@ -46,6 +46,10 @@ impl ProcessMemory {
         }
     }
 
+    pub(crate) fn cached_since(&self) -> Timestamp {
+        self.cached_since.get()
+    }
+
     pub fn forget(&self) {
         self.index.borrow_mut().clear();
         self.blocks.borrow_mut().clear();

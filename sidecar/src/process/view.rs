@@ -73,6 +73,11 @@ pub trait ProcessView {
     /// Makes [`Self::memory`] no older than `time`.
     fn refresh(&self, _time: Timestamp) {}
 
+    /// No byte that [`Self::memory`] gives was read before this.
+    fn memory_time(&self) -> Timestamp {
+        Timestamp::BOOT
+    }
+
     /// As they are now.
     fn mappings(&self) -> Vec<Mapping> {
         Vec::new()

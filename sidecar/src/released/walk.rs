@@ -67,6 +67,7 @@ impl<'a> Surroundings<'a> {
         unwind::Surroundings {
             code,
             memory,
+            memory_time: Timestamp::from_nanos(time),
             answers: &crate::core::model::NoMemory,
             time: Timestamp::from_nanos(time),
             thread,

@@ -82,6 +82,7 @@ fn walk(module: Option<Rc<Module>>, bytes: &[u8]) {
     let around = Surroundings {
         code: &code,
         memory: &memory,
+        memory_time: Timestamp::BOOT,
         answers: &memory,
         time: Timestamp::BOOT,
         thread: 0,

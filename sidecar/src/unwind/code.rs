@@ -26,6 +26,8 @@ pub struct Surroundings<'a> {
     pub code: &'a dyn CodeMap,
     /// As it is now, some time after the sample.
     pub memory: &'a dyn Memory,
+    /// No byte of `memory` is older than this, nor is this before the sample.
+    pub memory_time: Timestamp,
     /// What was copied with the stack because a runtime had asked for it.
     pub answers: &'a dyn Memory,
     /// When the sample was taken.

@@ -3,13 +3,17 @@
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+use stackweave_limits::Cache;
 
 use super::{Code, Rule, Surroundings};
 use crate::core::arch::{Caller, Cursor, prologue};
 use crate::core::model::{Address, FrameAddress, Memory, Stack, Stop, Timestamp};
 
-/// Generated code is replaced without notice, so what was learnt of it is kept no longer than this.
+/// Generated code is replaced without notice, so after this long what was learnt of it holds only if its bytes do.
 const LIFETIME: Duration = Duration::from_millis(200);
+/// More than any prologue or epilogue has.
+const COMPARED_BYTES: usize = 64;
+const MAX_GENERATED: usize = 1 << 13;
 /// Generated code keeps a frame pointer, so only its first and last instructions need the trace.
 const GENERATED_BUDGET: usize = 100;
 const FILE_BUDGET: usize = 4000;
@@ -28,11 +32,34 @@ pub struct UntabledStep {
     pub is_by_frame_pointer: bool,
 }
 
+/// What has been learnt at one pc of generated code.
+#[derive(Default)]
+struct Generated {
+    callers: Vec<Caller>,
+    /// `None` if they could not be read.
+    bytes_ahead: Option<[u8; COMPARED_BYTES]>,
+    valid_until: Timestamp,
+}
+
+impl Generated {
+    fn callers(&mut self, cursor: &Cursor, around: &Surroundings<'_>) -> &[Caller] {
+        if around.time >= self.valid_until {
+            let mut bytes = [0; COMPARED_BYTES];
+            let bytes_ahead = around.code.bytes().read(cursor.pc(), &mut bytes).map(|()| bytes);
+            if bytes_ahead.is_none() || bytes_ahead != self.bytes_ahead {
+                self.callers = prologue::callers(around.code.bytes(), cursor, GENERATED_BUDGET);
+            }
+            self.bytes_ahead = bytes_ahead;
+            self.valid_until = around.time + LIFETIME;
+        }
+        &self.callers
+    }
+}
+
 /// What has been learnt of one process's code.
 #[derive(Default)]
 pub struct Untabled {
-    generated: FxHashMap<FrameAddress, Vec<Caller>>,
-    generated_since: Timestamp,
+    generated: Cache<FrameAddress, Generated, MAX_GENERATED>,
     in_files: FxHashMap<FrameAddress, Vec<Caller>>,
     /// The distance from the stack pointer up to the frame pointer, by return address.
     frame_sizes: FxHashMap<Address, Option<i32>>,
@@ -45,16 +72,16 @@ impl Untabled {
         stack: &Stack<'_>,
         around: &Surroundings<'_>,
     ) -> Result<UntabledStep, Stop> {
-        if around.time > self.generated_since + LIFETIME {
-            self.generated.clear();
-            self.generated_since = around.time;
-        }
-        let (known, budget) = match around.code.at(cursor.address().inside()) {
-            Some(Code::Generated) => (&mut self.generated, GENERATED_BUDGET),
-            _ => (&mut self.in_files, FILE_BUDGET),
+        let address = cursor.address();
+        let callers = match around.code.at(address.inside()) {
+            Some(Code::Generated) => {
+                self.generated.get_or_insert_with(address, Generated::default).callers(cursor, around)
+            }
+            _ => self
+                .in_files
+                .entry(address)
+                .or_insert_with(|| prologue::callers(around.code.bytes(), cursor, FILE_BUDGET)),
         };
-        let callers =
-            known.entry(cursor.address()).or_insert_with(|| prologue::callers(around.code.bytes(), cursor, budget));
         let is_code = |caller: &Cursor| around.code.at(caller.pc().wrapping_sub(1)).is_some();
         for rule in callers.iter().filter(|rule| **rule != Caller::BY_FRAME_POINTER) {
             match rule.apply(cursor, stack) {

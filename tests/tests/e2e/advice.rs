@@ -6,7 +6,7 @@ use stackweave_tests::tools::{JDKS, Line, as_nobody, has_root, java, stackweave,
 
 use crate::containers::public_stackweave;
 use crate::neighbours::without_memory_of;
-use crate::shared;
+use crate::{PERF, shared};
 
 fn awkward(case: &str) -> Line {
     words(&format!("{} {case} 0.3", workload("awkward")))
@@ -23,16 +23,21 @@ fn cure(recording: &Recording, flaw: &str, cause: &str) -> String {
 #[test]
 fn a_cut_stack_gets_only_the_cures_that_would_help() {
     let _machine = shared();
-    let of_depth =
-        |flags: &str, line: Line| cure(&Recording::launch(&format!("-F 500 {flags}"), line), "truncated", "deeper");
-    assert!(of_depth("", awkward("deep")).starts_with("none"));
+    let of_depth = |flags: &str, line: Line| {
+        cure(&Recording::launch(&format!("{PERF} -F 500 {flags}"), line), "truncated", "deeper")
+    };
+    let exact = "pass `--capture bpf`, which copies up to 1 MB";
+    assert_eq!(of_depth("", awkward("deep")), exact);
     let deep = java(17, "-Xint Known deep 0.5");
-    assert!(of_depth("-e wall", deep.clone()).starts_with("none"));
-    assert_eq!(of_depth("--java vm", deep.clone()), "for Java pass `--java asgct`, which takes any depth");
+    assert_eq!(of_depth("-e wall", deep.clone()), exact);
+    assert_eq!(
+        of_depth("--java vm", deep.clone()),
+        format!("{exact}; or for Java pass `--java asgct`, which takes any depth")
+    );
     Recording::launch("-F 500 --java asgct", deep).stacks.only(r"Known\.spin").assert_share(r"Known\.main", 95.0..);
 
     let shallow = words(&format!("{} 0.3", workload("known")));
-    assert_eq!(of_depth("--stack-size 64", shallow.clone()), "raise --stack-size to 64k");
+    assert_eq!(of_depth("--stack-size 64", shallow.clone()), format!("raise --stack-size; or {exact}"));
     Recording::launch("-F 500 --stack-size 64k", shallow).stacks.assert_share("_start", 95.0..);
 }
 

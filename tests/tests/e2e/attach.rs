@@ -8,7 +8,7 @@ use stackweave_tests::process::{Running, Scratch, wait_for};
 use stackweave_tests::recording::Recording;
 use stackweave_tests::tools::{JDKS, has_root, java, node, stackweave, words, workload};
 
-use crate::{JAVA_SPLIT, JAVA_TO_KERNEL, shared};
+use crate::{CAPTURES, JAVA_SPLIT, JAVA_TO_KERNEL, shared};
 
 fn start_recording(scratch: &Scratch, jvm: &Running) -> Running {
     let mut run = scratch.start(&stackweave(&format!("record -o first.folded -F 5000 --java asgct -p {}", jvm.pid())));
@@ -86,9 +86,11 @@ fn two_thousand_threads_fit_under_a_soft_limit_of_1024() {
     let _machine = shared();
     let jvm = Scratch::default().ready(&java(21, "Known threads 600"));
     let limited = [words("prlimit --nofile=1024:"), stackweave("")].concat();
-    let recording = Recording::of_work_by(limited, &jvm, "-F 5000", 1.3);
-    recording.stacks.assert_split(JAVA_SPLIT);
-    assert!(!recording.run.stderr().contains("not sampled"), "{}", recording.run);
+    for capture in CAPTURES.into_iter().rev() {
+        let recording = Recording::of_work_by(limited.clone(), &jvm, &format!("{capture} -F 5000"), 1.3);
+        recording.stacks.assert_split(JAVA_SPLIT);
+        assert!(!recording.run.stderr().contains("not sampled"), "{}", recording.run);
+    }
 }
 
 #[test]
@@ -128,7 +130,7 @@ fn each_refusal_has_its_message_and_leaves_the_target_alive() {
     jvm.signal(Signal::SIGCONT);
     let _first = start_recording(&scratch, &jvm);
     refuses(&mut jvm, pid, "being recorded already");
-    Recording::attach(pid, "-d 0.2").assert_says("walked from outside");
+    Recording::attach(pid, "--capture perf -d 0.2").assert_says("walked from outside");
 }
 
 #[test]

@@ -202,7 +202,7 @@ fn where_the_agent_cannot_come_the_walker_does() {
             [words(&format!("env LD_PRELOAD={}", workload("libdeny.so"))), java(21, "Known split 600")].concat(),
         ));
         scratch.refuses(&stackweave(&format!("record -o - --java asgct -p {}", jvm.innermost())), cause);
-        let recording = Recording::of_work(&jvm, "-F 1000", 0.4);
+        let recording = Recording::of_work(&jvm, "--capture perf -F 1000", 0.4);
         recording.stacks.assert_share(r"Known\.main.*Known\.sixty", 30.0..);
         recording.assert_says("engine vm");
         assert!(jvm.is_alive());
@@ -250,10 +250,9 @@ fn the_capabilities_of_the_systemd_unit_are_enough() {
             "setpriv --reuid=65534 --regid=65534 --clear-groups --inh-caps={granted} --ambient-caps={granted}"
         ));
         let record = words(&format!("record {OUTPUTS} -F 1000 -d 1 --cgroup {}", group.0.display()));
-        Recording::of(&[user, public_stackweave(), record].concat())
-            .stacks
-            .only("read_zero")
-            .assert_share(JAVA_TO_KERNEL, 90.0..);
+        let recording = Recording::of(&[user, public_stackweave(), record].concat());
+        recording.stacks.only("read_zero").assert_share(JAVA_TO_KERNEL, 90.0..);
+        assert_eq!(recording.summary["capture"], "bpf");
     }
 }
 

@@ -4,7 +4,7 @@ use stackweave_tests::process::{Running, Scratch};
 use stackweave_tests::recording::{Recording, Stacks};
 use stackweave_tests::tools::{JDKS, has_root, java, node, stackweave, words, workload};
 
-use crate::{alone, shared};
+use crate::{alone, by_turns, shared};
 
 #[track_caller]
 pub fn assert_near(value: f64, expected: f64, tolerance: f64) {
@@ -23,9 +23,9 @@ fn waits_have_their_true_lengths_and_add_up_to_the_duration() {
         Some("wait_forever"),
     );
     let in_node = (node(22, &format!("{} 600", workload("waits.js"))), ["sleep60 /", "sleep30 /", "sleep10 /"], None);
-    let check = |(target, split, forever): (Running, [&str; 3], Option<&str>)| {
+    let check = |((target, split, forever), capture): ((Running, [&str; 3], Option<&str>), &str)| {
         let (scratch, record) =
-            (Scratch::default(), format!("record -p {} -d 15 -e offcpu -e wall -o %e.folded", target.pid()));
+            (Scratch::default(), format!("record {capture} -p {} -d 15 -e offcpu -e wall -o %e.folded", target.pid()));
         // Seven sidecars that read their symbols at once would keep the targets from their CPUs, and lengthen the waits.
         scratch.run(&[words("nice -n 15"), stackweave(&record)].concat());
         for stacks in ["offcpu.folded", "wall.folded"].map(|file| Stacks(scratch.read(file))) {
@@ -37,7 +37,7 @@ fn waits_have_their_true_lengths_and_add_up_to_the_duration() {
     };
     if has_root() {
         let start = |(line, split, forever): (Vec<String>, _, _)| (Scratch::default().ready(&line), split, forever);
-        let cases: Vec<_> = jvms.into_iter().chain([in_c, in_node]).map(start).collect();
+        let cases: Vec<_> = by_turns(jvms.into_iter().chain([in_c, in_node]).map(start)).collect();
         std::thread::scope(|scope| cases.into_iter().for_each(|case| _ = scope.spawn(|| check(case))));
     }
 }

@@ -159,6 +159,8 @@ fn the_usual_attach_loads_nothing_and_gives_the_agent_s_shape() {
     }
     let scratch = Scratch::default();
     let jvm = scratch.ready(&java(21, "Known split 600"));
+    // A JVM that was killed may have had the same pid.
+    let _ = fs::remove_file(format!("/tmp/.java_pid{}", jvm.pid()));
     let roots = ["--capture bpf", "--capture bpf --java asgct"].map(|flags| {
         let maps = fs::read_to_string(format!("/proc/{}/maps", jvm.pid())).unwrap();
         assert!(!maps.contains("stackweave") && !fs::exists(format!("/tmp/.java_pid{}", jvm.pid())).unwrap());

@@ -7,7 +7,9 @@ use stackweave_tests::tools::{checkout, dist, java, words};
 use crate::shared;
 
 fn profiles_a_jvm(scratch: &Scratch, binary: &str) {
-    scratch.run(&[words(&format!("{binary} record -F 1000 -o a.folded --")), java(17, "Known split 0.5")].concat());
+    scratch.run(
+        &[words(&format!("{binary} record --java asgct -F 1000 -o a.folded --")), java(17, "Known split 0.5")].concat(),
+    );
     assert!(Stacks(scratch.read("a.folded")).weight(r"^java;Known\.main.*sixty") > 20.0);
 }
 

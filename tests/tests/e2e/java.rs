@@ -5,7 +5,7 @@ use stackweave_tests::process::{Scratch, wait_for};
 use stackweave_tests::recording::{OUTPUTS, Recording, Stacks};
 use stackweave_tests::tools::{JDKS, has_root, java, stackweave, words, workload};
 
-use crate::{JAVA_SPLIT, JAVA_TO_KERNEL, alone, shared};
+use crate::{CAPTURES, JAVA_SPLIT, JAVA_TO_KERNEL, PERF, alone, by_turns, shared};
 
 pub fn agent() -> String {
     format!("-agentpath:{}", Scratch::default().run(&stackweave("agent-path")).stdout().trim())
@@ -14,11 +14,12 @@ pub fn agent() -> String {
 #[test]
 fn shares_inlining_and_depth_are_true() {
     let _machine = shared();
-    for jdk in JDKS {
-        Recording::launch("-F 5000", java(jdk, "Known split 2")).stacks.assert_split(JAVA_SPLIT);
-        let inline = Recording::launch("-F 1000", java(jdk, "Known inline 1")).stacks.only(r"Known\.outer");
+    for (jdk, capture) in by_turns(JDKS) {
+        let record = |hertz: u32, case| Recording::launch(&format!("{capture} -F {hertz}"), java(jdk, case)).stacks;
+        record(5000, "Known split 2").assert_split(JAVA_SPLIT);
+        let inline = record(1000, "Known inline 1").only(r"Known\.outer");
         inline.assert_share(r"outer_\[j\];Known\.middle_\[j\];Known\.leaf_\[j\]$", 90.0..);
-        let deep = Recording::launch("-F 300", java(jdk, "Known deep 1")).stacks.only(r"Known\.spin");
+        let deep = record(300, "Known deep 1").only(r"Known\.spin");
         let is_whole = |line: &&str| line.starts_with("java;Known.main_[j]") && line.matches("descend").count() == 1501;
         assert!(
             Stacks(deep.0.lines().filter(is_whole).flat_map(|line| [line, "\n"]).collect()).weight("")
@@ -32,17 +33,22 @@ fn shares_inlining_and_depth_are_true() {
 fn java_jni_libc_and_the_kernel_are_one_stack() {
     let _machine = shared();
     for jdk in JDKS.into_iter().filter(|_| has_root()) {
-        let recording = Recording::launch("-F 1000", java(jdk, "Known kernel 2"));
-        recording.stacks.only("vfs_read.*read_zero").assert_share(JAVA_TO_KERNEL, 98.0..);
-        assert!(recording.count("joined") >= 0.995 * recording.count("samples"), "{}", recording.summary);
+        let [of_walker, of_agent] = ["vm", "asgct"]
+            .map(|engine| Recording::launch(&format!("--java {engine} -F 1000"), java(jdk, "Known kernel 1")));
+        for recording in [&of_walker, &of_agent] {
+            recording.stacks.only("vfs_read.*read_zero").assert_share(JAVA_TO_KERNEL, 98.0..);
+        }
+        assert!(of_agent.count("joined") >= 0.995 * of_agent.count("samples"), "{}", of_agent.summary);
     }
 }
 
 #[test]
 fn the_collector_s_threads_have_named_frames() {
     let _machine = shared();
-    for jdk in JDKS {
-        let stacks = Recording::launch("-F 1000 --threads", java(jdk, "-XX:+UseG1GC -Xmx200m Known gc 1")).stacks;
+    for (jdk, capture) in by_turns(JDKS) {
+        let stacks =
+            Recording::launch(&format!("{capture} -F 1000 --threads"), java(jdk, "-XX:+UseG1GC -Xmx200m Known gc 1"))
+                .stacks;
         stacks.assert_share("(thread_native_entry|java_start);.*G1", 10.0..);
         stacks.only("G1").assert_share(r"\[truncated\]|\[libjvm", ..2.0);
         stacks.only("churnHeap").assert_share(r"^java;\[main tid=\d+\]", 100.0..);
@@ -52,7 +58,7 @@ fn the_collector_s_threads_have_named_frames() {
 #[test]
 fn brief_threads_get_their_share() {
     let _machine = alone();
-    let every = JDKS.map(|jdk| (jdk, "")).into_iter().chain([(21, "--java vm")]).collect::<Vec<_>>();
+    let every = by_turns(JDKS).chain([(21, "--java vm --capture perf")]).collect::<Vec<_>>();
     for pair in every.chunks(2) {
         // Each keeps only one core busy.
         std::thread::scope(|scope| {
@@ -106,8 +112,9 @@ fn the_agent_s_sidecar_neither_stops_a_jvm_for_its_host_s_sake_nor_holds_its_fil
 fn a_jdk_8_with_many_methods_is_left_to_the_walker() {
     let _machine = alone();
     let line = |seconds| java(8, &format!("Events methods {seconds}"));
-    let attached = Recording::of_work(&Scratch::default().ready(&line(600)), "-F 5000 --cross-check", 3.0);
-    for recording in [attached, Recording::launch("-F 5000 --cross-check", line(3))] {
+    let flags = "--java asgct -F 5000 --cross-check";
+    let attached = Recording::of_work(&Scratch::default().ready(&line(600)), flags, 3.0);
+    for recording in [attached, Recording::launch(flags, line(3))] {
         recording.stacks.assert_split(JAVA_SPLIT);
         recording.stacks.only(r"Known\.spin").assert_share(r"^java;Events\.main_\[j\];Known\.split", 99.0..);
         // Each stack that `AsyncGetCallTrace` gives is compared.
@@ -146,12 +153,14 @@ fn a_planted_link_at_the_map_is_only_a_warning() {
 #[test]
 fn an_interrupt_or_the_target_s_death_still_gives_the_profile() {
     let _machine = shared();
-    for (signal, is_for_target, status) in
-        [(Signal::SIGKILL, true, 137), (Signal::SIGINT, false, 130), (Signal::SIGTERM, false, 143)]
+    let ends = [(Signal::SIGKILL, true, 137), (Signal::SIGINT, false, 130), (Signal::SIGTERM, false, 143)];
+    for ((signal, is_for_target, status), capture) in
+        ends.into_iter().flat_map(|end| CAPTURES.map(|capture| (end, capture)))
     {
         let scratch = Scratch::default();
-        let mut run =
-            scratch.ready(&[stackweave(&format!("record {OUTPUTS} -F 1000 --")), java(17, "Known split 600")].concat());
+        let mut run = scratch.ready(
+            &[stackweave(&format!("record {OUTPUTS} {capture} -F 1000 --")), java(17, "Known split 600")].concat(),
+        );
         run.wait_for_work(0.3);
         run.signal(Signal::SIGUSR1);
         wait_for("the profile so far", || scratch.path("summary.json").exists().then_some(()));
@@ -173,7 +182,8 @@ fn a_stalled_sidecar_loses_and_counts_samples_while_the_jvm_runs_on() {
     for engine in ["asgct", "vm"] {
         let scratch = Scratch::default();
         let jvm = scratch.ready(&java(21, "Known split 600"));
-        let mut run = scratch.start(&stackweave(&format!("record {OUTPUTS} -F 5000 --java {engine} -p {}", jvm.pid())));
+        let mut run =
+            scratch.start(&stackweave(&format!("record {OUTPUTS} {PERF} -F 5000 --java {engine} -p {}", jvm.pid())));
         run.wait_to_say("recording");
         for signal in [Signal::SIGSTOP, Signal::SIGCONT] {
             run.signal(signal);
@@ -190,19 +200,22 @@ fn a_stalled_sidecar_loses_and_counts_samples_while_the_jvm_runs_on() {
 #[test]
 fn a_walk_that_takes_longer_than_the_period_does_not_hold_the_thread() {
     let _machine = shared();
-    let recording = Recording::launch("-F 20000", java(8, "-Xint Known deep 0.3"));
+    let recording = Recording::launch("--java asgct -F 20000", java(8, "-Xint Known deep 0.3"));
     assert!(recording.run.number_after("rounds") >= 1.0 && recording.stacks.weight("descend") > 0.0);
 }
 
 #[test]
 fn what_a_jvm_starts_is_recorded_too() {
     let _machine = shared();
-    let stacks = Recording::launch("-F 1000", java(21, &format!("Events child 0.7 {}", workload("known")))).stacks;
-    assert!(
-        stacks.weight("^known;.*main;shop::sixty") > 100.0 && stacks.weight(r"^java;Events\.main") > 0.0,
-        "{}",
-        stacks.0
-    );
+    for capture in CAPTURES {
+        let parent = java(21, &format!("Events child 0.7 {}", workload("known")));
+        let stacks = Recording::launch(&format!("{capture} -F 1000"), parent).stacks;
+        assert!(
+            stacks.weight("^known;.*main;shop::sixty") > 100.0 && stacks.weight(r"^java;Events\.main") > 0.0,
+            "{}",
+            stacks.0
+        );
+    }
 }
 
 #[test]

@@ -5,12 +5,13 @@ use stackweave_tests::process::Scratch;
 use stackweave_tests::recording::{OUTPUTS, Recording, Stacks};
 use stackweave_tests::tools::{NODES, checkout, has_root, node, stackweave, tool, words, workload};
 
-use crate::{alone, shared};
+use crate::{alone, by_turns, shared};
 
 const WITH_MAP: &str = "--perf-basic-prof --no-logfile-per-isolate --logfile=+";
 
 /// One case in all three ways, each with whether there was a map.
-fn recordings(version: u32, case: &str, flags: &str, seconds: f64) -> [(Stacks, bool); 3] {
+fn recordings((version, capture): (u32, &str), case: &str, flags: &str, seconds: f64) -> [(Stacks, bool); 3] {
+    let flags = &format!("{capture} {flags}");
     let line = |own: &str, seconds: f64| {
         node(version, &format!("--expose-gc {own} {} {case} {seconds}", workload("known.js")))
     };
@@ -25,7 +26,7 @@ fn recordings(version: u32, case: &str, flags: &str, seconds: f64) -> [(Stacks, 
 #[test]
 fn each_function_is_one_tower_with_its_true_share() {
     let _machine = shared();
-    for (stacks, _) in NODES.into_iter().flat_map(|version| recordings(version, "split", "-F 5000", 1.3)) {
+    for (stacks, _) in by_turns(NODES).flat_map(|turn| recordings(turn, "split", "-F 5000", 1.3)) {
         stacks.assert_split([r";sixty <eval>:1_\[j\]", r";thirty <eval>:1_\[j\]", r";ten <eval>:1_\[j\]"]);
         // Node's own start is left out, as its share depends on the machine. In time V8 inlines `split`.
         let work = stacks.only(";sixty ");
@@ -37,8 +38,8 @@ fn each_function_is_one_tower_with_its_true_share() {
 #[test]
 fn javascript_is_under_the_kernel_s_frames_in_workers_too() {
     let _machine = shared();
-    for version in NODES.into_iter().filter(|_| has_root()) {
-        for (stacks, _) in recordings(version, "kernel", "-F 1000", 0.4) {
+    for (version, capture) in by_turns(NODES).filter(|_| has_root()) {
+        for (stacks, _) in recordings((version, capture), "kernel", "-F 1000", 0.4) {
             stacks
                 .only("vfs_read.*read_zero")
                 .assert_share(r"_start;.*readZero /.*node::fs::Read;.*uv_.*vfs_read_\[k\]", 90.0..);
@@ -54,7 +55,7 @@ fn javascript_is_under_the_kernel_s_frames_in_workers_too() {
 #[test]
 fn reused_addresses_get_the_name_of_their_time() {
     let _machine = alone();
-    for (stacks, has_map) in NODES.into_iter().flat_map(|version| recordings(version, "churn", "-F 2000", 1.2)) {
+    for (stacks, has_map) in by_turns(NODES).flat_map(|turn| recordings(turn, "churn", "-F 2000", 1.2)) {
         let coloured = stacks.only(r"call(Red|Blue) [^;]*;(red|blue|\[unknown\])");
         coloured.assert_share("callRed.*;blue|callBlue.*;red", ..=1.0);
         coloured.assert_share(r"\[unknown\]", ..=if has_map { 1.0 } else { 10.0 });
@@ -65,11 +66,13 @@ fn reused_addresses_get_the_name_of_their_time() {
 fn a_service_under_load_is_whole_and_named_and_memory_agrees_with_the_map() {
     let _machine = alone();
     let server = checkout().join("examples/server.js").display().to_string();
-    for (version, flags) in NODES.into_iter().flat_map(|version| [(version, WITH_MAP), (version, "")]) {
+    for ((version, flags), capture) in
+        by_turns([WITH_MAP, ""].into_iter().flat_map(|flags| NODES.map(|version| (version, flags))))
+    {
         let service = Scratch::default().ready(&node(version, &format!("{flags} {server} 0")));
         let recording = under_load(&service, || {
             service.wait_for_work(1.0);
-            Recording::of_work(&service, "-F 2000 --cross-check", 1.5)
+            Recording::of_work(&service, &format!("{capture} -F 2000 --cross-check"), 1.5)
         });
         recording
             .stacks

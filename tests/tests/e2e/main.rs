@@ -32,6 +32,15 @@ fn alone() -> RwLockWriteGuard<'static, ()> {
     MACHINE.write().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// As root, the first is exact capture. Without that, the agent is the usual engine for one JVM.
+const CAPTURES: [&str; 2] = ["", PERF];
+const PERF: &str = "--capture perf";
+
+/// Gives each case one of [`CAPTURES`], so that a bound is held under both in the time of one.
+fn by_turns<T>(cases: impl IntoIterator<Item = T>) -> impl Iterator<Item = (T, &'static str)> {
+    cases.into_iter().zip(CAPTURES.into_iter().cycle())
+}
+
 const JAVA_SPLIT: [&str; 3] = [r"Known\.sixty", r"Known\.thirty", r"Known\.ten"];
 const JAVA_TO_KERNEL: &str =
     r"Known\.readZero_\[j\];.*FileInputStream\.readBytes_\[j\];.*readBytes;.*read;.*vfs_read_\[k\]";

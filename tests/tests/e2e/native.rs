@@ -4,15 +4,18 @@ use stackweave_tests::process::Scratch;
 use stackweave_tests::recording::{OUTPUTS, Recording};
 use stackweave_tests::tools::{stackweave, tool, words, workload};
 
-use crate::shared;
+use crate::{CAPTURES, shared};
 
 #[test]
 fn cpp_without_frame_pointers_reaches_main() {
     let _machine = shared();
-    let stacks = Recording::launch("-F 5000", words(&format!("{} 2", workload("known")))).stacks;
-    stacks.assert_share("^known;_start;.*;main(;|$)", 99.0..);
-    stacks.assert_split(["main;shop::sixty;shop::spin<int>", "main;shop::thirty", "main;shop::ten"]);
-    stacks.assert_share("shop::spin<int>;shop::step$", 50.0..);
+    for capture in CAPTURES {
+        let stacks =
+            Recording::launch(&format!("{capture} -F 5000"), words(&format!("{} 2", workload("known")))).stacks;
+        stacks.assert_share("^known;_start;.*;main(;|$)", 99.0..);
+        stacks.assert_split(["main;shop::sixty;shop::spin<int>", "main;shop::thirty", "main;shop::ten"]);
+        stacks.assert_share("shop::spin<int>;shop::step$", 50.0..);
+    }
     Recording::launch("-F 1000 --lines", words(&format!("{} 0.3", workload("known"))))
         .stacks
         .assert_share(r"shop::step known\.cpp:1[123]$", 50.0..);

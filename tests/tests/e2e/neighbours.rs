@@ -12,6 +12,7 @@ use crate::containers::{Group, public_stackweave};
 use crate::{JAVA_SPLIT, shared};
 
 const AGENT: &str = "--java asgct -F 999";
+const AGENT_IF_SAFE: &str = "--capture perf -F 999";
 
 fn has_agent(jvm: &Running) -> bool {
     Process(jvm.innermost()).read("maps").unwrap().contains("libstackweave_agent")
@@ -75,7 +76,7 @@ fn the_walker_takes_over_when_the_signal_is_taken_or_blocked() {
         recording.assert_says("walked from outside");
     }
     let jvm = Scratch::default().ready(&command(17, "taken", 600.0));
-    Recording::of_work(&jvm, "-F 999", 0.3).stacks.assert_share(r"^java;Neighbours\.main.*before", 80.0..);
+    Recording::of_work(&jvm, AGENT_IF_SAFE, 0.3).stacks.assert_share(r"^java;Neighbours\.main.*before", 80.0..);
     assert!(!has_agent(&jvm));
     let mut jvm = Scratch::default().ready(&command(17, "taken", 2.0));
     Recording::attach(jvm.pid(), AGENT).stacks.assert_share(r"^java;Neighbours\.main.*before", 80.0..);
@@ -108,7 +109,7 @@ fn signals_are_handled_as_before_once_a_recording_has_ended() {
 fn waits_in_jni_code_are_not_interrupted() {
     let _machine = shared();
     for jdk in [8, 25].into_iter().filter(|_| has_root()) {
-        for flags in ["-F 999", "--java asgct -F 5000"] {
+        for flags in [AGENT_IF_SAFE, "--java asgct -F 5000"] {
             let stacks = launch(jdk, flags, "waits", 1.5).stacks;
             stacks.only(r"do_sys_poll_\[k\]").assert_share(r"^java;Neighbours\.main.*interruptedWaits.*poll;", 95.0..);
         }
@@ -119,7 +120,7 @@ fn waits_in_jni_code_are_not_interrupted() {
 fn a_deep_stack_in_the_kernel_is_whole_and_the_summary_tells_the_price() {
     let _machine = shared();
     if has_root() {
-        let recording = Recording::launch("-F 999", java(17, "-Xint Neighbours deepwaits 1.5"));
+        let recording = Recording::launch(AGENT_IF_SAFE, java(17, "-Xint Neighbours deepwaits 1.5"));
         recording.stacks.only("do_sys_poll").assert_share(r"^java;Neighbours\.main", 90.0..);
         recording.assert_says("EINTR");
     }
@@ -131,13 +132,13 @@ fn the_agent_stays_out_of_a_jvm_that_runs_virtual_threads() {
     let scratch = Scratch::default();
     for jdk in [21, 25] {
         let jvm = scratch.ready(&java(jdk, "Virtual yield 600"));
-        let recording = Recording::of_work(&jvm, "-F 999", 0.3);
+        let recording = Recording::of_work(&jvm, AGENT_IF_SAFE, 0.3);
         recording.stacks.assert_share(r"^java;java\.util\.concurrent\.ForkJoinWorkerThread\.run", 80.0..);
         assert!(!has_agent(&jvm));
         let plain = Scratch::default().ready(&java(jdk, "Known split 600"));
-        Recording::of_work(&plain, "", 0.1);
+        Recording::of_work(&plain, AGENT_IF_SAFE, 0.1);
         assert!(has_agent(&plain));
-        Recording::launch("-F 999", java(jdk, "Events virtual 0.3")).assert_says("`record --java vm` launches");
+        Recording::launch(AGENT_IF_SAFE, java(jdk, "Events virtual 0.3")).assert_says("`record --java vm` launches");
     }
 }
 
@@ -153,7 +154,7 @@ fn the_agent_stays_out_of_a_jvm_near_its_memory_limit() {
     let used: u64 = fs::read_to_string(group.0.join(usage)).unwrap().trim().parse().unwrap();
     let leave = |megabytes: u64| fs::write(group.0.join(limit), (used + (megabytes << 20)).to_string()).unwrap();
     leave(2);
-    let recording = Recording::of_work(&jvm, "-F 999", 0.3);
+    let recording = Recording::of_work(&jvm, AGENT_IF_SAFE, 0.3);
     recording.stacks.assert_share(r"Known\.split", 90.0..);
     recording.assert_says("below its memory limit");
     Scratch::default().refuses(&stackweave(&format!("record -o - -e alloc -p {}", jvm.pid())), "until 32 MB are free");

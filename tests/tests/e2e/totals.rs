@@ -12,7 +12,7 @@ use stackweave_tests::tools::{JDKS, Line, has_root, java, node, stackweave, word
 
 use crate::containers::Group;
 use crate::events::assert_near;
-use crate::{alone, shared};
+use crate::{CAPTURES, alone, by_turns, shared};
 
 fn awkward(arguments: &str) -> Line {
     words(&format!("{} {arguments}", workload("awkward")))
@@ -25,8 +25,11 @@ fn bash(script: &str) -> Line {
 #[test]
 fn time_goes_to_the_slow_instruction_and_not_to_the_next() {
     let _machine = shared();
-    for (jdk, engine) in JDKS.into_iter().flat_map(|jdk| [(jdk, "vm"), (jdk, "asgct")]) {
-        let stacks = Recording::launch(&format!("--java {engine} -F 1000"), java(jdk, "Known inline 1")).stacks;
+    for ((jdk, engine), capture) in
+        by_turns(["vm", "asgct"].into_iter().flat_map(|engine| JDKS.map(|jdk| (jdk, engine))))
+    {
+        let stacks =
+            Recording::launch(&format!("{capture} --java {engine} -F 1000"), java(jdk, "Known inline 1")).stacks;
         stacks.only(r"Known\.outer").assert_share(r"Known\.leaf_\[j\]$", 90.0..);
     }
     Recording::launch("-F 1000", awkward("divide 0.7")).stacks.assert_share("divisions;divide$", 70.0..);
@@ -35,8 +38,8 @@ fn time_goes_to_the_slow_instruction_and_not_to_the_next() {
 #[test]
 fn brief_processes_and_their_shell_get_their_cpu_time() {
     let _machine = alone();
-    if has_root() {
-        let recording = Recording::launch("", bash("for i in $(seq 4000); do /bin/true; done; times"));
+    for capture in CAPTURES.into_iter().filter(|_| has_root()) {
+        let recording = Recording::launch(capture, bash("for i in $(seq 4000); do /bin/true; done; times"));
         let seconds = |time: &str| time.trim_start_matches("0m").trim_end_matches('s').parse::<f64>().unwrap();
         let times: Vec<f64> = recording.run.stdout().split_whitespace().map(seconds).collect();
         assert_near(recording.stacks.weight("") / 99.0, times.iter().sum(), 0.2);
@@ -58,19 +61,24 @@ fn a_long_process_among_brief_ones_keeps_its_total_and_its_shares() {
 #[test]
 fn a_jvm_s_brief_children_and_threads_are_sampled() {
     let _machine = alone();
-    if has_root() {
-        let parent = Recording::launch("", java(17, "Events spawn 4"));
+    if !has_root() {
+        return;
+    }
+    for capture in CAPTURES {
+        let parent = Recording::launch(capture, java(17, "Events spawn 4"));
         // No clock sees them before their first `exec`.
         assert_near(parent.stacks.weight("^(true|jspawnhelper);") / 99.0, parent.run.number_after("children"), 0.35);
         let scratch = Scratch::default();
         assert!(
-            Recording::attach(scratch.ready(&java(17, "Events spawn 600")).pid(), "-d 1.5").stacks.weight("^true;")
+            Recording::attach(scratch.ready(&java(17, "Events spawn 600")).pid(), &format!("{capture} -d 1.5"))
+                .stacks
+                .weight("^true;")
                 > 5.0
         );
-        let server = Recording::launch("", java(17, "Events fleeting 4"));
+        let server = Recording::launch(capture, java(17, "Events fleeting 4"));
         assert_near(server.stacks.weight(r"Events\.handle") / 99.0, server.run.number_after("handled"), 0.3);
-        Recording::launch("--java asgct", java(17, "Events fleeting 1")).assert_says("misses threads");
     }
+    Recording::launch("--java asgct", java(17, "Events fleeting 1")).assert_says("misses threads");
 }
 
 #[test]
@@ -97,9 +105,11 @@ fn a_detached_jvm_counts_once() {
 #[test]
 fn a_loop_as_long_as_the_period_gets_its_true_shares() {
     let _machine = shared();
-    let stacks = Recording::launch("", awkward("lockstep 4")).stacks;
-    stacks.assert_share("most", 67.0..=83.0);
-    assert_near(stacks.weight(""), 4.0 * 99.0, 0.1);
+    for capture in CAPTURES {
+        let stacks = Recording::launch(capture, awkward("lockstep 4")).stacks;
+        stacks.assert_share("most", 67.0..=83.0);
+        assert_near(stacks.weight(""), 4.0 * 99.0, 0.1);
+    }
     let scratch = Scratch::default();
     let jvm = scratch.ready(&java(17, "Known lockstep 600"));
     Recording::of_work(&jvm, "--java asgct", 5.0).stacks.only("lockstep").assert_share(r"Known\.most", 67.0..=83.0);

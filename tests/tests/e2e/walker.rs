@@ -5,7 +5,7 @@ use stackweave_tests::process::Scratch;
 use stackweave_tests::recording::Recording;
 use stackweave_tests::tools::{JDKS, java, node, workload};
 
-use crate::{JAVA_SPLIT, alone, shared};
+use crate::{JAVA_SPLIT, alone, by_turns, shared};
 
 const ENGINES: [&str; 2] = ["--java vm", "--java asgct"];
 
@@ -13,11 +13,12 @@ const ENGINES: [&str; 2] = ["--java vm", "--java asgct"];
 fn javac_s_stacks_are_whole_and_the_engines_agree() {
     let _machine = alone();
     let (mut compared, mut agreed) = (0.0, 0.0);
-    for jdk in JDKS {
+    for (jdk, capture) in by_turns(JDKS) {
         let jvm = Scratch::default().ready(&java(jdk, "Compile 600"));
         jvm.wait_for_work(2.0);
         for engine in ENGINES {
-            let recording = Recording::of_work(&jvm, &format!("{engine} -F 3000 --threads --cross-check"), 3.5);
+            let recording =
+                Recording::of_work(&jvm, &format!("{engine} {capture} -F 3000 --threads --cross-check"), 3.5);
             recording.stacks.only(r"^java;\[main tid").assert_share(r"Compile\.main", 99.3..);
             compared += recording.count("cross_check/compared");
             agreed += recording.count("cross_check/agreed");
@@ -29,10 +30,10 @@ fn javac_s_stacks_are_whole_and_the_engines_agree() {
 #[test]
 fn stubs_and_native_frames_between_java_frames_are_walked() {
     let _machine = shared();
-    for jdk in JDKS {
+    for (jdk, capture) in by_turns(JDKS) {
         let jvm = Scratch::default().ready(&java(jdk, "Known stubs 600"));
         for engine in ENGINES {
-            Recording::of_work(&jvm, &format!("{engine} -F 3000 --threads"), 0.7)
+            Recording::of_work(&jvm, &format!("{engine} {capture} -F 3000 --threads"), 0.7)
                 .stacks
                 .only(r"^java;\[main tid")
                 .assert_share(r"Known\.main", 99.0..);
@@ -49,12 +50,13 @@ fn stubs_and_native_frames_between_java_frames_are_walked() {
 #[test]
 fn a_service_and_a_dynamic_language_are_whole_under_each_collector() {
     let _machine = alone();
-    for (jdk, collector) in [(8, "Parallel"), (17, "G1"), (21, "Z")] {
+    for ((jdk, collector), capture) in by_turns([(8, "Parallel"), (17, "G1"), (21, "Z")]) {
         let flags = format!("-XX:+Use{collector}GC -Xmx200m -XX:ReservedCodeCacheSize=20m");
         let service = Scratch::default().ready(&java(jdk, &format!("{flags} Service")));
         for engine in ENGINES {
-            let recording =
-                under_load(&service, || Recording::of_work(&service, &format!("{engine} -F 2000 --threads"), 2.0));
+            let recording = under_load(&service, || {
+                Recording::of_work(&service, &format!("{engine} {capture} -F 2000 --threads"), 2.0)
+            });
             let own = recording.stacks.only(r"^java;\[nioEventLoop");
             assert!(own.weight("") > 100.0, "JDK {jdk}, {engine}: {}\n{:.3000}", recording.run, recording.stacks.0);
             own.assert_share(r"Thread\.run_\[j\];.*NioEventLoop\.run", 99.0..);
@@ -63,7 +65,7 @@ fn a_service_and_a_dynamic_language_are_whole_under_each_collector() {
         let groovy = Scratch::default()
             .ready(&java(jdk, &format!("{flags} groovy.ui.GroovyMain {}", workload("scripts.groovy"))));
         for engine in ENGINES {
-            let recording = Recording::of_work(&groovy, &format!("{engine} -F 2000 --threads"), 7.0);
+            let recording = Recording::of_work(&groovy, &format!("{engine} {capture} -F 2000 --threads"), 7.0);
             recording.stacks.only(r"^java;\[main tid").assert_share(r"GroovyMain\.main", 99.0..);
         }
     }
@@ -130,7 +132,8 @@ fn a_compiled_virtual_thread_stands_on_the_carrier_that_it_has_moved_to() {
 #[test]
 fn a_stack_that_deepens_after_a_long_shallow_time_is_soon_whole_again() {
     let _machine = shared();
-    let stacks = Recording::launch("--java vm -F 5000 -d 6s", java(21, "-Xint Events deepens 6.3")).stacks;
+    let stacks =
+        Recording::launch("--java vm --capture perf -F 5000 -d 6s", java(21, "-Xint Events deepens 6.3")).stacks;
     stacks.only("descend").assert_share(r"Events\.main", 97.0..);
     stacks.assert_share("descend", 35.0..65.0);
 }
@@ -138,9 +141,9 @@ fn a_stack_that_deepens_after_a_long_shallow_time_is_soon_whole_again() {
 #[test]
 fn a_jvm_that_refuses_attach_is_walked() {
     let _machine = shared();
-    for jdk in JDKS {
+    for (jdk, capture) in by_turns(JDKS) {
         let jvm = Scratch::default().ready(&java(jdk, "-XX:+DisableAttachMechanism Known split 600"));
-        let recording = Recording::of_work(&jvm, "-F 5000", 1.3);
+        let recording = Recording::of_work(&jvm, &format!("{capture} -F 5000"), 1.3);
         recording.stacks.assert_split(JAVA_SPLIT);
         assert_eq!(recording.summary["engines"], serde_json::json!(["vm"]));
     }

@@ -3,18 +3,16 @@
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
-use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use super::expiry::Expiry;
 use super::layout::{Blobs, Place};
 use super::methods::Methods;
 use super::stream::Stream;
 use crate::core::model::{FrameAddress, Memory, RuntimeFrame, Tier, Timestamp};
 use crate::core::unwind::Surroundings;
 
-/// Code is freed and its place used again, so a blob's identity is checked after this long.
-const LIFETIME: Duration = Duration::from_millis(100);
 const MAX_HEADER: usize = 1024;
 const MAX_PC_BYTES: u64 = 4 << 20;
 const MAX_INLINED: usize = 512;
@@ -53,7 +51,7 @@ pub struct Blob {
     identity: Identity,
     read_at: Timestamp,
     /// `None` once it is known to be gone.
-    valid_until: Cell<Option<Timestamp>>,
+    checked_at: Cell<Option<Timestamp>>,
 }
 
 /// Whether its block is in use, its name, its size and the number of its compilation.
@@ -94,27 +92,23 @@ impl Blob {
             _ => None,
         };
         let frame_size = memory.int(start, layout.frame_size)?.checked_mul(8)?;
-        let valid_until = Cell::new(Some(around.time + LIFETIME));
-        Some(Self { start, code, name, frame_size, compiled, identity, read_at: around.time, valid_until })
+        let checked_at = Cell::new(Some(around.memory_time));
+        Some(Self { start, code, name, frame_size, compiled, identity, read_at: around.memory_time, checked_at })
     }
 
-    /// The time up to which it needs no further check, or `None` if it is gone. If the memory cannot be read, the
-    /// process has ended, and what we know of it is the last word.
+    /// When it was last found in its place, which is checked anew if that has expired. `None` if it is gone. If the
+    /// memory cannot be read, the process has ended, and what we know of it is the last word.
     #[inline]
-    pub fn valid_until(&self, layout: &Blobs, around: &Surroundings<'_>) -> Option<Timestamp> {
-        if around.time >= self.valid_until.get()? {
+    pub fn check(&self, expiry: Expiry, layout: &Blobs, around: &Surroundings<'_>) -> Option<Timestamp> {
+        if !expiry.holds(self.checked_at.get()?, around.time) {
             let same = identity(self.start, layout, around.memory).is_none_or(|identity| identity == self.identity);
-            self.valid_until.set(same.then(|| around.time + LIFETIME));
+            self.checked_at.set(same.then_some(around.memory_time));
         }
-        self.valid_until.get()
-    }
-
-    pub fn is_valid(&self, layout: &Blobs, around: &Surroundings<'_>) -> bool {
-        self.valid_until(layout, around).is_some()
+        self.checked_at.get()
     }
 
     pub fn mark_gone(&self) {
-        self.valid_until.set(None);
+        self.checked_at.set(None);
     }
 
     /// Whether the VM has described the frame at this very pc, as it does after each call of Java or of the VM.

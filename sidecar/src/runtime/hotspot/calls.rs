@@ -6,6 +6,7 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 
 use super::blob::Blob;
+use super::expiry::Expiry;
 use super::layout::Blobs;
 use crate::core::model::{Address, RuntimeFrame, Timestamp};
 use crate::core::unwind::Surroundings;
@@ -25,8 +26,8 @@ struct Call {
 pub struct Calls {
     by_return_address: FxHashMap<Address, Call>,
     frames: Vec<RuntimeFrame>,
-    /// Each with a copy of the time up to which it needs no check.
-    blobs: Vec<(Timestamp, Rc<Blob>)>,
+    /// Each with a copy of the time of its last check.
+    blobs: Vec<(Option<Timestamp>, Rc<Blob>)>,
     /// Into `blobs`, by their starts.
     index: FxHashMap<Address, u32>,
 }
@@ -34,11 +35,17 @@ pub struct Calls {
 impl Calls {
     /// The size of the frame that returns to `pc`, and its methods.
     #[inline]
-    pub fn get(&mut self, pc: Address, layout: &Blobs, around: &Surroundings<'_>) -> Option<(i32, &[RuntimeFrame])> {
+    pub fn get(
+        &mut self,
+        pc: Address,
+        expiry: Expiry,
+        layout: &Blobs,
+        around: &Surroundings<'_>,
+    ) -> Option<(i32, &[RuntimeFrame])> {
         let call = self.by_return_address.get(&pc)?;
-        let (valid_until, blob) = &mut self.blobs[call.blob as usize];
-        if around.time >= *valid_until {
-            *valid_until = blob.valid_until(layout, around)?;
+        let (checked_at, blob) = &mut self.blobs[call.blob as usize];
+        if !checked_at.is_some_and(|checked_at| expiry.holds(checked_at, around.time)) {
+            *checked_at = Some(blob.check(expiry, layout, around)?);
         }
         Some((call.frame_size, &self.frames[call.first_frame as usize..][..call.frames as usize]))
     }
@@ -49,7 +56,7 @@ impl Calls {
         }
         let known = self.index.get(&blob.start).filter(|index| Rc::ptr_eq(&self.blobs[**index as usize].1, blob));
         let index = known.copied().unwrap_or_else(|| {
-            self.blobs.push((Timestamp::BOOT, blob.clone()));
+            self.blobs.push((None, blob.clone()));
             self.index.insert(blob.start, self.blobs.len() as u32 - 1);
             self.blobs.len() as u32 - 1
         });
@@ -62,7 +69,7 @@ impl Calls {
     /// Has a blob checked before its next use.
     pub fn doubt(&mut self, blob: &Blob) {
         if let Some(index) = self.index.remove(&blob.start) {
-            self.blobs[index as usize].0 = Timestamp::BOOT;
+            self.blobs[index as usize].0 = None;
         }
     }
 }

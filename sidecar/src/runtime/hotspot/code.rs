@@ -10,9 +10,11 @@ use stackweave_limits::Cache;
 
 use super::blob::Blob;
 use super::calls::Calls;
+use super::expiry::{Expiry, Unloading};
 use super::layout::{Blobs, Layout};
 use super::methods::{Methods, Naming};
 use super::places::Places;
+use super::symbols::Symbols;
 use crate::core::arch::Caller;
 use crate::core::model::{FrameAddress, RuntimeFrame, Timestamp};
 use crate::core::unwind::Surroundings;
@@ -39,6 +41,10 @@ pub struct CodeCache {
     blobs: BTreeMap<u64, Rc<Blob>>,
     /// How many have been read since all were forgotten. The sites keep those that are gone.
     blobs_read: usize,
+    unloading: Option<Unloading>,
+    expiry: Expiry,
+    /// That of the memory by which the expiry was set.
+    memory_time: Timestamp,
     calls: Calls,
     sites: Cache<FrameAddress, Rc<Site>, MAX_SITES>,
     /// The head of the VM's list of stubs, if it has a symbol, and the layout of an element.
@@ -48,19 +54,36 @@ pub struct CodeCache {
 }
 
 impl CodeCache {
-    pub fn new(places: Places, layout: &Layout, stub_list: Option<u64>, naming: Naming) -> Self {
+    pub fn new(places: Places, layout: &Layout, symbols: Symbols, naming: Naming) -> Self {
         Self {
             places,
             methods: Methods::new(layout.metadata.clone(), naming),
             layout: layout.blobs.clone(),
             blobs: BTreeMap::new(),
             blobs_read: 0,
+            unloading: symbols.gc_epoch.zip(symbols.redefinitions).map(|(epoch, count)| Unloading::new(epoch, count)),
+            expiry: Expiry::OF_CODE,
+            memory_time: Timestamp::BOOT,
             calls: Calls::default(),
             sites: Cache::default(),
-            stub_list: stub_list.map(|head| (head, layout.stub_description)),
+            stub_list: symbols.stub_list.map(|head| (head, layout.stub_description)),
             stubs: Vec::new(),
             stubs_valid_until: Timestamp::BOOT,
         }
+    }
+
+    /// Call it before each walk.
+    pub fn begin(&mut self, around: &Surroundings<'_>) {
+        if let Some(unloading) = &mut self.unloading
+            && around.memory_time > self.memory_time
+        {
+            self.memory_time = around.memory_time;
+            (self.expiry, self.methods.expiry) = unloading.observe(around.memory, around.memory_time);
+        }
+    }
+
+    fn is_valid(&self, blob: &Blob, around: &Surroundings<'_>) -> bool {
+        blob.check(self.expiry, &self.layout, around).is_some()
     }
 
     pub fn contains(&self, address: u64) -> bool {
@@ -83,7 +106,7 @@ impl CodeCache {
 
     fn blob(&mut self, pc: u64, around: &Surroundings<'_>) -> Option<Rc<Blob>> {
         let known = self.blobs.range(..=pc).next_back().map(|(_, blob)| blob).filter(|blob| blob.code.contains(&pc));
-        if let Some(blob) = known.filter(|blob| blob.is_valid(&self.layout, around)) {
+        if let Some(blob) = known.filter(|blob| self.is_valid(blob, around)) {
             return Some(blob.clone());
         }
         let blob = Rc::new(Blob::read(self.places.block(pc, around.memory)?, pc, &self.layout, around)?);
@@ -105,11 +128,11 @@ impl CodeCache {
     /// The quick way for a return address that [`Self::site`] has found to be a call site in a compiled Java method.
     #[inline]
     pub fn call(&mut self, pc: u64, around: &Surroundings<'_>) -> Option<(i32, &[RuntimeFrame])> {
-        self.calls.get(pc, &self.layout, around)
+        self.calls.get(pc, self.expiry, &self.layout, around)
     }
 
     pub fn site(&mut self, address: FrameAddress, around: &Surroundings<'_>) -> Option<Rc<Site>> {
-        if let Some(site) = self.sites.get(&address).filter(|site| site.blob.is_valid(&self.layout, around)) {
+        if let Some(site) = self.sites.get(&address).filter(|site| self.is_valid(&site.blob, around)) {
             return Some(site.clone());
         }
         let (FrameAddress::Interrupted(pc) | FrameAddress::Return(pc)) = address;

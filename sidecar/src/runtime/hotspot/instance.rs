@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::flags::Flags;
 use super::layout::Layout;
 use super::structs::{Exports, Structs};
+use super::symbols::Symbols;
 use super::walker::Walker;
 use super::{LIBRARY, WALKER_ENGINE, launch, methods};
 use crate::core::advice::Advice;
@@ -28,7 +29,7 @@ enum State {
 
 pub struct HotSpotInstance {
     exports: Exports,
-    stub_list: Option<Address>,
+    symbols: Symbols,
     naming: methods::Naming,
     state: State,
     next_try: Timestamp,
@@ -41,10 +42,9 @@ impl HotSpotInstance {
         if host.module.library.name() != LIBRARY {
             return None;
         }
-        let [stub_list] = host.module.file.addresses(["_ZN12StubCodeDesc5_listE"]);
         Some(Self {
             exports: Exports::of(&host.module.file, host.bias),
-            stub_list: stub_list.map(|address| address.wrapping_add(host.bias)),
+            symbols: Symbols::of(&host.module.file, host.bias),
             naming: methods::Naming { runtime: host.id, with_lines: host.preferences.lines },
             state: State::Unread,
             next_try: Timestamp::BOOT,
@@ -79,7 +79,7 @@ impl HotSpotInstance {
             self.read_tables(memory);
         }
         let State::Starting(structs, layout) = &self.state else { return };
-        let Some(walker) = Walker::new(structs, layout, memory, self.stub_list, self.naming) else { return };
+        let Some(walker) = Walker::new(structs, layout, memory, self.symbols, self.naming) else { return };
         if !self.began_with_agent && !Flags::read(structs, memory).describes_every_pc(memory) {
             self.notes.push(Advice::new(
                 "time in code that a JVM compiled without DebugNonSafepoints can show in a neighbouring inlined method",
@@ -120,6 +120,7 @@ impl RuntimeUnwinder for HotSpotInstance {
         }
         if let Some(walker) = self.walker() {
             walker.anchor = None;
+            walker.code.begin(around);
         }
     }
 

@@ -1,20 +1,18 @@
 //! From a `Method*` to its name, file and lines.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
 use stackweave_limits::Cache;
 
+use super::expiry::Expiry;
 use super::layout::Metadata;
 use super::names;
 use super::stream::Stream;
 use crate::core::model::{Address, Frame, Kind, Memory, RuntimeFrame, RuntimeId, Tier, Timestamp};
 use crate::core::unwind::Surroundings;
 
-/// An unloaded class's memory is used again, so a method is read anew after this long.
-const LIFETIME: Duration = Duration::from_millis(250);
 const MAX_CACHED: usize = 1 << 17;
 const HAS_LINES: u16 = 1;
 
@@ -46,6 +44,7 @@ pub struct Methods {
     functions: IndexSet<Function, FxBuildHasher>,
     /// With when each was read.
     known: Cache<Address, (Method, Timestamp), MAX_CACHED>,
+    pub expiry: Expiry,
     call_stub: Option<RuntimeFrame>,
 }
 
@@ -79,7 +78,14 @@ fn line_table(mut stream: Stream<'_>) -> Option<Vec<(u16, u16)>> {
 
 impl Methods {
     pub fn new(layout: Metadata, naming: Naming) -> Self {
-        Self { layout, naming, functions: IndexSet::default(), known: Cache::default(), call_stub: None }
+        Self {
+            layout,
+            naming,
+            functions: IndexSet::default(),
+            known: Cache::default(),
+            expiry: Expiry::OF_METHODS,
+            call_stub: None,
+        }
     }
 
     pub fn get(&mut self, address: Address, around: &Surroundings<'_>) -> Option<Method> {
@@ -89,13 +95,13 @@ impl Methods {
     /// A method that has been kept alive since `time`, as compiled code keeps all that it has inlined.
     pub fn get_kept(&mut self, address: Address, time: Timestamp, around: &Surroundings<'_>) -> Option<Method> {
         match self.known.get(&address) {
-            Some((method, read_at)) if time < *read_at + LIFETIME => return Some(method.clone()),
+            Some((method, read_at)) if self.expiry.holds(*read_at, time) => return Some(method.clone()),
             // The process has ended, and what we know of it is the last word.
             Some((method, _)) if around.memory.u64(address).is_none() => return Some(method.clone()),
             _ => {}
         }
         let method = self.read(address, around.memory)?;
-        self.known.insert(address, (method.clone(), around.time));
+        self.known.insert(address, (method.clone(), around.memory_time));
         Some(method)
     }
 

@@ -94,10 +94,9 @@ fn try_load(ring_size: u32) -> Result<Loaded> {
 
 /// `ring_size` is a power of two.
 pub fn load(ring_size: u32) -> Result<Loaded, Advice> {
-    for right in [Right::LoadBpf, Right::Sample] {
-        if let Some(way) = right.way() {
-            return Err(Advice::new("BPF takes CAP_BPF and CAP_PERFMON", way));
-        }
+    if let Some(way) = Right::LoadBpf.way().or_else(|| Right::Sample.way()) {
+        let lacking = if Right::Sample.way().is_some() { "CAP_BPF and CAP_PERFMON" } else { "CAP_BPF" };
+        return Err(Advice::new(format!("BPF takes {lacking}"), way));
     }
     let conditions = Conditions::here();
     // Without the kernel's types the loader would leave the program's offsets as they were compiled.

@@ -17,7 +17,7 @@ const EARNED_BY_CALM: u32 = 5;
 const SIDE_BAND_WAKES: u32 = 10;
 /// In their place a tick lasts this part of the time since the last `exec`, up to a limit.
 const FEWEST_TICKS: u32 = 100;
-const LONGEST_TICK: Duration = Duration::from_millis(100);
+const LONGEST_TICK: Duration = Duration::from_millis(200);
 
 pub struct Alertness {
     pub pace: Pace,

@@ -10,7 +10,7 @@ pub const TICK: Duration = Duration::from_millis(5);
 /// Without alarms, the samples of a process's last tick may lose names. So a tick is at most this part of the time so far.
 const FEWEST_TICKS: u32 = 100;
 /// Each batch starts with cold caches, so where nothing is in a hurry there are few.
-const LONGEST_TICK: Duration = Duration::from_millis(200);
+const LONGEST_TICK: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Timing {
@@ -157,7 +157,7 @@ mod tests {
         assert_eq!([100, 1000, 9000].map(|now| next_after(now, POLLED)), [at(105), at(1010), at(9030)]);
         assert_eq!(next_after(10_000, Pace::every(Duration::from_millis(12))), at(10_012));
         assert_eq!(next_after(11_000, Pace::default()), at(11_005));
-        assert_eq!(next_after(12_000, Pace::ANY), at(12_200));
+        assert_eq!(next_after(12_000, Pace::ANY), at(12_400));
     }
 
     #[test]

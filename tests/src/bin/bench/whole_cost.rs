@@ -17,6 +17,8 @@ const DEFAULT_HERTZ: u64 = 99;
 const GAP_HERTZ: u64 = 4000;
 /// The sidecar reads the target's files meanwhile.
 const WARM_UP: Duration = Duration::from_secs(3);
+/// By then it has met most of a large program's code.
+const LONG_WARM_UP: Duration = Duration::from_secs(15);
 const TURN: Duration = Duration::from_secs(6);
 
 type Variants = &'static [(&'static str, Profiler)];
@@ -83,33 +85,41 @@ impl Holds {
     }
 }
 
-fn at_default_rate(title: &str, command: &[String], warm_up: f64, holds: &Holds, rounds: usize) {
+fn warm(command: &[String], seconds_of_work: f64) -> Running {
+    let target = Scratch::default().ready(command);
+    target.wait_for_work(seconds_of_work);
+    target
+}
+
+fn at_default_rate(title: &str, target: &Running, holds: &Holds, warm_up: Duration, rounds: usize) {
     let scratch = Scratch::default();
-    let target = scratch.ready(command);
-    target.wait_for_work(warm_up);
+    let variants = if warm_up == WARM_UP { holds.variants } else { &holds.variants[..2] };
     let busy_cores = || {
         let (start, before) = (Instant::now(), cpu_seconds(target.pid()));
         std::thread::sleep(TURN);
         (cpu_seconds(target.pid()) - before) / start.elapsed().as_secs_f64()
     };
-    let results = take_turns(holds.variants, rounds, |profiler| {
-        let (cores, own) =
-            profiler.during(&scratch, &target, DEFAULT_HERTZ, || std::thread::sleep(WARM_UP), busy_cores);
+    let results = take_turns(variants, rounds, |profiler| {
+        let (cores, own) = profiler.during(&scratch, target, DEFAULT_HERTZ, || std::thread::sleep(warm_up), busy_cores);
         let in_target = 100.0 * cores * DEFAULT_HERTZ as f64 * holds.of(*profiler) / 1e6;
         [in_target + own.percent_of_a_core, in_target, own.percent_of_a_core, own.peak_megabytes]
     });
     let columns = ["whole cost, % of a core", "in the target", "in the sidecar", "the sidecar's MB"];
-    print_rounds(&format!("{title} at {DEFAULT_HERTZ} Hz"), columns, holds.variants, &results);
+    print_rounds(&format!("{title} at {DEFAULT_HERTZ} Hz, after {warm_up:?}"), columns, variants, &results);
 }
 
 pub fn default_rate(rounds: usize) {
     let [shallow, middling, deep] = [10, 150, 1500].map(|frames| java_holds(frames, rounds));
     let of_node = node_holds(rounds);
-    at_default_rate("An idle JVM", &java(JDK, "Known idle 36000"), 0.0, &shallow, rounds);
-    at_default_rate("One busy Java thread", &java(JDK, "Known split 36000"), 2.0, &shallow, rounds);
-    at_default_rate("Warm javac", &java(JDK, "Compile 36000"), 45.0, &middling, rounds);
+    at_default_rate("An idle JVM", &warm(&java(JDK, "Known idle 36000"), 0.0), &shallow, WARM_UP, rounds);
+    at_default_rate("One busy Java thread", &warm(&java(JDK, "Known split 36000"), 2.0), &shallow, WARM_UP, rounds);
+    let javac = warm(&java(JDK, "Compile 36000"), 45.0);
+    for warm_up in [WARM_UP, LONG_WARM_UP] {
+        at_default_rate("Warm javac", &javac, &middling, warm_up, rounds);
+    }
+    drop(javac);
     let busy_node = node(22, &format!("{} split 36000", workload("known.js")));
-    at_default_rate("One busy Node thread", &busy_node, 2.0, &of_node, rounds);
+    at_default_rate("One busy Node thread", &warm(&busy_node, 2.0), &of_node, WARM_UP, rounds);
     for holds in [shallow, middling, deep, of_node] {
         holds.print();
     }

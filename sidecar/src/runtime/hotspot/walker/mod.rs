@@ -15,6 +15,7 @@ use super::layout::{self, Layout};
 use super::methods::Naming;
 use super::places::Places;
 use super::structs::Structs;
+use super::symbols::Symbols;
 use super::threads::Threads;
 use super::x86_64::shapes::{self, Activity};
 use crate::core::arch::{Caller, Cursor, FP};
@@ -78,13 +79,13 @@ impl Walker {
         structs: &Structs,
         layout: &Layout,
         memory: &dyn Memory,
-        stub_list: Option<Address>,
+        symbols: Symbols,
         naming: Naming,
     ) -> Option<Self> {
         let places = Places::read(structs, memory)?;
         let layout = layout.for_version(layout::version(structs, memory)?);
         Some(Self {
-            code: CodeCache::new(places, &layout, stub_list, naming),
+            code: CodeCache::new(places, &layout, symbols, naming),
             threads: Threads::new(structs, &layout),
             anchor: None,
             has_met_virtual_thread: false,
