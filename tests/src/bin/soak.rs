@@ -21,7 +21,8 @@ fn main() {
     for jdk in JDKS {
         for case in neighbours::cases() {
             for hertz in [99, 999, 5000] {
-                total += neighbours::launch(jdk, &format!("-F {hertz}"), &case, 2.0).count("samples") as u64;
+                total +=
+                    neighbours::launch(jdk, &format!("--capture perf -F {hertz}"), &case, 2.0).count("samples") as u64;
             }
         }
         println!("JDK {jdk}, with neighbours: {total} samples so far");

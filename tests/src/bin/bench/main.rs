@@ -12,10 +12,11 @@ mod whole_cost;
 
 type Section = fn(usize);
 
-const SECTIONS: [(&str, Section); 10] = [
+const SECTIONS: [(&str, Section); 11] = [
     ("default", whole_cost::default_rate),
     ("slowdown", slowdown::workloads),
     ("service", slowdown::service),
+    ("steady", slowdown::steady_service),
     ("memory", slowdown::memory),
     ("idle", idle::idle_agent),
     ("offcpu", switches::off_cpu),

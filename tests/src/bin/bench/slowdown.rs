@@ -1,12 +1,12 @@
 //! What each profiler costs its target. They take turns on one warm JVM, since no two JVMs compile alike.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use stackweave::target::now;
 use stackweave_tests::process::{Running, Scratch, megabytes};
 use stackweave_tests::tools::{java, words};
 
-use crate::profilers::PROFILERS;
+use crate::profilers::{PROFILERS, Profiler};
 use crate::table::{cell, compare, interleave, median};
 
 pub const JDK: u32 = 21;
@@ -20,11 +20,11 @@ const TURN: Duration = Duration::from_secs(1);
 const TURNS_IN_A_ROUND: usize = 3;
 
 /// Each turn is compared with the turn without a profiler that is next to it. The speed is the first column.
-fn print_slowdowns<const N: usize>(results: &[Vec<[f64; N]>]) {
+fn print_slowdowns<const N: usize>(profilers: &[(&str, Profiler)], results: &[Vec<[f64; N]>]) {
     let slowdowns =
         |index: usize| results[index].iter().zip(&results[0]).map(|(with, none)| 100.0 * (1.0 - with[0] / none[0]));
     println!("\n| | slowdown, % | of async-profiler's |\n|---|---|---|");
-    for (index, (name, _)) in PROFILERS.iter().enumerate().skip(1) {
+    for (index, (name, _)) in profilers.iter().enumerate().skip(1) {
         println!("| {name} | {} | {:.2} |", cell(slowdowns(index)), median(slowdowns(index)) / median(slowdowns(1)));
     }
 }
@@ -56,11 +56,14 @@ pub fn workloads(rounds: usize) {
         for hertz in rates {
             let (title, turns) =
                 (format!("{} at {hertz} Hz", case.trim_start_matches("-Dknown.units=3 ")), rounds * TURNS_IN_A_ROUND);
-            print_slowdowns(&interleave(&title, ["rounds a second", OWN_CPU], &PROFILERS, turns, |profiler| {
-                let (speed, own) =
-                    profiler.during(&scratch, &jvm, *hertz, || std::thread::sleep(WARM_UP), || speed(&jvm));
-                [speed, own.microseconds_a_sample]
-            }));
+            print_slowdowns(
+                &PROFILERS,
+                &interleave(&title, ["rounds a second", OWN_CPU], &PROFILERS, turns, |profiler| {
+                    let (speed, own) =
+                        profiler.during(&scratch, &jvm, *hertz, || std::thread::sleep(WARM_UP), || speed(&jvm));
+                    [speed, own.microseconds_a_sample]
+                }),
+            );
         }
     }
 }
@@ -79,12 +82,46 @@ pub fn service(rounds: usize) {
     load(15);
     for hertz in [5000, 99] {
         let (title, columns) = (format!("Netty under wrk at {hertz} Hz"), ["requests a second", "p99 ms", OWN_CPU]);
-        print_slowdowns(&interleave(&title, columns, &PROFILERS, rounds * TURNS_IN_A_ROUND, |profiler| {
-            let (measured, own) = profiler.during(&scratch, &service, hertz, || drop(load(1)), || load(TURN.as_secs()));
-            let latency = measured.stdout().lines().find_map(milliseconds).expect("wrk prints its percentiles");
-            [measured.number_after("Requests/sec:"), latency, own.microseconds_a_sample]
-        }));
+        print_slowdowns(
+            &PROFILERS,
+            &interleave(&title, columns, &PROFILERS, rounds * TURNS_IN_A_ROUND, |profiler| {
+                let (measured, own) =
+                    profiler.during(&scratch, &service, hertz, || drop(load(1)), || load(TURN.as_secs()));
+                let latency = measured.stdout().lines().find_map(milliseconds).expect("wrk prints its percentiles");
+                [measured.number_after("Requests/sec:"), latency, own.microseconds_a_sample]
+            }),
+        );
     }
+}
+
+/// One wrk runs all the while, as each start of one gives it and the service other cores, and so another speed.
+pub fn steady_service(rounds: usize) {
+    let scratch = Scratch::default();
+    let service = scratch.ready(&java(JDK, &format!("{FLAGS} Service")));
+    let load = scratch.start(&words(&format!("wrk -t1 -c8 -d10h http://127.0.0.1:{}/", service.number_after("ready"))));
+    // It writes each request with one system call.
+    let requests = || {
+        let counts = std::fs::read_to_string(format!("/proc/{}/io", load.pid())).expect("wrk runs");
+        counts.lines().find_map(|line| line.strip_prefix("syscw: ")?.parse::<f64>().ok()).expect("a count")
+    };
+    let speed = || {
+        let (start, before) = (Instant::now(), requests());
+        std::thread::sleep(TURN);
+        (requests() - before) / start.elapsed().as_secs_f64()
+    };
+    service.wait_for_work(15.0);
+    let (profilers, columns) = ([PROFILERS[0], PROFILERS[1], PROFILERS[3]], ["requests a second", OWN_CPU]);
+    let turns = interleave(
+        "Netty under steady load at 5000 Hz",
+        columns,
+        &profilers,
+        3 * rounds * TURNS_IN_A_ROUND,
+        |profiler| {
+            let (speed, own) = profiler.during(&scratch, &service, 5000, || std::thread::sleep(WARM_UP), speed);
+            [speed, own.microseconds_a_sample]
+        },
+    );
+    print_slowdowns(&profilers, &turns);
 }
 
 /// Each profiler gets a JVM of its own, as agents stay loaded.
