@@ -2,7 +2,7 @@
 export STACKWEAVE_TOOLS ?= /var/tmp/stackweave-tools-$(shell id -u)
 TOOLS := $(STACKWEAVE_TOOLS)
 INSTALL := tests/tools/install
-RUNTIMES := jdk8 jdk11 jdk17 jdk21 jdk25 node20 node22 node24 python
+RUNTIMES := jdk8 jdk11 jdk17 jdk21 jdk25 jdk26 jdk27 node20 node22 node24 python
 WEB := PATH=$(TOOLS)/node22/bin:$(TOOLS)/web/node_modules/.bin:$$PATH NODE_PATH=$(TOOLS)/web/node_modules
 
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
@@ -88,7 +88,7 @@ tapes: workloads
 	cargo run --locked --bin tapes -- $(ARGS)
 
 tools:
-	$(INSTALL) system $(RUNTIMES) go linker clang web jars
+	$(INSTALL) system $(RUNTIMES) go linker clang web jars tomcat kotlin
 
 workloads: tools
 	tests/workloads/build $(TOOLS)/workloads

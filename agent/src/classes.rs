@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use stackweave_jvmti::{Jni, Jvmti, Local, Method, Weak};
-use stackweave_wire::control::MethodName;
+use stackweave_wire::control::{MethodName, Supplement};
+use stackweave_wire::smap;
 
 use crate::{handler, lock};
 
@@ -15,6 +16,9 @@ use crate::{handler, lock};
 const MAX_SLOW_IDS: usize = 20_000;
 const MAX_NAME_CHARS: usize = 1024;
 const MAX_LINES: usize = 4096;
+/// So many fit in a message.
+const MAX_INLINED_LINES: usize = 700;
+const MAX_FILE_BYTES: usize = 100;
 
 /// Ids are opaque, but those of one class tend to be evenly spaced, which keeps the table small.
 struct Run {
@@ -41,6 +45,13 @@ pub struct Classes {
 fn runs(ids: &[usize]) -> impl Iterator<Item = (usize, usize, usize)> {
     let stride = if ids.windows(2).any(|pair| pair[1] - pair[0] == 1) { 1 } else { size_of::<usize>() };
     ids.chunk_by(move |a, b| b - a == stride).filter_map(move |run| Some((*run.first()?, *run.last()?, stride)))
+}
+
+/// A text in a constant pool follows its length.
+fn source_map(pool: &[u8]) -> Option<String> {
+    let start = pool.windows(smap::MAGIC.len()).position(|text| text == smap::MAGIC.as_bytes())?;
+    let (before, text) = pool.split_at(start);
+    Some(String::from_utf8_lossy(text.get(..u16::from_be_bytes(*before.last_chunk()?).into())?).into_owned())
 }
 
 impl Classes {
@@ -78,15 +89,7 @@ impl Classes {
         }
     }
 
-    pub fn add_loaded(&self, jvmti: Jvmti, jni: Jni<'_>) {
-        jni.in_frame(self, move |jni, classes| {
-            for class in jvmti.loaded_classes(jni).unwrap_or_default() {
-                classes.add(jvmti, jni, class);
-            }
-        });
-    }
-
-    pub fn name(&self, jvmti: Jvmti, jni: Jni<'_>, id: usize) -> Option<MethodName> {
+    pub fn name(&self, jvmti: Jvmti, jni: Jni<'_>, id: usize) -> Option<(MethodName, Supplement)> {
         jni.in_frame(self, move |jni, classes| {
             let class = {
                 let table = lock(&classes.table);
@@ -100,12 +103,15 @@ impl Classes {
             if lines.len() > MAX_LINES {
                 lines.clear();
             }
-            Some(MethodName {
-                class: cut(jvmti.class_signature(class).ok()?),
-                name: cut(jvmti.method_name(method).ok()?.0),
-                file: cut(jvmti.source_file(class).unwrap_or_default()),
-                lines,
-            })
+            let (name, descriptor) = jvmti.method_name(method).ok()?;
+            let file: String = cut(jvmti.source_file(class).unwrap_or_default());
+            let pool = if file.ends_with(".kt") { jvmti.constant_pool(class) } else { None };
+            let map = pool.as_deref().and_then(source_map).unwrap_or_default();
+            let mut inlined = smap::inlined_lines(&map, &file, &lines);
+            inlined.retain(|place| place.file.len() <= MAX_FILE_BYTES);
+            inlined.truncate(MAX_INLINED_LINES);
+            let name = MethodName { class: cut(jvmti.class_signature(class).ok()?), name: cut(name), file, lines };
+            Some((name, Supplement::Method { id: id as u64, descriptor: cut(descriptor), inlined }))
         })
     }
 

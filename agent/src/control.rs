@@ -13,7 +13,7 @@ use nix::sys::socket::{self, AddressFamily, Backlog, ControlMessageOwned, MsgFla
 use nix::sys::time::TimeVal;
 use stackweave_jvmti::Jni;
 use stackweave_wire::beacon::Beacon;
-use stackweave_wire::control::{Hello, MAX_MESSAGE, Notice, Purpose, Request, decode, encode};
+use stackweave_wire::control::{Hello, MAX_MESSAGE, Notice, Purpose, Request, Supplement, decode, encode};
 use stackweave_wire::map_style::MapStyle;
 use stackweave_wire::memfd;
 
@@ -30,8 +30,27 @@ pub struct Connection(OwnedFd);
 impl Connection {
     /// Waits for room, so only the control thread may call it.
     pub fn send(&self, notice: &Notice) {
-        let packet = encode(notice);
-        while socket::send(self.0.as_raw_fd(), &packet, MsgFlags::MSG_NOSIGNAL) == Err(nix::Error::EINTR) {}
+        self.send_packet(&encode(notice));
+    }
+
+    pub fn send_packet(&self, packet: &[u8]) {
+        while socket::send(self.0.as_raw_fd(), packet, MsgFlags::MSG_NOSIGNAL) == Err(nix::Error::EINTR) {}
+    }
+
+    /// Serves the next messages for as long as they need no names, since samples are being taken already.
+    pub fn take_what_the_handler_needs(&self) {
+        let mut buffer = [0; 4096];
+        while let Ok(length @ 1..) =
+            socket::recv(self.0.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_PEEK)
+        {
+            let packet = buffer.get(..length).unwrap_or_default();
+            match (decode(packet), Supplement::decode(packet)) {
+                (Some(Request::Hints(hints)), _) => crate::handler::set_hints(hints),
+                (_, Some(Supplement::Ask(steps))) => crate::answers::set_ask(steps),
+                _ => return,
+            }
+            let _ = socket::recv(self.0.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT);
+        }
     }
 
     /// Drops the notice if the sidecar is behind.
@@ -194,7 +213,10 @@ impl Server {
                 Ok(length) => match packet.get(..length).and_then(decode) {
                     Some(Request::Proceed) => self.agent.may_proceed.store(true, SeqCst),
                     Some(request) => recording.serve(request, jni),
-                    None => return false,
+                    None => match packet.get(..length).and_then(Supplement::decode) {
+                        Some(Supplement::Ask(steps)) => crate::answers::set_ask(steps),
+                        _ => return false,
+                    },
                 },
             }
         } else if caller && let Some((connection, purpose, file)) = self.accept() {

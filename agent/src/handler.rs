@@ -14,6 +14,7 @@ use stackweave_wire::record::{self, Header};
 use stackweave_wire::ring::Ring;
 use zerocopy::{FromZeros, IntoBytes};
 
+use crate::answers::{MAX_ANSWERS, OwnMemory};
 use crate::history::History;
 use crate::stack_bounds::StackBounds;
 use crate::x86_64::{IP, SP, is_in_body, on_stack, registers, set_ip};
@@ -45,9 +46,17 @@ pub struct Sampler {
     max_frames: usize,
     always_copy: bool,
     bounds: StackBounds,
+    memory: OwnMemory,
     scratch: MmapRaw,
     taken: [AtomicBool; SLOTS],
     history: History,
+}
+
+/// The memory of one handler.
+struct Slot<'a> {
+    frames: &'a mut [CallFrame],
+    spare: &'a mut [u8],
+    answers: &'a mut [u8],
 }
 
 static SAMPLER: AtomicPtr<Sampler> = AtomicPtr::new(null_mut());
@@ -198,6 +207,7 @@ impl Sampler {
             max_frames,
             always_copy: settings.always_copy,
             bounds: StackBounds::discover(),
+            memory: OwnMemory::open(),
             scratch: scratch.into(),
             taken: [const { AtomicBool::new(false) }; SLOTS],
             history: History::new(),
@@ -205,7 +215,7 @@ impl Sampler {
     }
 
     fn slot_size(max_frames: usize) -> usize {
-        max_frames * size_of::<CallFrame>() + SPARE_STACK
+        max_frames * size_of::<CallFrame>() + SPARE_STACK + MAX_ANSWERS
     }
 
     /// # Safety
@@ -222,13 +232,15 @@ impl Sampler {
         unsafe {
             let start = self.scratch.as_mut_ptr().add(slot * Self::slot_size(self.max_frames));
             let spare = std::slice::from_raw_parts_mut(start, SPARE_STACK);
-            let frames = std::slice::from_raw_parts_mut(start.add(SPARE_STACK).cast(), self.max_frames);
-            self.write(context, weight, frames, spare);
+            let answers = std::slice::from_raw_parts_mut(start.add(SPARE_STACK), MAX_ANSWERS);
+            let frames = std::slice::from_raw_parts_mut(start.add(SPARE_STACK + MAX_ANSWERS).cast(), self.max_frames);
+            self.write(context, weight, Slot { frames, spare, answers });
         }
         taken.store(false, Release);
     }
 
-    unsafe fn write(&self, context: &libc::ucontext_t, weight: u64, frames: &mut [CallFrame], spare: &mut [u8]) {
+    unsafe fn write(&self, context: &libc::ucontext_t, weight: u64, slot: Slot<'_>) {
+        let Slot { frames, spare, answers } = slot;
         let registers = registers(context);
         let (sp, ip) = (registers[SP] as usize, registers[IP]);
         let header = Header { weight, registers, ..header(record::SIGNAL) };
@@ -243,7 +255,8 @@ impl Sampler {
             && stack_size.is_some_and(|size| past.is_deep(size) && size <= MAX_STACK && self.ring.has_plenty(size));
         // An alternate stack cannot be left: the next signal would start at its top again, over this one's frame.
         let alternate_room = room_on_alternate_stack(context);
-        let may_walk = !is_for_walker && alternate_room.is_none_or(|room| room >= ROOM_TO_WALK);
+        let has_room = alternate_room.is_none_or(|room| room >= ROOM_TO_WALK);
+        let may_walk = !is_for_walker && has_room;
         if let Some((threads, thread)) =
             current_java_thread().filter(|(_, thread)| may_walk && is_worth_asking(*thread, ip))
         {
@@ -262,18 +275,21 @@ impl Sampler {
             past.count_frames(count, stack_size.filter(|_| count < self.max_frames));
         }
         let whole = self.always_copy || native_bytes.is_none();
+        let is_asked = whole && has_room && stack_size.is_some() && current_java_thread().is_some();
+        let answers = if is_asked { self.memory.answer(&registers, answers) } else { &[] };
         let flags = [
+            (!answers.is_empty(), record::HAS_ANSWERS),
             (count == self.max_frames, record::FRAMES_CUT),
             (whole, record::WHOLE_STACK),
             (native_bytes.is_some(), record::TRUSTED),
         ];
         let flags = flags.iter().filter(|(set, _)| *set).fold(0, |all, (_, flag)| all | flag);
-        let header = Header { flags, frames: count as u64, ..header };
+        let header = Header { flags, frames: count as u64, token: answers.len() as u64, ..header };
         let wanted = native_bytes.filter(|_| !whole).unwrap_or(MAX_STACK).min(MAX_STACK);
         let frames =
             ptr::slice_from_raw_parts(frames.as_ptr().cast(), count.min(frames.len()) * size_of::<CallFrame>());
-        // SAFETY: the header and the frames are ours, and `stack` returns only readable memory.
-        unsafe { self.ring.push_raw(&[header.as_bytes(), frames, self.bounds.stack(sp, wanted, spare)]) };
+        // SAFETY: the header, the frames and the answers are ours, and `stack` returns only readable memory.
+        unsafe { self.ring.push_raw(&[header.as_bytes(), frames, answers, self.bounds.stack(sp, wanted, spare)]) };
         past.count_walk(header.time, now());
     }
 }

@@ -7,6 +7,7 @@
 
 mod agent;
 mod allocations;
+mod answers;
 mod classes;
 mod control;
 mod handler;

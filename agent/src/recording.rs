@@ -132,7 +132,15 @@ impl Recording {
         {
             self.notify(&Notice::Warning(cause.into()));
         }
-        self.classes.add_loaded(self.jvmti, jni);
+        jni.in_frame(self, |jni, this| {
+            for (index, class) in this.jvmti.loaded_classes(jni).unwrap_or_default().into_iter().enumerate() {
+                // All of them take long in a large program.
+                if index % 32 == 0 {
+                    this.connection.take_what_the_handler_needs();
+                }
+                this.classes.add(this.jvmti, jni, class);
+            }
+        });
     }
 
     pub fn stop_sampling(&self) {
@@ -212,7 +220,10 @@ impl Recording {
     fn send_names(&self, ids: &[u64], jni: Option<Jni<'_>>) {
         let (mut batch, mut size) = (Vec::new(), 0);
         for &id in ids {
-            let name = jni.and_then(|jni| self.classes.name(self.jvmti, jni, id as usize));
+            let (name, details) = jni.and_then(|jni| self.classes.name(self.jvmti, jni, id as usize)).unzip();
+            if let Some(details) = details {
+                self.connection.send_packet(&details.encode());
+            }
             size += encode(&name).len() + 10;
             batch.push((id, name));
             if size > MAX_MESSAGE / 2 {

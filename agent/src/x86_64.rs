@@ -2,6 +2,7 @@
 
 use stackweave_wire::record::REGISTERS;
 
+pub const FP: usize = 6;
 pub const SP: usize = 7;
 pub const IP: usize = 16;
 

@@ -237,6 +237,18 @@ impl Jvmti {
         }
     }
 
+    /// As a class file has it.
+    pub fn constant_pool(self, class: Local<'_>) -> Option<Vec<u8>> {
+        type Get = unsafe extern "C" fn(*mut sys::Env, jobject, &mut jint, &mut jint, &mut *mut u8) -> u32;
+        let (mut entries, mut length, mut bytes) = (0, 0, null_mut());
+        // SAFETY: the table has this function from JDK 6 on, with the signature of jvmti.h.
+        unsafe {
+            call!(self, AddCapabilities, &(1 << sys::CAN_GET_CONSTANT_POOL) => &u128).ok()?;
+            let get = mem::transmute::<*const c_void, Get>(*(*self.0).add(sys::GET_CONSTANT_POOL - 1));
+            (get(self.0, class.0, &mut entries, &mut length, &mut bytes) == 0).then(|| self.take(bytes, length))
+        }
+    }
+
     pub fn declaring_class<'a>(self, method: Method<'a>) -> Result<Local<'a>> {
         let mut class = null_mut();
         // SAFETY: the signature is that of jvmti.h, and the method is loaded.

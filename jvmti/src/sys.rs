@@ -82,6 +82,10 @@ numbered! {
     }
 }
 
+/// `GetConstantPool` and `can_get_constant_pool`, as [`Function`] and [`Capability`] would number them.
+pub const GET_CONSTANT_POOL: usize = 146;
+pub const CAN_GET_CONSTANT_POOL: u32 = 35;
+
 #[repr(C)]
 pub struct ThreadInfo {
     pub name: *mut c_char,

@@ -26,7 +26,9 @@ fn bindings_agree_with_the_headers() {
         let field = format!("{event:?}").replace("Vm", "VM");
         equal(format!("offsetof(jvmtiEventCallbacks, {field}) / 8"), event as usize - sys::FIRST_EVENT);
     }
-    for &(capability, name) in Capability::ALL {
+    equal("offsetof(struct jvmtiInterface_1_, GetConstantPool) / 8 + 1".into(), sys::GET_CONSTANT_POOL);
+    let capabilities = Capability::ALL.iter().map(|(capability, name)| (*capability as u32, *name));
+    for (capability, name) in capabilities.chain([(sys::CAN_GET_CONSTANT_POOL, "can_get_constant_pool")]) {
         let set = format!("(union {{ jvmtiCapabilities c; unsigned long bits; }}){{ .c = {{ .{name} = 1 }} }}");
         equal(format!("__builtin_ctzl(({set}).bits)"), capability as usize);
     }

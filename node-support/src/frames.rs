@@ -56,7 +56,7 @@ pub struct Reader {
     /// By the address of the `SharedFunctionInfo`, its scope and its script.
     functions: Cache<(u64, u64, ScriptKey), Rc<Function>, MAX_CACHED>,
     /// The same by the addresses alone, for where the script can no longer be read.
-    last_known: Cache<[u64; 3], Rc<Function>, MAX_CACHED>,
+    last_known: Cache<[u64; 4], Rc<Function>, MAX_CACHED>,
     scripts: Cache<ScriptKey, Rc<Script>, MAX_SCRIPTS>,
     /// By pc and by bytecode array. They name the frames whose closures have died young.
     recent: BTreeMap<u64, Sighting>,
@@ -140,8 +140,8 @@ impl Reader {
         }
     }
 
-    /// As [`Self::find`], where `copied` has the starts of the frame's function and of its `SharedFunctionInfo` from the
-    /// sample's time. `None` if it has not, or if those no longer tell.
+    /// As [`Self::find`], where `copied` has the starts of the frame's function and of its `SharedFunctionInfo`, and its
+    /// script's id, from the sample's time. `None` if it has not, or if those no longer tell.
     pub fn find_copied(&mut self, slots: Slots, copied: Read<'_>, read: Read<'_>) -> Option<Found> {
         if !is_pointer(slots.context) {
             return Some(Found::Other);
@@ -149,18 +149,24 @@ impl Reader {
         let layout = self.layout.clone();
         let (then, now) = (Heap { read: copied, layout: &layout }, Heap { read, layout: &layout });
         let shared = then.field(slots.function, layout.shared)?;
+        // After a collection another function can have the same addresses, but no script gets another's id.
         let identity = |heap: Heap<'_>| {
-            Some([shared, heap.field(shared, layout.name_or_scope)?, heap.field(shared, layout.script)?])
+            let script = heap.field(shared, layout.script)?;
+            let id = if is_pointer(script) { heap.field(script, layout.script_id())? } else { 0 };
+            Some([shared, heap.field(shared, layout.name_or_scope)?, script, id])
         };
-        let copied_identity = identity(then)?;
+        let (copied_identity, present_identity) = (identity(then)?, identity(now));
+        let is_in_place = present_identity == Some(copied_identity);
         let has_bytecode = then.field(shared, layout.unexported.function_data) == Some(slots.bytecode)
-            || runs(now, shared, slots.bytecode);
+            || is_in_place && runs(now, shared, slots.bytecode);
+        let is_replaced = !is_in_place && now.field(shared, layout.script).is_some();
         if !has_bytecode && slots.pc.is_none() {
-            return None;
+            return is_replaced.then_some(Found::Lost);
         }
         // A full collection has moved it since, or the process has ended.
-        if identity(now) != Some(copied_identity) {
-            return Some(Found::Function(self.last_known.get(&copied_identity)?.clone(), has_bytecode));
+        if !is_in_place {
+            let known = self.last_known.get(&copied_identity);
+            return Some(known.map_or(Found::Lost, |function| Found::Function(function.clone(), has_bytecode)));
         }
         let function = self.function(now, shared)?;
         self.last_known.insert(copied_identity, function.clone());

@@ -72,6 +72,11 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// Five fields lie between a script's name and its id (script.tq).
+    pub fn script_id(&self) -> u64 {
+        self.script_name + 6 * 8
+    }
+
     /// Takes the symbols with their values. The error says what is wrong with this V8.
     pub fn new(major: Option<i32>, symbols: &[(String, i32)]) -> Result<Self, String> {
         // A symbol ends in its field's type, which changes between versions.

@@ -39,3 +39,11 @@ pub fn under_load<T>(service: &Running, work: impl FnOnce() -> T) -> T {
         work()
     })
 }
+
+/// The same over several connections.
+pub fn under_loads<T>(service: &Running, connections: usize, work: impl FnOnce() -> T) -> T {
+    fn nested<'a, T>(service: &'a Running, connections: usize, work: Box<dyn FnOnce() -> T + 'a>) -> T {
+        if connections == 0 { work() } else { under_load(service, || nested(service, connections - 1, work)) }
+    }
+    nested(service, connections, Box::new(work))
+}

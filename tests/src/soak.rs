@@ -36,6 +36,8 @@ pub fn round(jdk: u32, collector: &str, seconds: f64) -> u64 {
     // Both engines record at once, and the JVM exits under them.
     let (own, other) = (Scratch::default(), Scratch::default());
     let (mut inside, outside) = (record(&own, "--java asgct"), record(&other, "--java vm"));
+    let of_waits = Scratch::default();
+    let mut waits = record(&of_waits, "-e offcpu");
     inside.signal(Signal::SIGSTOP);
     jvm.wait_for_work(0.5);
     inside.signal(Signal::SIGCONT);
@@ -46,10 +48,16 @@ pub fn round(jdk: u32, collector: &str, seconds: f64) -> u64 {
     }
     assert!(jvm.wait().success() && jvm.number_after("rounds") > 0.0, "{jvm}");
     assert!(scratch.names().iter().all(|name| !name.starts_with("hs_err")), "{jvm}");
+    assert!(waits.wait().success() && !waits.stderr().contains("panicked"), "{waits}");
+    if jdk >= 21 {
+        let frozen = Recording::from(&of_waits, waits).stacks.only(r"\[virtual threads\]");
+        frozen.assert_share(r"Hostile\.freeze", 50.0..);
+    }
     let finish = |(scratch, mut sidecar): (Scratch, crate::process::Running)| {
         assert!(sidecar.wait().success() && !sidecar.stderr().contains("panicked"), "{sidecar}");
         let recording = Recording::from(&scratch, sidecar);
         recording.stacks.assert_share(r"Hostile\$Leaf\.getAsInt", 1.0..);
+        recording.stacks.assert_share(r"(;Hostile\.freeze [^;]*){102}|Hostile\.freeze.*Leaf\.getAsInt", ..=0.0);
         recording.count("samples") as u64
     };
     [(own, inside), (other, outside)].into_iter().map(finish).sum()

@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 
 pub const JDKS: [u32; 5] = [8, 11, 17, 21, 25];
+/// Not every machine can get these. The tests of the walker's and the agent's accuracy add them.
+pub const NEWEST_JDKS: [u32; 2] = [26, 27];
 pub const NODES: [u32; 3] = [20, 22, 24];
 
 /// A program and its arguments.
@@ -40,12 +42,11 @@ pub fn stackweave(arguments: &str) -> Line {
 
 /// `arguments` are flags, a class and its arguments.
 pub fn java(version: u32, arguments: &str) -> Line {
-    let (java, classes, jars) = (tool(&format!("jdk{version}/bin/java")), workload(""), tool("jars"));
-    let jars = if arguments.contains("Service") || arguments.contains("groovy") {
-        format!(":{jars}/*")
-    } else {
-        String::new()
-    };
+    let (java, classes) = (tool(&format!("jdk{version}/bin/java")), workload(""));
+    let libraries =
+        [("Service", "jars/*"), ("groovy", "jars/*"), ("Store", "tomcat/*"), ("ShelfKt", "kotlin/kotlin-stdlib.jar")];
+    let jars = libraries.iter().find(|(user, _)| arguments.contains(user)).map(|(_, jars)| format!(":{}", tool(jars)));
+    let jars = jars.unwrap_or_default();
     words(&format!("{java} -XX:-UsePerfData -cp {classes}{jars} -Dknown.lib={classes}libknown.so {arguments}"))
 }
 
@@ -74,4 +75,13 @@ pub fn can_run(condition: bool, need: &str) -> bool {
 
 pub fn has_root() -> bool {
     can_run(nix::unistd::geteuid().is_root(), "root")
+}
+
+pub fn has_jdk(version: u32) -> bool {
+    can_run(Path::new(&tool(&format!("jdk{version}"))).exists(), &format!("JDK {version}"))
+}
+
+/// [`JDKS`], and the newest.
+pub fn all_jdks() -> impl Iterator<Item = u32> {
+    JDKS.into_iter().chain(NEWEST_JDKS).filter(|version| has_jdk(*version))
 }

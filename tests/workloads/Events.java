@@ -38,6 +38,7 @@ public class Events {
                 break;
             case "virtual": virtual(end); break;
             case "migrate": migrate(end); break;
+            case "relay": relay(end); break;
             case "fork": fork(args[2]); break;
             case "flood": while (System.nanoTime() < end) { garbage(); } leak(); break;
             case "spawn": while (System.nanoTime() < end) new ProcessBuilder("/bin/true").start().waitFor(); printTimes(); break;
@@ -166,5 +167,25 @@ public class Events {
         if (depth > 0) return wide(depth - 1, b, c, d, e, f, g, h, a) + 1;
         Thread.yield();
         return Known.spin(20_000) + a + b + c + d + e + f + g + h;
+    }
+
+    public static class Red implements Runnable {
+        @Override public void run() { for (long end = System.nanoTime() + 300_000_000; System.nanoTime() < end; ) { } }
+    }
+
+    public static class Tan implements Runnable {
+        @Override public void run() { for (long end = System.nanoTime() + 300_000_000; System.nanoTime() < end; ) { } }
+    }
+
+    /** Each class is unloaded, and the next takes its very place. */
+    static void relay(long end) throws Exception {
+        while (System.nanoTime() < end) { callRed(); System.gc(); callTan(); System.gc(); }
+    }
+    static void callRed() throws Exception { fresh("Events$Red").run(); }
+    static void callTan() throws Exception { fresh("Events$Tan").run(); }
+
+    static Runnable fresh(String name) throws Exception {
+        java.net.URL[] path = {Events.class.getProtectionDomain().getCodeSource().getLocation()};
+        return (Runnable) new java.net.URLClassLoader(path, null).loadClass(name).getConstructor().newInstance();
     }
 }

@@ -42,11 +42,20 @@ public class Hostile {
         for (Method start : Thread.class.getMethods()) {
             if (!start.getName().equals("startVirtualThread")) continue;
             forever(() -> ((Thread) start.invoke(null, (Runnable) () -> { Thread.yield(); sink += new Leaf().getAsInt(); })).join());
+            // Deep stacks that freeze and thaw piece by piece, and wait for a monitor, while their chunks are collected.
+            for (int i = 0; i < 200; i++) start.invoke(null, (Runnable) () -> { while (true) freeze(100); });
         }
         System.out.println("ready");
         Thread.sleep((long) (Double.parseDouble(args[0]) * 1000));
         System.out.println("rounds " + beats);
         System.exit(0);
+    }
+
+    static void freeze(int depth) {
+        byte[] kept = new byte[64];
+        if (depth > 0) freeze(depth - 1); else java.util.concurrent.locks.LockSupport.parkNanos(20_000_000);
+        if (depth % 40 == 0) Thread.yield();
+        if (depth == 50) synchronized (Hostile.class) { sink += kept.length; }
     }
 
     static void overflow() { overflow(); sink++; }

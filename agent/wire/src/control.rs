@@ -8,7 +8,9 @@ use std::ops::Range;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::ask::Step;
 use crate::map_style::MapStyle;
+use crate::smap::InlinedLine;
 
 /// No message is longer.
 pub const MAX_MESSAGE: usize = 96 * 1024;
@@ -108,6 +110,28 @@ pub struct MethodName {
     pub name: String,
     pub file: String,
     pub lines: Vec<(u16, u16)>,
+}
+
+/// The messages from version 3 on, in either direction. Their packets start with a byte that no other's does.
+#[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Supplement {
+    /// To the agent: what to copy with each stack that it copies whole.
+    Ask(Vec<Step>),
+    /// From the agent, before the [`Notice::Methods`] that has this id.
+    Method { id: u64, descriptor: String, inlined: Vec<InlinedLine> },
+}
+
+impl Supplement {
+    const MARK: u8 = 0x7f;
+
+    pub fn encode(&self) -> Vec<u8> {
+        encode(&(Self::MARK, self))
+    }
+
+    pub fn decode(packet: &[u8]) -> Option<Self> {
+        decode(packet.strip_prefix(&[Self::MARK])?)
+    }
 }
 
 pub fn encode(message: &impl Serialize) -> Vec<u8> {

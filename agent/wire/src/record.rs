@@ -23,6 +23,8 @@ pub const FRAMES_CUT: u16 = 1;
 pub const WHOLE_STACK: u16 = 2;
 /// The frames can be trusted.
 pub const TRUSTED: u16 = 4;
+/// The bytes of a signal's record start with the copies of an [ask](crate::ask), and `token` is their length.
+pub const HAS_ANSWERS: u16 = 8;
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]

@@ -21,7 +21,7 @@ use crate::core::source::perf_event::PerfEvent;
 const MEMORY_NEEDED: u64 = 100 << 20;
 
 /// async-profiler's, which ask for what we do anyway or spell names otherwise.
-const WITHOUT_EFFECT: [&str; 9] = ["start", "sidecar", "dot", "norm", "total", "cstack", "sig", "simple", "lib"];
+const WITHOUT_EFFECT: [&str; 8] = ["start", "sidecar", "dot", "norm", "total", "cstack", "simple", "lib"];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -80,6 +80,7 @@ impl Wishes {
             "keep" => self.keep = Some(period(text()?)?),
             "threads" => view.threads = true,
             "ann" | "tiers" => view.tiers = true,
+            "sig" => self.java.signatures = true,
             "lines" => view.lines = true,
             "reverse" => view.reverse = true,
             "include" => view.include.push(pattern(text()?)?),

@@ -12,6 +12,7 @@ use crate::core::format::{Style, jstack};
 use crate::core::model::Preferences;
 use crate::core::pipeline::Detail;
 use crate::core::profile::{Profile, View};
+use crate::core::runtime::{Settings, hotspot};
 use crate::core::session::Target;
 use crate::core::session::input::{self, Outcome};
 use crate::core::symbol::SearchPaths;
@@ -148,9 +149,16 @@ pub struct Naming {
     /// Show JavaScript as it runs, and not as its source maps name it
     #[arg(long)]
     no_source_maps: bool,
+    /// Name Java methods with the types of their parameters, which tells overloads apart
+    #[arg(long)]
+    signatures: bool,
 }
 
 impl Naming {
+    pub fn apply(&self, settings: &mut Settings) {
+        settings.change(|java: &mut hotspot::Settings| java.signatures = self.signatures);
+    }
+
     pub fn detail(&self, lines: bool) -> Result<Detail> {
         if let Some(dir) = self.symfs.iter().chain(&self.debug_dir).find(|dir| !dir.is_dir()).map(|dir| dir.display()) {
             refuse!("{dir} is not a directory", "--symfs and --debug-dir take directories");

@@ -105,7 +105,7 @@ fn of_jvm(process: Process) -> Vec<Check> {
         _ => Err(Advice::new("the JVM's tables cannot be read", Right::ReadProcesses.or(&["use `--java asgct`"]))),
     };
     let agent = match link::beacon(process).map(|beacon| beacon.version) {
-        Some(stackweave_wire::VERSION) => Ok("the agent is loaded".into()),
+        Some(version) if link::SERVED_VERSIONS.contains(&version) => Ok("the agent is loaded".into()),
         Some(version) => Err(Advice::new(
             format!("it has an agent of wire version {version}"),
             "use the stackweave that came with that agent, or `--java vm`",

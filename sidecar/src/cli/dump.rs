@@ -4,10 +4,12 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use indexmap::IndexMap;
+use rustc_hash::FxHashMap;
 
 use super::arguments::Naming;
 use crate::core::process::find;
-use crate::core::profile::{Key, Labeller, Profile, View};
+use crate::core::profile::{Labeller, Profile, View};
+use crate::core::runtime::Settings;
 use crate::core::session::{ThreadDump, ThreadState, dump_threads};
 use crate::core::text::printable;
 
@@ -42,45 +44,76 @@ fn state(letter: char) -> &'static str {
     }
 }
 
-fn write(profile: &Profile, all: &[ThreadState], view: &View, listed: usize, out: &mut dyn Write) -> io::Result<()> {
-    let labeller = Labeller::new(profile, view);
-    let of_thread: IndexMap<i32, &Key> =
-        profile.weights.keys().map(|key| (profile.owners[key.owner as usize].tid, key)).collect();
-    let mut groups = IndexMap::<Vec<u32>, Vec<(&ThreadState, &str)>>::new();
-    for thread in all {
-        let (key, mut frames) = (of_thread.get(&thread.tid), Vec::new());
+/// The threads that have one stack.
+#[derive(Default)]
+struct Group {
+    /// Each with its share of a CPU.
+    headings: Vec<(String, f64)>,
+    /// Those that have no heading too.
+    count: u64,
+}
+
+/// By their labels, innermost first.
+fn group(profile: &Profile, threads: &[ThreadState], labeller: &Labeller<'_>) -> IndexMap<Vec<u32>, Group> {
+    let mut groups = IndexMap::<Vec<u32>, Group>::new();
+    let mut add = |key, heading: Option<(String, f64)>, count| {
+        let mut frames = Vec::new();
         if let Some(key) = key {
             labeller.frames(key, &mut frames);
         }
-        let name = key.map_or(&thread.name, |key| &profile.owners[key.owner as usize].thread);
-        groups
-            .entry(frames.iter().rev().map(|frame| labeller.of_frame[*frame as usize]).collect())
-            .or_default()
-            .push((thread, name));
-    }
-    let busyness = |threads: &[(&ThreadState, &str)]| {
-        (threads.iter().map(|(thread, _)| (thread.cpu * 1000.0) as u64).sum::<u64>(), threads.len())
+        let group =
+            groups.entry(frames.iter().rev().map(|frame| labeller.of_frame[*frame as usize]).collect()).or_default();
+        group.headings.extend(heading);
+        group.count += count;
     };
-    groups.sort_by_cached_key(|_, threads| std::cmp::Reverse(busyness(threads)));
-    writeln!(out, "{} threads, {} stacks", all.len(), groups.len())?;
-    for (stack, threads) in &mut groups {
-        threads.sort_by(|a, b| b.0.cpu.total_cmp(&a.0.cpu));
+    let rows = || profile.weights.iter().map(|(key, weight)| (key, &profile.owners[key.owner as usize], *weight));
+    let of_thread: FxHashMap<_, _> = rows().map(|(key, owner, _)| (owner.tid, (key, owner))).collect();
+    for thread in threads {
+        let (key, owner) = of_thread.get(&thread.tid).copied().unzip();
+        let name = printable(owner.map_or(&thread.name, |owner| &owner.thread));
+        let mut heading =
+            format!("\"{name}\" tid={} {} cpu={:.0}%", thread.tid, state(thread.state), thread.cpu * 100.0);
+        if let Some(task) = owner.and_then(|owner| owner.task()) {
+            heading += &format!(" carrying \"{}\"", printable(&task));
+        }
+        add(key, Some((heading, thread.cpu)), 1);
+    }
+    for (key, owner, count) in rows().filter(|(_, owner, _)| owner.tid == 0) {
+        let heading =
+            owner.task().filter(|_| count == 1).map(|task| (format!("\"{}\" unmounted", printable(&task)), 0.0));
+        add(Some(key), heading, count);
+    }
+    groups
+}
+
+fn write(
+    profile: &Profile,
+    threads: &[ThreadState],
+    view: &View,
+    listed: usize,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let labeller = Labeller::new(profile, view);
+    let mut groups = group(profile, threads, &labeller);
+    let busyness = |group: &Group| group.headings.iter().map(|(_, cpu)| (cpu * 1000.0) as u64).sum::<u64>();
+    groups.sort_by_cached_key(|_, group| std::cmp::Reverse((busyness(group), group.count)));
+    let all: u64 = groups.values().map(|group| group.count).sum();
+    writeln!(out, "{all} threads, {} stacks", groups.len())?;
+    if all > threads.len() as u64 {
+        writeln!(out, "{} of them are unmounted virtual threads", all - threads.len() as u64)?;
+    }
+    for (stack, Group { headings, count }) in &mut groups {
+        headings.sort_by(|a, b| b.1.total_cmp(&a.1));
+        headings.truncate(listed);
         writeln!(out)?;
-        if threads.len() > 1 {
-            writeln!(out, "{} threads:", threads.len())?;
+        if *count > 1 {
+            writeln!(out, "{count} threads:")?;
         }
-        for (thread, name) in threads.iter().take(listed) {
-            writeln!(
-                out,
-                "\"{}\" tid={} {} cpu={:.0}%",
-                printable(name),
-                thread.tid,
-                state(thread.state),
-                thread.cpu * 100.0
-            )?;
+        for (heading, _) in &*headings {
+            writeln!(out, "{heading}")?;
         }
-        if threads.len() > listed {
-            writeln!(out, "and {} more", threads.len() - listed)?;
+        if *count > headings.len() as u64 && !headings.is_empty() {
+            writeln!(out, "and {} more", *count - headings.len() as u64)?;
         }
         for label in stack {
             writeln!(out, "    {}", labeller.labels[*label as usize].text())?;
@@ -93,8 +126,10 @@ fn write(profile: &Profile, all: &[ThreadState], view: &View, listed: usize, out
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
+    let mut settings = Settings::default();
+    arguments.naming.apply(&mut settings);
     let ThreadDump { profile, summary, threads } =
-        dump_threads(find::process(&arguments.pid)?, arguments.naming.detail(arguments.lines)?);
+        dump_threads(find::process(&arguments.pid)?, arguments.naming.detail(arguments.lines)?, settings);
     for note in &summary.notes {
         note.print("note");
     }

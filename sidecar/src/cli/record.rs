@@ -165,6 +165,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         detail: arguments.naming.detail(false)?,
         ..arguments.sampling.options()
     };
+    arguments.naming.apply(&mut options.runtimes);
     options.detail.preferences.cross_check = arguments.cross_check;
     let plan = Plan::new(&options, &ThisHost)?;
     let outputs = arguments.output.iter().map(|template| Output::new(template, None)).collect::<Result<_>>()?;

@@ -92,6 +92,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let window = Some(arguments.interval.max(Duration::from_millis(100)));
     let detail = arguments.naming.detail(style.view.lines)?;
     let mut options = Options { target: arguments.targets.target(), window, detail, ..arguments.sampling.options() };
+    arguments.naming.apply(&mut options.runtimes);
     options.runtimes.change(|java: &mut hotspot::Settings| java.tiers = style.view.tiers);
     let layout = Layout { tables: vec![arguments.by], tree: false, by_total: arguments.total, limit: 0 };
     let mut screen =

@@ -58,7 +58,7 @@ pub fn split(window: &Profile, service: Option<&str>, given: &[(String, String)]
     let host = nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned()).unwrap_or_default();
     let is_single = window.owners.iter().all(|owner| owner.pid == window.owners[0].pid);
     let plain = |text: &str, is_kept: fn(char) -> bool| text.replace(|c: char| !is_kept(c), "_");
-    let name = |pid: Pid, process: &str| {
+    let name = |pid: Pid, process: &str, program: &str| {
         let service = plain(service.unwrap_or(process), |c| c.is_ascii_alphanumeric() || "_.-".contains(c));
         // A pid for each brief process would make series without end.
         let pid = Some(pid).filter(|pid| is_single || Process(*pid).is_alive());
@@ -67,6 +67,7 @@ pub fn split(window: &Profile, service: Option<&str>, given: &[(String, String)]
             ("pid", pid.map(|pid| pid.to_string())),
             ("container", pid.and_then(|pid| container(Process(pid)))),
             ("process", Some(process.into())),
+            ("program", Some(program.into())),
         ];
         let found = found.into_iter().filter_map(|(key, value)| {
             Some((
@@ -85,8 +86,9 @@ pub fn split(window: &Profile, service: Option<&str>, given: &[(String, String)]
     let of_owner: Vec<String> = window
         .owners
         .iter()
-        .map(|owner| {
-            names.entry((owner.pid, &owner.process)).or_insert_with(|| name(owner.pid, &owner.process)).clone()
+        .zip(window.programs())
+        .map(|(owner, program)| {
+            names.entry((owner.pid, &owner.process)).or_insert_with(|| name(owner.pid, &owner.process, program)).clone()
         })
         .collect();
     let (mut all, mut stack) = (BTreeMap::<(&str, u16), Profile>::new(), Vec::new());

@@ -39,6 +39,7 @@ pub fn write(profile: &Profile, metric: u16, style: &Style, out: &mut dyn Write)
     let (mut processes, mut threads, mut stacks, mut frames) =
         (FxHashMap::default(), FxHashMap::default(), FxHashMap::default(), Vec::new());
     let zero = fx::Timestamp::from_nanos_since_reference(0);
+    let programs = profile.programs();
     for moment in moments {
         let Some((key, _)) = profile.weights.get_index(moment.row as usize).filter(|(key, _)| key.metric == metric)
         else {
@@ -47,13 +48,15 @@ pub fn write(profile: &Profile, metric: u16, style: &Style, out: &mut dyn Write)
         let place = stacks.entry(moment.row).or_insert_with(|| {
             labeller.frames(key, &mut frames).then_some(())?;
             let owner = &profile.owners[key.owner as usize];
-            let process = *processes
-                .entry((owner.pid, &owner.process))
-                .or_insert_with(|| new.add_process(&owner.process, owner.pid as u32, zero));
+            let process = *processes.entry((owner.pid, &owner.process)).or_insert_with(|| {
+                let name = format!("{} {}", owner.process, programs[key.owner as usize]);
+                new.add_process(name.trim_end(), owner.pid as u32, zero)
+            });
             let thread = *threads
                 .entry((owner.pid, &owner.process, owner.tid))
                 .or_insert_with(|| new.add_thread(process, owner.tid as u32, zero, owner.tid == owner.pid));
-            new.set_thread_name(thread, &owner.thread);
+            let is_unmounted = owner.tid == 0 && owner.task().is_some();
+            new.set_thread_name(thread, if is_unmounted { "virtual threads" } else { &owner.thread });
             if style.view.reverse {
                 frames.reverse();
             }

@@ -9,7 +9,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use serde_json::json;
 
 use super::Style;
-use crate::core::profile::{Labeller, Profile, View};
+use crate::core::profile::{Labeller, Owner, Profile, View};
 
 const PAGE: &str = include_str!("viewer/page.html");
 const STYLES: &str = include_str!("viewer/styles.css");
@@ -113,11 +113,15 @@ pub fn write(
         })
         .collect();
     let metrics = profile.metrics.iter().zip(0..).filter(|(_, index)| metric.is_none_or(|metric| metric == *index));
+    let describe_owner = |(owner, program): (&Owner, &str)| match owner.task() {
+        Some(task) => json!([owner.process, owner.pid, task, 0, program]),
+        None => json!([owner.process, owner.pid, owner.thread, owner.tid, program]),
+    };
     let data = json!({
         "title": style.title(profile, metric),
         "summary": profile.comments,
         "metrics": metrics.map(|(metric, _)| (&metric.name, metric.noun())).collect::<Vec<_>>(),
-        "owners": profile.owners.iter().map(|owner| (&owner.process, owner.pid, &owner.thread, owner.tid)).collect::<Vec<_>>(),
+        "owners": profile.owners.iter().zip(profile.programs()).map(describe_owner).collect::<Vec<_>>(),
         "rowCount": numbers.len(),
         "frameCount": depth,
         "slices": slices,

@@ -60,12 +60,17 @@ fn tally(
         Table::Thread => profile
             .owners
             .iter()
-            .map(|owner| format!("{} [{} tid={}]", owner.process, owner.thread, owner.tid).replace(" [ tid=0]", ""))
+            .map(|owner| match owner.task() {
+                Some(task) => format!("{} [{task}]", owner.process),
+                None => format!("{} [{} tid={}]", owner.process, owner.thread, owner.tid).replace(" [ tid=0]", ""),
+            })
             .collect(),
         Table::Process => profile
             .owners
             .iter()
-            .map(|owner| format!("{} [pid={}]", owner.process, owner.pid).replace(" [pid=0]", ""))
+            .zip(profile.programs())
+            .map(|(owner, program)| format!("{} [pid={}] {program}", owner.process, owner.pid))
+            .map(|name| name.trim_end().replace(" [pid=0]", ""))
             .collect(),
     };
     let of_item: Vec<usize> = names.into_iter().map(|name| rows.insert_full(name, [0; 2]).0).collect();

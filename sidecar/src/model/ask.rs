@@ -15,6 +15,8 @@
 use std::cell::Cell;
 use std::ops::Range;
 
+use stackweave_wire::ask as wire;
+
 use super::{Address, Memory, Pid};
 
 /// One of an ask's eight. What it holds before it is set is not defined.
@@ -41,13 +43,13 @@ impl From<Variable> for Base {
 
 /// What a step does with its subject and its operand. A number is that of a step, and one past the last ends the ask.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(not(test), expect(dead_code, reason = "no runtime needs all of them"))]
 pub enum Operation {
     Set,
     Add,
     Subtract,
     And,
     ShiftLeft,
+    ShiftRight,
     /// Sets the subject to the word at the operand.
     Load32 {
         otherwise: usize,
@@ -77,9 +79,37 @@ pub struct AskStep {
     pub offset: i64,
 }
 
+#[cfg(test)]
 impl AskStep {
     pub fn new(operation: Operation, subject: Variable, base: impl Into<Base>, offset: i64) -> Self {
         Self { operation, subject, base: base.into(), offset }
+    }
+}
+
+impl Operation {
+    /// As capture.bpf.c has it.
+    fn number(self) -> u8 {
+        match self {
+            Self::Set => 0,
+            Self::Add => 1,
+            Self::Subtract => 2,
+            Self::And => 3,
+            Self::ShiftLeft => 4,
+            Self::Load32 { .. } => 5,
+            Self::Load64 { .. } => 6,
+            Self::Copy { .. } => 7,
+            Self::IfEqual { .. } => 8,
+            Self::IfBelow { .. } => 9,
+            Self::ShiftRight => 10,
+        }
+    }
+
+    fn target(&mut self) -> Option<&mut usize> {
+        match self {
+            Self::Load32 { otherwise } | Self::Load64 { otherwise } | Self::Copy { otherwise } => Some(otherwise),
+            Self::IfEqual { then } | Self::IfBelow { then } => Some(then),
+            _ => None,
+        }
     }
 }
 
@@ -87,9 +117,75 @@ impl AskStep {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ask(pub Vec<AskStep>);
 
+impl Ask {
+    /// Jumps count from their own step, so the end of one ask can be the start of the next.
+    pub fn encode(&self) -> Vec<wire::Step> {
+        let mut steps = Vec::new();
+        for (index, mut step) in self.0.iter().copied().enumerate() {
+            let base = match step.base {
+                Base::Variable(variable) => variable.0,
+                Base::Zero => 8,
+                Base::StackPointer => 9,
+                Base::FramePointer => 10,
+                Base::ProgramCounter => 11,
+                Base::ThreadPointer => 12,
+            };
+            let jump = step.operation.target().map_or(0, |target| target.wrapping_sub(index) as i8);
+            steps.push(wire::Step::new(step.operation.number(), step.subject.0, base, jump, step.offset as u64));
+        }
+        steps
+    }
+
+    /// Runs it here and now, which is as good for a thread that has stood still. `thread` is its sp, fp, pc and thread
+    /// pointer.
+    pub fn run(&self, thread: [u64; 4], memory: &dyn Memory, answers: &mut Answers) {
+        let mut copies = vec![0; MAX_COPIED];
+        let length = wire::run(&self.encode(), thread, &|at, bytes| memory.read(at, bytes).is_some(), &mut copies);
+        answers.extend(&copies[..length]);
+    }
+}
+
+/// Writes an ask whose steps go to labels, and not to the numbers of steps.
+#[derive(Default)]
+pub struct AskBuilder {
+    steps: Vec<AskStep>,
+    /// By label.
+    places: Vec<usize>,
+}
+
+impl AskBuilder {
+    /// One that is yet to be placed.
+    pub fn label(&mut self) -> usize {
+        self.places.push(usize::MAX);
+        self.places.len() - 1
+    }
+
+    /// Before the next step.
+    pub fn place(&mut self, label: usize) {
+        self.places[label] = self.steps.len();
+    }
+
+    pub fn label_here(&mut self) -> usize {
+        let label = self.label();
+        self.place(label);
+        label
+    }
+
+    pub fn step(&mut self, operation: Operation, subject: Variable, base: impl Into<Base>, offset: u64) {
+        self.steps.push(AskStep { operation, subject, base: base.into(), offset: offset as i64 });
+    }
+
+    pub fn finish(mut self) -> Ask {
+        for label in self.steps.iter_mut().filter_map(|step| step.operation.target()) {
+            *label = self.places[*label];
+        }
+        Ask(self.steps)
+    }
+}
+
 /// Takes the asks of a recording to where its samples are taken.
 pub trait Asks {
-    /// They serve one thread, or with `None` all, in place of earlier ones. Tells whether there was room: for 48 steps
+    /// They serve one thread, or with `None` all, in place of earlier ones. Tells whether there was room: for 112 steps
     /// in all, and for 1,024 threads or processes.
     fn set(&mut self, pid: Pid, thread: Option<Pid>, asks: &[Ask]) -> bool;
 
@@ -97,6 +193,7 @@ pub trait Asks {
     fn clear(&mut self, pid: Pid);
 }
 
+const MAX_COPIED: usize = 256 << 10;
 const USUAL_COPIES: usize = 32;
 
 /// The memory that asks have copied for one sample.
@@ -124,6 +221,18 @@ impl Answers {
         }
     }
 
+    /// Takes what [`wire::run`] has written.
+    pub fn extend(&mut self, copies: &[u8]) {
+        for (address, bytes) in wire::copies(copies) {
+            self.push(address, bytes);
+        }
+    }
+
+    /// Where the first copy starts.
+    pub fn first(&self) -> Option<Address> {
+        self.copies.first().map(|(address, _)| *address)
+    }
+
     pub fn size(&self) -> usize {
         self.bytes.len() + size_of_val(&*self.copies)
     }
@@ -148,6 +257,26 @@ impl Memory for Answers {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_ask_with_labels_runs_here_along_a_list_to_its_bad_pointer() {
+        use Operation::{Copy, IfEqual, Load64, Set, ShiftRight};
+        let ([node, length], mut ask) = ([0, 1].map(Variable), AskBuilder::default());
+        let end = ask.label();
+        ask.step(Set, length, Base::Zero, 16);
+        ask.step(Set, node, Base::ThreadPointer, 0x10);
+        let next = ask.label_here();
+        ask.step(Copy { otherwise: end }, length, node, 0);
+        ask.step(Load64 { otherwise: end }, node, node, 8);
+        ask.step(ShiftRight, node, Base::Zero, 4);
+        ask.step(IfEqual { then: next }, node, node, 0);
+        ask.place(end);
+        let (mut memory, mut answers) = (Answers::default(), Answers::default());
+        memory.push(0x100, [0u64, 0, 7, 0x1400, 0, 0, 0, 0, 8, 0x9990].map(u64::to_le_bytes).as_flattened());
+        ask.finish().run([0, 0, 0, 0x100], &memory, &mut answers);
+        assert_eq!([0x110, 0x120, 0x140].map(|address| answers.u64(address)), [Some(7), None, Some(8)]);
+        assert_eq!(answers.first(), Some(0x110));
+    }
 
     #[test]
     fn a_read_spans_the_pieces_of_one_copy_and_no_gap() {

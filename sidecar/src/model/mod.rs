@@ -10,7 +10,9 @@ mod stack;
 mod time;
 mod trace;
 
-pub use ask::{Answers, Ask, AskStep, Asks, Base, Operation, Variable};
+#[cfg(test)]
+pub use ask::AskStep;
+pub use ask::{Answers, Ask, AskBuilder, Asks, Base, Operation, Variable};
 pub use frame::{Frame, FrameAddress, Kind, Library, RawFrame, RuntimeFrame, RuntimeId, Tier, TracedFrame};
 pub use mapping::Mapping;
 pub use memory::{FileImage, Memory, NoMemory};
@@ -18,7 +20,7 @@ pub use registers::Registers;
 pub use sample::{Extent, KernelStack, Probe, Sample, Snapshot, State, Token, UserStack};
 pub use stack::{Reach, Stack, Stop};
 pub use time::{Clock, SystemClock, Timestamp, nanos};
-pub use trace::{Preferences, Trace, TraceReport, Walker};
+pub use trace::{Preferences, Task, Trace, TraceReport, Walker};
 
 /// A place in a process's memory, or the kernel's.
 pub type Address = u64;

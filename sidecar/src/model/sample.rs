@@ -62,6 +62,8 @@ pub struct Snapshot {
     /// The kernel's walk of the frame pointers, which may reach past the copy.
     pub chain: Vec<Address>,
     pub answers: Answers,
+    /// For a thread that was read while it was blocked: how often it had got a CPU.
+    pub turns: Option<u64>,
 }
 
 impl Snapshot {
@@ -112,6 +114,12 @@ impl Sample {
     /// Empty if none was copied.
     pub fn stack_bytes(&self) -> &[u8] {
         self.snapshot().map_or(&[], |snapshot| &snapshot.stack)
+    }
+
+    /// Whether it is that of a wait, and not of a preemption.
+    pub fn is_blocked(&self) -> bool {
+        let is_wait = self.token.is_some() || self.snapshot().is_some_and(|snapshot| snapshot.turns.is_some());
+        is_wait && self.state != Some(State::Preempted)
     }
 
     pub fn is_in_kernel(&self) -> bool {

@@ -30,10 +30,21 @@ pub trait Walker {
     /// Appends the frames of the copied stack, innermost first.
     fn walk(&mut self, reach: Reach, frames: &mut Vec<RawFrame>);
 
+    /// Has a runtime append the frames of a stack that a trace holds itself, and tells whether one has.
+    fn walk_trace(&mut self, trace: &dyn Any, frames: &mut Vec<RawFrame>) -> bool;
+
     /// Whether it can walk the frames of a runtime in this process.
     fn knows_runtime(&self) -> bool;
 
     fn name(&mut self, frame: RuntimeFrame) -> Option<Frame>;
+}
+
+/// A thread that its runtime schedules itself, on the kernel's.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Task {
+    /// 0 if it stands for several.
+    pub id: u64,
+    pub name: String,
 }
 
 /// What a trace tells besides its frames.
@@ -41,6 +52,10 @@ pub trait Walker {
 pub struct TraceReport {
     /// Stands on top of the stack, as the class of an allocation does.
     pub leaf: Option<Frame>,
+    /// They stand below it, innermost first.
+    pub roots: Vec<Frame>,
+    /// Whose stack it is, if no thread carries that.
+    pub task: Option<Task>,
     /// For the summary. `None` leaves the credit to the walker.
     pub engine: Option<&'static str>,
     /// Whether a sample of the kernel's has found the runtime's record of it, if it has looked for one.

@@ -104,11 +104,11 @@ impl Circumstances {
             ),
             Extent::Unreadable => Advice::new(
                 "a page of the stack was not in memory, and a sample cannot wait for it",
-                "none is needed while they are few; otherwise the process is being swapped out",
+                "none is needed while they are few; otherwise it has a large buffer that is unused, or is being swapped out",
             ),
             Extent::RingFull => Advice::new("the ring had no room for all of the stack", "lower -F, or raise -c"),
             Extent::EndUnknown => Advice::new(
-                "the stack is not its thread's own, as with a coroutine, and only 64 KB of such a one are copied",
+                "only 64 KB are copied of a stack whose end is unknown: a coroutine's, a forked thread's, or one past 8 MB",
                 "none: its innermost frames are shown",
             ),
             Extent::Fixed | Extent::Whole => self.of_stop(Stop::CopyEnded, engines),
@@ -127,7 +127,7 @@ impl Circumstances {
             Stop::CopyEnded => return Advice::new("the stack is deeper than its copy", self.cure_for_depth(engines)),
             Stop::NoCaller => "code had neither unwind tables nor a frame pointer",
             Stop::Unwalkable => "a runtime's frame was being replaced, or its code had changed",
-            Stop::Frozen => "a virtual thread's older frames lay in the heap",
+            Stop::Frozen => "a virtual thread's frames in the heap were not copied, or were being moved",
             Stop::TooDeep => "the stack has too many frames",
             Stop::NoStack => {
                 "no stack was taken: a process was starting or ending, a wait had no sample, or the agent did not answer"
@@ -139,14 +139,21 @@ impl Circumstances {
         {
             return Advice::new(cause, format!("for waits, {way}"));
         }
+        if stop == Stop::Frozen && self.capture == Some("perf") && self.remedies.excuse(stop, engines).is_none() {
+            let for_exact = self.without_exact_capture.as_ref().map_or("pass `--capture bpf`", |refusal| &refusal.cure);
+            let cures: Vec<&str> = [Some(for_exact), self.remedies.cure(stop, engines)].into_iter().flatten().collect();
+            return Advice::new(
+                "a virtual thread's older frames lay in the heap, which perf does not copy",
+                cures.join("; or "),
+            );
+        }
         let cure = self.remedies.cure(stop, engines).unwrap_or(match stop {
             Stop::NoCaller => {
                 "none is needed while they are few; C and C++ get tables from -fasynchronous-unwind-tables"
             }
-            Stop::Frozen => "none: its newer frames and its carrier's are shown",
             Stop::TooDeep => "none: no stack is followed past 65,535 frames",
             Stop::NoStack => "none: a process has no stack during its exec and its exit",
-            Stop::Unwalkable | Stop::CopyEnded => FEW,
+            Stop::Unwalkable | Stop::CopyEnded | Stop::Frozen => FEW,
         });
         Advice::new(self.remedies.cause(stop).unwrap_or(cause), cure)
     }

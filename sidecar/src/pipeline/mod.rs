@@ -18,6 +18,7 @@ mod processes;
 mod runtimes;
 mod summary;
 mod symbolize;
+mod tasks;
 #[cfg(test)]
 mod tests;
 mod threads;
@@ -36,12 +37,13 @@ use self::named::NamedStack;
 use self::processes::Processes;
 pub use self::summary::Summary;
 use self::symbolize::Symbolizer;
+use self::tasks::Tasks;
 use self::unwind::Unwinder;
 use crate::core::advice::Advice;
 use crate::core::model::{Asks, Clock, Pid, Sample, Stop, SystemClock, Timestamp, Token, UserStack};
 use crate::core::process::{Machine, ThisMachine};
 use crate::core::profile::{FrameId, Profile};
-use crate::core::runtime::{Agreement, RUNTIMES, Runtime, Status};
+use crate::core::runtime::{Agreement, RUNTIMES, Runtime, Settings, Status};
 use crate::core::source::{Event, Mark, Timed};
 use crate::core::symbol::KernelNames;
 
@@ -55,11 +57,19 @@ pub struct World {
     pub runtimes: &'static [&'static dyn Runtime],
     /// `None` unless the capture is exact.
     pub asks: Option<Box<dyn Asks>>,
+    pub settings: Settings,
 }
 
 impl World {
     pub fn of(machine: impl Machine + 'static, kernel: KernelNames) -> Self {
-        Self { machine: Box::new(machine), kernel, clock: Rc::new(SystemClock), runtimes: RUNTIMES, asks: None }
+        Self {
+            machine: Box::new(machine),
+            kernel,
+            clock: Rc::new(SystemClock),
+            runtimes: RUNTIMES,
+            asks: None,
+            settings: Settings::default(),
+        }
     }
 
     pub fn live() -> Self {
@@ -78,6 +88,7 @@ pub struct Pipeline {
     processes: Processes,
     unwinder: Unwinder,
     symbolizer: Symbolizer,
+    tasks: Tasks,
     hold: Hold,
     aggregator: Aggregator,
     clock: Rc<dyn Clock>,
@@ -90,11 +101,19 @@ pub struct Pipeline {
 impl Pipeline {
     pub fn new(routes: Routes, detail: Detail, world: World, start: Timestamp) -> Self {
         Self {
-            unwinder: Unwinder::new(detail.preferences),
+            unwinder: Unwinder::new(&detail),
             symbolizer: Symbolizer::new(world.kernel, detail.preferences),
+            tasks: Tasks::default(),
             hold: Hold::default(),
             aggregator: Aggregator::new(routes, detail.timeline, start, world.clock.date()),
-            processes: Processes::new(world.machine, world.runtimes, world.clock.clone(), world.asks, detail),
+            processes: Processes::new(
+                world.machine,
+                world.runtimes,
+                world.clock.clone(),
+                world.asks,
+                world.settings,
+                detail,
+            ),
             clock: world.clock,
             next_sweep: Timestamp::BOOT,
             stack: NamedStack::default(),
@@ -110,6 +129,11 @@ impl Pipeline {
     /// Does the slow part of a process's first sample ahead of it, since what samples point to goes stale.
     pub fn warm_up(&mut self, pid: Pid) {
         self.processes.warm_up(pid, &mut self.aggregator.summary);
+    }
+
+    /// For a profile that has one sample of each.
+    pub fn tell_all_tasks_apart(&mut self) {
+        self.tasks.is_unbounded = true;
     }
 
     /// The profile starts now.
@@ -176,7 +200,12 @@ impl Pipeline {
         if let Some(agrees) = unwound.report.agrees {
             summary.cross_check.count(agrees);
         }
-        let owner = process.owner(sample.tid, time, shared, profile);
+        let mut owner = process.owner(sample.tid, time, shared, profile);
+        if let Some(task) = unwound.report.task
+            && shared.tells_threads_apart
+        {
+            owner = self.tasks.owner(owner, task, profile, summary);
+        }
         let tally = Tally { probe: sample.probe, owner, weight: sample.weight, is_in_summary: false };
         match sample.token {
             Some(token) => self.hold.until_settled(token, tally, &self.stack),
@@ -264,6 +293,7 @@ impl Pipeline {
             });
         }
         self.symbolizer.forget_profile();
+        self.tasks.forget_profile();
         self.processes.forget_profile();
     }
 }

@@ -13,7 +13,7 @@ use crate::core::advice::Advice;
 use crate::core::model::{Asks, Clock, Mapping, NoMemory, Pid, Preferences, Timestamp};
 use crate::core::process::{PerfMap, ProcessMemory, ProcessView};
 use crate::core::profile::{Owner, OwnerId, Profile};
-use crate::core::runtime::{Durability, Runtime, cure_for_unmapped};
+use crate::core::runtime::{Durability, Runtime, Settings, cure_for_unmapped};
 use crate::core::symbol::jit::Feed;
 use crate::core::symbol::{AddressSpace, Modules, Region};
 use crate::core::unwind::Untabled;
@@ -30,6 +30,7 @@ pub struct Shared {
     pub clock: Rc<dyn Clock>,
     /// `None` unless the capture is exact.
     pub asks: Option<Box<dyn Asks>>,
+    pub settings: Settings,
     pub preferences: Preferences,
     pub tells_threads_apart: bool,
     /// The number of the present batch.
@@ -65,6 +66,8 @@ pub struct ProcessState {
     pub runtimes: Runtimes,
     /// Files that no runtime has looked at yet.
     unexamined: Vec<Region>,
+    /// How many of their asks have been passed on.
+    asks_set: usize,
     pub threads: Threads,
     has_first_thread_exited: bool,
     pub names: NameCache,
@@ -86,6 +89,7 @@ impl ProcessState {
             jit: JitNames::default(),
             runtimes: Runtimes::default(),
             unexamined: Vec::new(),
+            asks_set: 0,
             threads: Threads::default(),
             has_first_thread_exited: false,
             names: NameCache::default(),
@@ -170,18 +174,20 @@ impl ProcessState {
         if self.access == Access::Untried {
             self.open(summary);
         }
-        let known = self.runtimes.count();
         for region in self.unexamined.drain(..) {
-            self.runtimes.detect(shared.runtimes, &*self.view, &region, shared.preferences);
-        }
-        if self.runtimes.count() > known
-            && let Some(table) = &mut shared.asks
-            && let asks @ [_, ..] = &self.runtimes.asks()[..]
-            && !table.set(self.pid, None, asks)
-        {
-            log::debug!("there is no room for what process {} asks for", self.pid);
+            self.runtimes.detect(shared.runtimes, &*self.view, &region, &shared.settings, shared.preferences);
         }
         self.view.refresh(time);
+        self.runtimes.catch_up(self.view.memory().unwrap_or(&NoMemory), time);
+        if let Some(table) = &mut shared.asks
+            && self.runtimes.asks().count() != self.asks_set
+        {
+            let asks: Vec<_> = self.runtimes.asks().cloned().collect();
+            self.asks_set = asks.len();
+            if !table.set(self.pid, None, &asks) {
+                log::debug!("there is no room for what process {} asks for", self.pid);
+            }
+        }
         // A stripped runtime names its builtins in its map too, and one that is finished is read only once.
         if self.has_generated_code || matches!(self.view.perf_map(), Some(PerfMap::Finished { .. })) {
             self.jit.update(&*self.view, &self.runtimes, time, shared.batch);
@@ -253,8 +259,10 @@ impl ProcessState {
     }
 
     /// The labels of a thread's samples at `time`. Unless threads are told apart, they are the same for all of a program.
+    /// A `tid` of 0 is no thread, but in the kernel's own process.
     pub fn owner(&mut self, tid: Pid, time: Timestamp, shared: &Shared, profile: &mut Profile) -> OwnerId {
-        if shared.tells_threads_apart && time >= self.threads.seen(tid, time).next_naming {
+        let is_thread = tid != 0 || self.pid == 0;
+        if is_thread && shared.tells_threads_apart && time >= self.threads.seen(tid, time).next_naming {
             self.update_thread_name(tid, time);
         }
         let thread = self.threads.seen(tid, time);
@@ -262,7 +270,8 @@ impl ProcessState {
             let mut owner = Owner { process: self.name.clone(), ..Owner::default() };
             if shared.tells_threads_apart {
                 let name = thread.given_name.as_ref().or(thread.name.as_ref()).unwrap_or(&self.name);
-                owner = Owner { pid: self.pid, thread: name.clone(), tid, ..owner };
+                let name = if is_thread { name.clone() } else { String::new() };
+                owner = Owner { pid: self.pid, thread: name, tid, ..owner }.with_program(self.runtimes.program());
             }
             profile.owner(owner)
         })

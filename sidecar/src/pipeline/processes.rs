@@ -10,7 +10,7 @@ use super::summary::Summary;
 use crate::core::arch::IP;
 use crate::core::model::{Asks, Clock, Pid, Sample, Timestamp};
 use crate::core::process::Machine;
-use crate::core::runtime::{Durability, Runtime, Status};
+use crate::core::runtime::{Durability, Runtime, Settings, Status};
 use crate::core::source::Event;
 use crate::core::symbol::Modules;
 
@@ -26,6 +26,7 @@ impl Processes {
         runtimes: &'static [&'static dyn Runtime],
         clock: Rc<dyn Clock>,
         asks: Option<Box<dyn Asks>>,
+        settings: Settings,
         detail: Detail,
     ) -> Self {
         let shared = Shared {
@@ -33,6 +34,7 @@ impl Processes {
             runtimes,
             clock,
             asks,
+            settings,
             preferences: detail.preferences,
             tells_threads_apart: detail.threads,
             batch: 0,

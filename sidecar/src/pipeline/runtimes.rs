@@ -1,8 +1,8 @@
 //! The runtimes that one process holds.
 
-use crate::core::model::{Ask, Frame, Memory, Pid, Preferences, RuntimeFrame, RuntimeId};
+use crate::core::model::{Ask, Frame, Memory, Pid, Preferences, RuntimeFrame, RuntimeId, Timestamp};
 use crate::core::process::ProcessView;
-use crate::core::runtime::{self, Durability, Findings, Host, Instance, PerfMapUse, Runtime, Status};
+use crate::core::runtime::{self, Durability, Findings, Host, Instance, PerfMapUse, Runtime, Settings, Status};
 use crate::core::symbol::Region;
 
 /// In the order of their registration.
@@ -19,12 +19,14 @@ impl Runtimes {
         all: &[&dyn Runtime],
         process: &dyn ProcessView,
         region: &Region,
+        settings: &Settings,
         preferences: Preferences,
     ) {
         let Some((module, bias)) = &region.module else { return };
         for (runtime, id) in all.iter().zip((0..).map(RuntimeId)) {
             if let Err(position) = self.ids.binary_search(&id)
-                && let Some(instance) = runtime.detect(&Host { id, process, module, bias: *bias, preferences })
+                && let Some(instance) =
+                    runtime.detect(&Host { id, process, module, bias: *bias, settings, preferences })
             {
                 log::info!("found {} in {}", runtime.name(), module.library.path);
                 self.ids.insert(position, id);
@@ -33,8 +35,14 @@ impl Runtimes {
         }
     }
 
-    pub fn count(&self) -> usize {
-        self.instances.len()
+    pub fn catch_up(&mut self, memory: &dyn Memory, time: Timestamp) {
+        for instance in &mut self.instances {
+            instance.catch_up(memory, time);
+        }
+    }
+
+    pub fn program(&self) -> Option<&str> {
+        self.instances.iter().find_map(|instance| instance.program())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -58,8 +66,8 @@ impl Runtimes {
         self.statuses().map(|status| status.durability).min()
     }
 
-    pub fn asks(&self) -> Vec<Ask> {
-        self.instances.iter().filter_map(|instance| instance.ask()).collect()
+    pub fn asks(&self) -> impl Iterator<Item = &Ask> {
+        self.instances.iter().filter_map(|instance| instance.ask())
     }
 
     pub fn perf_map_use(&self) -> PerfMapUse {

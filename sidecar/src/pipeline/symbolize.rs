@@ -89,6 +89,9 @@ impl Symbolizer {
                 RawFrame::Gap(stop) => gap(stop, profile, stack),
             }
         }
+        for root in &unwound.report.roots {
+            stack.push_frame(profile.frame(root.clone()));
+        }
     }
 
     fn intern(&self, frame: Frame, profile: &mut Profile) -> FrameId {

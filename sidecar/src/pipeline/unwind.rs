@@ -1,11 +1,15 @@
 //! The first step: from a sample and its process to raw frames.
 
+use std::any::Any;
+
+use super::detail::Detail;
 use super::process::ProcessState;
 use crate::core::arch::{Cursor, SP};
 use crate::core::model::{
-    Address, Frame, FrameAddress, NoMemory, Preferences, RawFrame, Reach, RuntimeFrame, Sample, Snapshot, Stack, Stop,
-    Timestamp, TraceReport, UserStack, Walker,
+    Address, Answers, Frame, FrameAddress, NoMemory, Preferences, RawFrame, Reach, RuntimeFrame, Sample, Snapshot,
+    Stack, Stop, Task, Timestamp, TraceReport, UserStack, Walker,
 };
+use crate::core::runtime::Instance;
 use crate::core::symbol::SpaceView;
 use crate::core::unwind::{Surroundings, Walk};
 
@@ -21,12 +25,13 @@ pub struct Unwound<'a> {
 
 pub struct Unwinder {
     preferences: Preferences,
+    tells_tasks_apart: bool,
     frames: Vec<RawFrame>,
 }
 
 impl Unwinder {
-    pub fn new(preferences: Preferences) -> Self {
-        Self { preferences, frames: Vec::new() }
+    pub fn new(detail: &Detail) -> Self {
+        Self { preferences: detail.preferences, tells_tasks_apart: detail.threads, frames: Vec::new() }
     }
 
     pub fn unwind<'a>(
@@ -37,14 +42,18 @@ impl Unwinder {
         has_skid: bool,
     ) -> Unwound<'a> {
         self.frames.clear();
-        let mut walker = SampleWalker { process, sample, time, has_skid };
-        let report = match &sample.trace {
+        let late_answers = sample.snapshot().and_then(|snapshot| late_answers(snapshot, sample, process));
+        let mut walker = SampleWalker { process, sample, late_answers, time, has_skid };
+        let mut report = match &sample.trace {
             Some(trace) => trace.unwind(&mut walker, self.preferences, &mut self.frames),
             None => {
                 walker.walk(Reach::Whole, &mut self.frames);
                 TraceReport::default()
             }
         };
+        if report.task.is_none() && self.tells_tasks_apart {
+            report.task = walker.task();
+        }
         Unwound { sample, time, has_skid, frames: &self.frames, report }
     }
 }
@@ -52,8 +61,23 @@ impl Unwinder {
 struct SampleWalker<'a> {
     process: &'a mut ProcessState,
     sample: &'a Sample,
+    /// They stand in for the sample's own.
+    late_answers: Option<Answers>,
     time: Timestamp,
     has_skid: bool,
+}
+
+/// Nothing was asked of a thread that was read while it was blocked. If it still has not run, it can be asked now.
+fn late_answers(snapshot: &Snapshot, sample: &Sample, process: &ProcessState) -> Option<Answers> {
+    let (turns, memory) = (snapshot.turns?, process.view.memory()?);
+    let cursor = Cursor::interrupted(snapshot.registers);
+    // Such a copy ends at the thread's descriptor.
+    let thread = [cursor.sp(), 0, cursor.pc(), cursor.sp().wrapping_add(snapshot.stack.len() as u64)];
+    let mut answers = Answers::default();
+    for ask in process.runtimes.asks() {
+        ask.run(thread, memory, &mut answers);
+    }
+    (answers.first().is_some() && process.view.turns(sample.tid) == Some(turns)).then_some(answers)
 }
 
 /// The kernel's walk of the frame pointers starts with the pc.
@@ -65,7 +89,18 @@ fn push_chain(chain: &[Address], frames: &mut Vec<RawFrame>) {
 }
 
 impl SampleWalker<'_> {
-    fn walk_copy(&mut self, snapshot: &Snapshot, reach: Reach, frames: &mut Vec<RawFrame>) {
+    fn task(&mut self) -> Option<Task> {
+        let answers = self.late_answers.as_ref().or(self.sample.snapshot().map(|snapshot| &snapshot.answers))?;
+        self.process.runtimes.instances().iter().find_map(|instance| instance.task(answers))
+    }
+
+    fn with_walk<T>(
+        &mut self,
+        snapshot: &Snapshot,
+        reach: Reach,
+        frames: &mut Vec<RawFrame>,
+        run: impl FnOnce(&mut Walk<'_>, &mut [Box<dyn Instance>]) -> T,
+    ) -> T {
         let ProcessState { view, space, jit, untabled, runtimes, threads, .. } = self.process;
         let memory = view.memory().unwrap_or(&NoMemory);
         let code = SpaceView { space, memory, jit: jit.store(), time: self.time.nanos() };
@@ -73,18 +108,24 @@ impl SampleWalker<'_> {
             code: &code,
             memory,
             memory_time: view.memory_time().max(self.time),
-            answers: &snapshot.answers,
+            answers: self.late_answers.as_ref().unwrap_or(&snapshot.answers),
             time: self.time,
             thread: threads.inner_tid(self.sample.tid, &**view),
             has_skid: self.has_skid,
+            is_blocked: self.sample.is_blocked(),
         };
         let cursor = Cursor::interrupted(snapshot.registers);
         let stack = Stack { base: cursor.sp(), bytes: &snapshot.stack };
+        run(&mut Walk { cursor, stack, reach, around: &around, untabled, frames }, runtimes.instances())
+    }
+
+    fn walk_copy(&mut self, snapshot: &Snapshot, reach: Reach, frames: &mut Vec<RawFrame>) {
         let start = frames.len();
-        Walk { cursor, stack, reach, around: &around, untabled, frames }.run(runtimes.instances(), &snapshot.chain);
+        self.with_walk(snapshot, reach, frames, |walk, runtimes| walk.run(runtimes, &snapshot.chain));
         if snapshot.stack.is_empty() && matches!(frames[start..], [.., RawFrame::Gap(_)]) {
             // During an `exec` the registers are still the old program's, and its code is gone.
-            let is_in_exec = self.sample.is_in_kernel() && space.at(cursor.pc()).is_none();
+            let pc = Cursor::interrupted(snapshot.registers).pc();
+            let is_in_exec = self.sample.is_in_kernel() && self.process.space.at(pc).is_none();
             frames.truncate(if is_in_exec { start } else { frames.len() - 1 });
             frames.push(RawFrame::Gap(Stop::NoStack));
         }
@@ -105,6 +146,12 @@ impl Walker for SampleWalker<'_> {
                 frames.push(RawFrame::Gap(Stop::NoStack));
             }
         }
+    }
+
+    fn walk_trace(&mut self, trace: &dyn Any, frames: &mut Vec<RawFrame>) -> bool {
+        self.with_walk(&Snapshot::default(), Reach::Whole, frames, |walk, runtimes| {
+            runtimes.iter_mut().any(|runtime| runtime.walk_trace(trace, walk))
+        })
     }
 
     fn knows_runtime(&self) -> bool {

@@ -106,6 +106,10 @@ impl ProcessView for LiveProcess {
         Some(self.process.has_thread(tid))
     }
 
+    fn turns(&self, tid: Pid) -> Option<u64> {
+        Some(self.process.run_time(tid)?.turns)
+    }
+
     fn thread_name(&self, tid: Pid) -> Option<String> {
         self.process.thread_name(tid)
     }

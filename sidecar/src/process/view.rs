@@ -109,6 +109,11 @@ pub trait ProcessView {
         None
     }
 
+    /// How often a thread has got a CPU.
+    fn turns(&self, _tid: Pid) -> Option<u64> {
+        None
+    }
+
     /// The kernel's name for a thread.
     fn thread_name(&self, _tid: Pid) -> Option<String> {
         None

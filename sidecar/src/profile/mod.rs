@@ -11,11 +11,12 @@ use std::time::{Duration, SystemTime};
 pub use combine::Comparison;
 pub use graph::{Block, Graph};
 use indexmap::{IndexMap, IndexSet};
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 pub use stacks::{StackId, Stacks};
 pub use timeline::{Moment, Timeline};
 pub use view::{Label, Labeller, View};
 
+use crate::core::model::Task;
 pub use crate::core::model::{Frame, Kind, Library, Tier};
 
 pub type FrameId = u32;
@@ -96,6 +97,44 @@ pub struct Owner {
     pub labels: Vec<(String, LabelValue)>,
 }
 
+const PROGRAM: &str = "program";
+const TASK_NAME: &str = "virtual_thread";
+const TASK_ID: &str = "virtual_thread_id";
+
+impl Owner {
+    fn label(&self, key: &str) -> Option<&LabelValue> {
+        self.labels.iter().find(|(own, _)| own == key).map(|(_, value)| value)
+    }
+
+    fn text_label(&self, key: &str) -> Option<&str> {
+        if let Some(LabelValue::Text(text)) = self.label(key) { Some(text) } else { None }
+    }
+
+    pub(crate) fn with_program(mut self, program: Option<&str>) -> Self {
+        self.labels.extend(program.map(|program| (PROGRAM.into(), LabelValue::Text(program.into()))));
+        self
+    }
+
+    /// pprof has no empty labels, so a task with no name gets one.
+    pub(crate) fn with_task(mut self, task: &Task) -> Self {
+        let name = if task.name.is_empty() { "virtual thread" } else { &task.name };
+        self.labels.push((TASK_NAME.into(), LabelValue::Text(name.into())));
+        if task.id != 0 {
+            self.labels.push((TASK_ID.into(), LabelValue::Number(task.id as i64, String::new())));
+        }
+        self
+    }
+
+    /// The name and the id of the task.
+    pub(crate) fn task(&self) -> Option<String> {
+        let name = self.text_label(TASK_NAME)?;
+        match self.label(TASK_ID) {
+            Some(LabelValue::Number(id, _)) => Some(format!("{name} #{id}")),
+            _ => Some(name.into()),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum LabelValue {
     Text(String),
@@ -125,6 +164,14 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// By owner, what its process runs, or nothing. A process's first samples can come before that is known.
+    pub(crate) fn programs(&self) -> Vec<&str> {
+        let known =
+            self.owners.iter().filter_map(|owner| Some(((owner.pid, &owner.process), owner.text_label(PROGRAM)?)));
+        let known: FxHashMap<_, _> = known.collect();
+        self.owners.iter().map(|owner| known.get(&(owner.pid, &owner.process)).copied().unwrap_or_default()).collect()
+    }
+
     /// No reader takes more events from one file.
     pub const MAX_METRICS: usize = 200;
 

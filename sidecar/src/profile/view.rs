@@ -84,8 +84,9 @@ impl View {
             (name, tid) => Some(format!("[{name} tid={tid}]")),
         };
         let process = Some(owner.process.clone()).filter(|name| !name.is_empty());
-        let thread = if self.threads { thread } else { None };
-        [process, thread].iter().flatten().map(|name| Label::new(name, "")).collect()
+        let task = owner.task().map(|task| format!("[{task}]"));
+        let [thread, task] = if self.threads { [thread, task] } else { [None, None] };
+        [process, thread, task].iter().flatten().map(|name| Label::new(name, "")).collect()
     }
 }
 

@@ -121,7 +121,7 @@ impl AgentPart {
             None => Provenance::Agent,
         };
         let frames = self.frames.into_iter().map(|(function, position)| TracedFrame { function, position }).collect();
-        AgentTrace { jvm, provenance, frames, flags: self.flags, class: self.class }
+        AgentTrace { jvm, provenance, frames, flags: self.flags, class: self.class, is_wait: false }
     }
 }
 

@@ -59,7 +59,9 @@ impl Host<'_> {
     fn detect<I: Extras + 'static>(&self, detect: fn(&runtime::Host<'_>) -> Option<I>) -> Option<Box<dyn Runtime>> {
         let Self { module, bias, preferences, .. } = *self;
         let process = &LiveProcess::new(self.process, self.root.cloned());
-        let instance = detect(&runtime::Host { id: RuntimeId::default(), process, module, bias, preferences })?;
+        let settings = &runtime::Settings::default();
+        let instance =
+            detect(&runtime::Host { id: RuntimeId::default(), process, module, bias, settings, preferences })?;
         Some(Box::new(Adapter { instance, reach: Reach::Whole }))
     }
 }

@@ -45,7 +45,7 @@ pub struct Options {
 impl Options {
     fn to_core(&self) -> session::Options {
         let Self { engine, max_depth, tiers, is_for_agent: is_started_by_agent, .. } = *self;
-        let hotspot = hotspot::Settings { engine, max_depth, tiers, is_started_by_agent };
+        let hotspot = hotspot::Settings { signatures: false, engine, max_depth, tiers, is_started_by_agent };
         session::Options {
             target: self.target.clone(),
             events: self.events.clone(),
@@ -177,7 +177,7 @@ pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
 
 /// The profile has a row for each thread whose stack could be had.
 pub fn glance(process: Process, detail: Detail) -> Result<(Profile, Summary, Vec<ThreadState>)> {
-    let ThreadDump { profile, summary, threads } = session::dump_threads(process, detail);
+    let ThreadDump { profile, summary, threads } = session::dump_threads(process, detail, Default::default());
     Ok((profile, Summary::of(summary), threads))
 }
 

@@ -72,6 +72,7 @@ impl<'a> Surroundings<'a> {
             time: Timestamp::from_nanos(time),
             thread,
             has_skid: false,
+            is_blocked: false,
         }
     }
 }

@@ -40,8 +40,8 @@ pub trait Driver {
     /// Has its say on a scope that is left to perf's copies, and tells what it knows of the frames there.
     fn review(&mut self, scope: &Scope, opened: &mut Opened) -> Result<FrameSize>;
 
-    /// Sees each batch before the pipeline does.
-    fn observe(&mut self, batch: &Batch);
+    /// Sees each batch before the pipeline does, and may open sources for the processes that it tells of.
+    fn observe(&mut self, batch: &Batch, opened: &mut Opened);
 
     /// Opens the sources for what a command has started. It is called after each batch.
     fn follow(&mut self, command: Process, opened: &mut Opened);

@@ -1,12 +1,14 @@
 //! One runtime in one process. A process may hold several.
 
+use std::any::Any;
 use std::rc::Rc;
 
+use super::options::Settings;
 use crate::core::advice::Advice;
-use crate::core::model::{Ask, Frame, Memory, Pid, Preferences, RuntimeFrame, RuntimeId};
+use crate::core::model::{Answers, Ask, Frame, Memory, Pid, Preferences, RuntimeFrame, RuntimeId, Task, Timestamp};
 use crate::core::process::ProcessView;
 use crate::core::symbol::Module;
-use crate::core::unwind::RuntimeUnwinder;
+use crate::core::unwind::{RuntimeUnwinder, Walk};
 
 /// A mapped file and its process.
 pub struct Host<'a> {
@@ -16,6 +18,7 @@ pub struct Host<'a> {
     pub module: &'a Rc<Module>,
     /// What was added to the addresses that the file was linked for.
     pub bias: u64,
+    pub settings: &'a Settings,
     pub preferences: Preferences,
 }
 
@@ -77,8 +80,27 @@ pub struct Status {
 pub trait Instance: RuntimeUnwinder {
     fn status(&self) -> Status;
 
-    /// What is to be copied with each sample of the process, where that can be done. It is asked once.
-    fn ask(&self) -> Option<Ask> {
+    /// Reads what it could not read yet of a runtime that is starting. It is called before each sample, and before the
+    /// first of a process that was running already.
+    fn catch_up(&mut self, _memory: &dyn Memory, _time: Timestamp) {}
+
+    /// What is to be copied with each sample of the process, where that can be done. Once there is one, it stays.
+    fn ask(&self) -> Option<&Ask> {
+        None
+    }
+
+    /// What the sample's thread was carrying.
+    fn task(&self, _answers: &Answers) -> Option<Task> {
+        None
+    }
+
+    /// Pushes the frames of a trace, if that is its own and can be walked, and tells whether it has.
+    fn walk_trace(&mut self, _trace: &dyn Any, _walk: &mut Walk<'_>) -> bool {
+        false
+    }
+
+    /// What it runs, which tells its processes apart.
+    fn program(&self) -> Option<&str> {
         None
     }
 

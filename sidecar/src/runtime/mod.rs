@@ -25,7 +25,7 @@ pub use self::unsupported::{cure_for_unmapped, starts_thread};
 use crate::core::model::{Frame, Kind, Mapping, Preferences};
 use crate::core::process::Process;
 use crate::core::process::launch::Launch;
-use crate::core::source::Probes;
+use crate::core::source::{Probes, Timed};
 
 /// Where two claim a frame, the earlier gets it.
 pub const RUNTIMES: &[&dyn Runtime] = &[&hotspot::HotSpot, &v8::V8];
@@ -62,6 +62,9 @@ pub trait Runtime: Sync {
     fn own_library(&self, _mapping: &Mapping) -> Option<&'static [u8]> {
         None
     }
+
+    /// Gives a sample for each of a process's tasks that no thread carries now, and notes on those that it cannot.
+    fn dump_tasks(&self, _process: Process, _take: &mut dyn FnMut(Timed)) {}
 
     fn driver(&self, _probes: &Probes, _settings: &Settings, _preferences: Preferences) -> Option<Box<dyn Driver>> {
         None

@@ -1,15 +1,17 @@
-//! One stack for each thread of a process: from `/proc` if it is blocked, and from a sample if it runs.
+//! One stack for each thread of a process: from `/proc` if it is blocked, and from a sample if it runs. The
+//! runtimes add the tasks that no thread carries.
 
 use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
 use crate::core::advice::Advice;
-use crate::core::model::{Pid, Timestamp};
+use crate::core::model::{Asks, Pid, Timestamp};
 use crate::core::pipeline::{Circumstances, Detail, Pipeline, Routes, Summary, World};
 use crate::core::process::{Process, ThisMachine, raise_descriptor_limit};
 use crate::core::profile::{Metric, Profile};
-use crate::core::runtime::Status;
+use crate::core::runtime::{RUNTIMES, Settings, Status};
+use crate::core::source::exact::{Exact, MAX_STACK};
 use crate::core::source::perf::Access;
 use crate::core::source::perf_event::PerfEvent;
 use crate::core::source::{Event, Mark, PerCpu, Rate, Request, Scope, Source, Timed, blocked};
@@ -32,7 +34,7 @@ pub struct ThreadState {
 }
 
 pub struct ThreadDump {
-    /// It has a row for each thread whose stack could be had.
+    /// It has a row for each thread whose stack could be had, and with a `tid` of 0 for each task.
     pub profile: Profile,
     pub summary: Summary,
     pub threads: Vec<ThreadState>,
@@ -54,9 +56,9 @@ impl CpuReading {
     }
 }
 
-fn open_sampler(process: Process) -> anyhow::Result<PerCpu> {
+fn open_sampler(process: Process, exact: Option<Exact>) -> anyhow::Result<PerCpu> {
     let event = PerfEvent { exclude_kernel: Access::probe() != Access::Kernel, ..PerfEvent::clock() };
-    PerCpu::open(Request::new(0, event, SAMPLE_RATE), Scope::Processes(vec![process]))
+    PerCpu::open(Request { exact, ..Request::new(0, event, SAMPLE_RATE) }, Scope::Processes(vec![process]))
 }
 
 struct Dumper {
@@ -97,8 +99,8 @@ impl Dumper {
         self.take_first_of_each(events);
     }
 
-    fn sample_running(&mut self) {
-        let mut sampler = open_sampler(self.process)
+    fn sample_running(&mut self, exact: Option<Exact>) {
+        let mut sampler = open_sampler(self.process, exact)
             .map_err(|error| self.pipeline.note(Advice::of(&error.context("running threads have no stacks"))))
             .ok();
         let deadline = Timestamp::now() + LONGEST_WAIT;
@@ -118,10 +120,13 @@ fn stacks_only(detail: Detail, world: World) -> Pipeline {
     Pipeline::new(Routes::direct(vec![Metric::unnamed()]), detail, world, Timestamp::now())
 }
 
-pub fn dump_threads(process: Process, detail: Detail) -> ThreadDump {
+pub fn dump_threads(process: Process, detail: Detail, settings: Settings) -> ThreadDump {
     raise_descriptor_limit();
-    let mut pipeline = stacks_only(detail, World::live());
-    pipeline.meet(process.0);
+    let exact = Exact::load(0, MAX_STACK).ok();
+    let asks = exact.clone().map(|exact| Box::new(exact) as Box<dyn Asks>);
+    let mut pipeline = stacks_only(detail, World { asks, settings, ..World::live() });
+    pipeline.tell_all_tasks_apart();
+    pipeline.warm_up(process.0);
     let tids = process.threads();
     let running = |&tid| ThreadState { tid, name: process.thread_name(tid).unwrap_or_default(), state: 'R', cpu: 0.0 };
     let threads = tids.iter().map(running).collect();
@@ -130,11 +135,14 @@ pub fn dump_threads(process: Process, detail: Detail) -> ThreadDump {
     let mut dumper = Dumper { process, pipeline, threads, missing: tids.into_iter().collect() };
     dumper.read_blocked();
     if !dumper.missing.is_empty() {
-        dumper.sample_running();
+        dumper.sample_running(exact);
     }
     std::thread::sleep(MEASURING_TIME.saturating_sub(start.elapsed()));
     for (thread, before) in dumper.threads.iter_mut().zip(&before) {
         thread.cpu = CpuReading::of(process, thread.tid).share_since(before);
+    }
+    for runtime in RUNTIMES {
+        runtime.dump_tasks(process, &mut |timed| dumper.pipeline.take(timed));
     }
     let (profile, summary) = dumper.pipeline.cut(Timestamp::now(), Mark::End, Circumstances::default());
     ThreadDump { profile, summary, threads: dumper.threads }

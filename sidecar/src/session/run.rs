@@ -97,7 +97,7 @@ impl<'a> Session<'a> {
             SignalHandling::Leave => Relay::default(),
         };
         let asks = plan.probes.exact.clone().map(|exact| Box::new(exact) as Box<dyn Asks>);
-        let world = World { asks, ..World::live() };
+        let world = World { asks, settings: options.runtimes.clone(), ..World::live() };
         let mut pipeline = Pipeline::new(plan.routes.clone(), options.detail.clone(), world, Timestamp::now());
         let watched = match (command, &options.target) {
             (Some(command), _) => Watched::Command(sources.launch(command, &|| controls.stop.load(SeqCst))?),
@@ -219,7 +219,7 @@ impl<'a> Session<'a> {
             capture: probes.has_copies().then_some(capture),
             without_exact_capture: self.plan.without_exact_capture.clone(),
             has_small_copy: probes.stack_size.is_some_and(|size| size < largest_copy),
-            has_waits: probes.all_waits.or(probes.chosen_waits).is_some(),
+            has_waits: probes.has_waits(),
             has_command_failed: self.watched.has_failed(),
             remedies: self.sources.remedies(),
         };

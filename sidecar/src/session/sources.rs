@@ -92,7 +92,7 @@ impl<'a> Sources<'a> {
 
     pub fn observe(&mut self, batch: &Batch) {
         for driver in &mut self.drivers {
-            driver.observe(batch);
+            driver.observe(batch, &mut self.opened);
         }
     }
 

@@ -35,7 +35,7 @@ fn read_stack(tid: Pid, sp: Address) -> Vec<u8> {
 }
 
 /// The line of `/proc/PID/syscall` ends with the sp and the pc.
-fn user_stack(tid: Pid, call: &str) -> Option<UserStack> {
+fn user_stack(tid: Pid, call: &str, turns: Option<u64>) -> Option<UserStack> {
     let mut words = call.split_whitespace().rev().map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
     let pc = words.next()??;
     let sp = words.next()??;
@@ -45,7 +45,7 @@ fn user_stack(tid: Pid, call: &str) -> Option<UserStack> {
     let registers = Cursor::caller(pc, sp, None).registers;
     let stack = read_stack(tid, sp);
     let extent = if stack.len() < MAX_STACK as usize { Extent::Fixed } else { Extent::PastLimit };
-    Some(UserStack::Copied(Snapshot { extent, ..Snapshot::new(registers, stack) }))
+    Some(UserStack::Copied(Snapshot { extent, turns, ..Snapshot::new(registers, stack) }))
 }
 
 /// The lines of `/proc/PID/stack` read `[<0>] do_nanosleep+0x6b/0x170`.
@@ -69,7 +69,7 @@ pub fn capture(process: Process, tid: Pid) -> Option<Sample> {
         pid: process.0,
         tid,
         weight: 1,
-        user: user_stack(tid, &call)?,
+        user: user_stack(tid, &call, before.map(|before| before.turns))?,
         kernel: kernel_stack(&read("stack").unwrap_or_default()),
         state: Some(if process.thread_state(tid)? == 'D' { State::Uninterruptible } else { State::Interruptible }),
         ..Sample::default()

@@ -97,9 +97,12 @@ impl Probes {
         self.has_perf() && (!self.counted.is_empty() || self.has_events_for_program())
     }
 
+    pub fn has_waits(&self) -> bool {
+        self.all_waits.or(self.chosen_waits).is_some()
+    }
+
     pub fn has_events_for_program(&self) -> bool {
-        let has_waits = self.all_waits.or(self.chosen_waits).is_some();
-        self.cpu.is_some() || has_waits || self.counted.iter().any(|counted| counted.event.takes_program())
+        self.cpu.is_some() || self.has_waits() || self.counted.iter().any(|counted| counted.event.takes_program())
     }
 
     pub fn need_runtime(&self) -> bool {

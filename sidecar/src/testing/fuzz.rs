@@ -87,6 +87,7 @@ fn walk(module: Option<Rc<Module>>, bytes: &[u8]) {
         time: Timestamp::BOOT,
         thread: 0,
         has_skid: false,
+        is_blocked: false,
     };
     let mut untabled = Untabled::default();
     for pc in (0..bytes.len().min(1024) as u64).step_by(67) {

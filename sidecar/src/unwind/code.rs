@@ -36,4 +36,6 @@ pub struct Surroundings<'a> {
     pub thread: Pid,
     /// Whether the sample was taken after the instruction that it is due to, as a timer's is.
     pub has_skid: bool,
+    /// Whether the sample is that of a wait, and not of a preemption.
+    pub is_blocked: bool,
 }

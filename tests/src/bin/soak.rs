@@ -3,11 +3,11 @@
 
 use stackweave_tests::neighbours;
 use stackweave_tests::soak::{COLLECTORS, has_collector, round};
-use stackweave_tests::tools::JDKS;
+use stackweave_tests::tools::all_jdks;
 
 fn main() {
     let goal: u64 = std::env::args().nth(1).map_or(10_000_000, |goal| goal.parse().expect("a number of samples"));
-    let pairs = JDKS.into_iter().flat_map(|jdk| COLLECTORS.map(|collector| (jdk, collector)));
+    let pairs = all_jdks().flat_map(|jdk| COLLECTORS.map(|collector| (jdk, collector)));
     let pairs: Vec<_> = pairs.filter(|(jdk, collector)| has_collector(*jdk, collector)).collect();
     // Two engines at 5 kHz on a core or more, so that one pass is about enough.
     let (seconds, mut total) = ((goal as f64 / pairs.len() as f64 / 12_000.0).min(120.0), 0);
@@ -18,7 +18,7 @@ fn main() {
         total += round(*jdk, collector, seconds);
         println!("JDK {jdk}, {collector}: {total} samples so far");
     }
-    for jdk in JDKS {
+    for jdk in all_jdks() {
         for case in neighbours::cases() {
             for hertz in [99, 999, 5000] {
                 total +=

@@ -49,7 +49,8 @@ fn two_hundred_recordings_leave_no_more_than_one() {
         .ready(&[words("env MALLOC_ARENA_MAX=1"), java(21, "-Xint -XX:+UseSerialGC Known blocked 600")].concat());
     let process = Process(jvm.pid());
     let record = || {
-        scratch.run(&stackweave(&format!("record -o - -d 0.01 --user-only --java asgct -p {}", jvm.pid())));
+        scratch
+            .run(&stackweave(&format!("record -o - -d 0.01 --user-only --capture perf --java asgct -p {}", jvm.pid())));
     };
     let holdings = || {
         let mappings = wait_for("the ring to go", || {

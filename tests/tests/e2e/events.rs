@@ -2,7 +2,7 @@
 
 use stackweave_tests::process::{Running, Scratch};
 use stackweave_tests::recording::{Recording, Stacks};
-use stackweave_tests::tools::{JDKS, has_root, java, node, stackweave, words, workload};
+use stackweave_tests::tools::{JDKS, all_jdks, has_root, java, node, stackweave, words, workload};
 
 use crate::{alone, by_turns, shared};
 
@@ -138,7 +138,7 @@ fn faults_switches_and_tracepoints_carry_java_frames() {
 #[test]
 fn dump_agrees_with_jstack_and_works_on_a_stopped_jvm() {
     let _machine = shared();
-    for jdk in JDKS {
+    for jdk in all_jdks() {
         let scratch = Scratch::default();
         let mut jvm = scratch.ready(&java(jdk, if jdk == 17 { "Known threads 600" } else { "Known blocked 600" }));
         let dump = |jvm: &stackweave_tests::process::Running| {

@@ -44,7 +44,7 @@ fn a_native_stack_is_whole_up_to_the_limit_and_any_other_end_has_its_cause() {
         ("main 1100", "", r"\[truncated\];(descend;){1000,1030}grind", Some("the limit of 1 MB")),
         ("thread 300", "--stack-size 200k", r"\[truncated\];(descend;){190,210}grind", Some("than --stack-size")),
         ("hidden 40", "", r"\[truncated\];(descend;){7,14}grind", Some("not in memory")),
-        ("fibre 200", "", r"\[truncated\];(descend;){60,66}grind", Some("not its thread's own")),
+        ("fibre 200", "", r"\[truncated\];(descend;){60,66}grind", Some("whose end is unknown")),
         ("fibre 20", "", ";in_fibre;(descend;){21}grind", Some("")),
         ("handler 200", "", ";in_handler;(descend;){201}grind", Some("")),
     ];
@@ -163,7 +163,7 @@ fn the_usual_attach_loads_nothing_and_gives_the_agent_s_shape() {
     let _ = fs::remove_file(format!("/tmp/.java_pid{}", jvm.pid()));
     let roots = ["--capture bpf", "--capture bpf --java asgct"].map(|flags| {
         let maps = fs::read_to_string(format!("/proc/{}/maps", jvm.pid())).unwrap();
-        assert!(!maps.contains("stackweave") && !fs::exists(format!("/tmp/.java_pid{}", jvm.pid())).unwrap());
+        assert!(!maps.contains("stackweave_agent") && !fs::exists(format!("/tmp/.java_pid{}", jvm.pid())).unwrap());
         let recording = Recording::of_work(&jvm, &format!("{flags} -F 1000"), 0.5);
         assert_eq!(recording.summary["engines"][0], if flags.contains("asgct") { "asgct" } else { "vm" });
         let heaviest = recording.stacks.only(r"Known\.sixty").0;
@@ -198,6 +198,53 @@ fn closures_that_die_young_keep_their_names_through_long_batches() {
         let recording = Recording::of_work(&target, "--capture bpf -F 500", 2.0);
         let in_closures = recording.stacks.only(";closures [^;]*;.*ten ");
         in_closures.assert_share(";closures [^;]*;young [^;]*;ten ", 99.0..);
+    }
+}
+
+#[test]
+fn a_function_never_gets_the_name_of_the_next_in_its_place() {
+    let _machine = shared();
+    if !has_root() {
+        return;
+    }
+    for version in NODES {
+        let line = |seconds: u32| node(version, &format!("--expose-gc {} relay {seconds}", workload("known.js")));
+        let attached = Recording::of_work(&Scratch::default().ready(&line(600)), "--capture bpf", 2.5);
+        for recording in [attached, Recording::launch("--capture bpf", line(2))] {
+            let stacks = recording.stacks.only("call(Red|Blue)");
+            stacks.assert_share("callRed.*;blue|callBlue.*;red", ..=1.0);
+            stacks.assert_share("callRed.*;red|callBlue.*;blue", 70.0..);
+        }
+    }
+    for jdk in [17, 21] {
+        let stacks = Recording::launch("--capture bpf", java(jdk, "-XX:+UseSerialGC Events relay 4")).stacks;
+        stacks.assert_share(r"callRed.*Tan\.run|callTan.*Red\.run", ..=1.0);
+        stacks.assert_share(r"callRed.*Red\.run|callTan.*Tan\.run", 60.0..);
+    }
+}
+
+#[test]
+fn deep_stacks_at_a_high_rate_are_passed_on_before_they_pile_up() {
+    let _machine = alone();
+    if has_root() {
+        let recording = Recording::of_work(&stacks(&Scratch::default(), "deep 200"), "--capture bpf -F 1000", 2.0);
+        assert!(recording.count("lost") < 0.02 * recording.count("samples"), "{}", recording.run);
+    }
+}
+
+#[test]
+fn what_starts_in_a_container_has_the_pid_that_we_know_it_by() {
+    let _machine = shared();
+    if has_root() {
+        // In an outer namespace, so that a wrong pid could only be that of a process of the test's.
+        let inner = crate::containers::contained("true", java(17, "Known shortlived 1"));
+        let scratch = Scratch::default();
+        let outer = words("unshare --pid --fork --kill-child --mount-proc");
+        let run =
+            scratch.run(&[outer, stackweave(&format!("record {OUTPUTS} --capture bpf -F 1000 --")), inner].concat());
+        let stacks = Recording::from(&scratch, run).stacks;
+        stacks.assert_share("^java;.*inBriefThread", 15.0..);
+        stacks.assert_share(r"\[truncated\]", ..10.0);
     }
 }
 

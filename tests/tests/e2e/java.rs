@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use stackweave_tests::process::{Scratch, wait_for};
 use stackweave_tests::recording::{OUTPUTS, Recording, Stacks};
-use stackweave_tests::tools::{JDKS, has_root, java, stackweave, words, workload};
+use stackweave_tests::tools::{JDKS, all_jdks, has_root, java, stackweave, words, workload};
 
 use crate::{CAPTURES, JAVA_SPLIT, JAVA_TO_KERNEL, PERF, alone, by_turns, shared};
 
@@ -14,7 +14,7 @@ pub fn agent() -> String {
 #[test]
 fn shares_inlining_and_depth_are_true() {
     let _machine = shared();
-    for (jdk, capture) in by_turns(JDKS) {
+    for (jdk, capture) in by_turns(all_jdks()) {
         let record = |hertz: u32, case| Recording::launch(&format!("{capture} -F {hertz}"), java(jdk, case)).stacks;
         record(5000, "Known split 2").assert_split(JAVA_SPLIT);
         let inline = record(1000, "Known inline 1").only(r"Known\.outer");

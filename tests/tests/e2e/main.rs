@@ -16,6 +16,7 @@ mod neighbours;
 mod push;
 mod replay;
 mod totals;
+mod virtual_threads;
 mod walker;
 
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};

@@ -78,7 +78,7 @@ fn a_jvm_s_brief_children_and_threads_are_sampled() {
         let server = Recording::launch(capture, java(17, "Events fleeting 4"));
         assert_near(server.stacks.weight(r"Events\.handle") / 99.0, server.run.number_after("handled"), 0.3);
     }
-    Recording::launch("--java asgct", java(17, "Events fleeting 1")).assert_says("misses threads");
+    Recording::launch("--java asgct", java(17, "Events fleeting 2")).assert_says("misses threads");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use stackweave_tests::load::under_load;
 use stackweave_tests::process::Scratch;
 use stackweave_tests::recording::Recording;
-use stackweave_tests::tools::{JDKS, java, node, workload};
+use stackweave_tests::tools::{JDKS, all_jdks, has_root, java, node, stackweave, workload};
 
 use crate::{JAVA_SPLIT, alone, by_turns, shared};
 
@@ -13,7 +13,7 @@ const ENGINES: [&str; 2] = ["--java vm", "--java asgct"];
 fn javac_s_stacks_are_whole_and_the_engines_agree() {
     let _machine = alone();
     let (mut compared, mut agreed) = (0.0, 0.0);
-    for (jdk, capture) in by_turns(JDKS) {
+    for (jdk, capture) in by_turns(all_jdks()) {
         let jvm = Scratch::default().ready(&java(jdk, "Compile 600"));
         jvm.wait_for_work(2.0);
         for engine in ENGINES {
@@ -30,7 +30,7 @@ fn javac_s_stacks_are_whole_and_the_engines_agree() {
 #[test]
 fn stubs_and_native_frames_between_java_frames_are_walked() {
     let _machine = shared();
-    for (jdk, capture) in by_turns(JDKS) {
+    for (jdk, capture) in by_turns(all_jdks()) {
         let jvm = Scratch::default().ready(&java(jdk, "Known stubs 600"));
         for engine in ENGINES {
             Recording::of_work(&jvm, &format!("{engine} {capture} -F 3000 --threads"), 0.7)
@@ -101,6 +101,37 @@ fn lines_and_tiers_are_the_same_from_both_engines() {
 }
 
 #[test]
+fn kotlin_s_inlined_lines_are_true_and_overloads_are_told_apart() {
+    let _machine = shared();
+    let jvm = Scratch::default().ready(&java(21, "-XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints ShelfKt 600"));
+    for engine in ENGINES {
+        let stacks = Recording::of_work(&jvm, &format!("{engine} -F 2000 --lines --signatures"), 0.7).stacks;
+        for overload in [r"work\(int\)", r"work\(long,java\.lang\.String\)"] {
+            stacks.only(overload).assert_share(r"Shelf\.kt:16_\[j\];ShelfKt\.work[^;]* Shelf\.kt:3_\[j\]", 90.0..);
+        }
+        let counting = stacks.only(r"ShelfKt\.count\(int\[\]\)");
+        counting.assert_share(r"\) (Shelf\.kt:9|_Arrays\.kt:\d{4,})_\[j\]$", 95.0..);
+        stacks.assert_share(r"Shelf\.kt:(19|[2-9]\d)", ..=0.0);
+    }
+    let scratch = Scratch::default();
+    scratch.run(&java(21, &format!("{}=start,sig,interval=1ms,file=out.folded ShelfKt 0.3", crate::java::agent())));
+    assert!(scratch.read("out.folded").contains("ShelfKt.main(java.lang.String[])_[j];ShelfKt.work(int)_[j]"));
+}
+
+#[test]
+fn jvms_are_told_apart_by_their_main_classes() {
+    let _machine = shared();
+    let scratch = Scratch::default();
+    let script = format!("{}; {}", java(8, "Known split 0.3").join(" "), java(25, "ShelfKt 0.3").join(" "));
+    scratch.run(&[stackweave("record -F 1000 -o both.pb.gz -- sh -c"), vec![script]].concat());
+    let report = scratch.run(&stackweave("report --by process both.pb.gz")).stdout();
+    let rows = report.lines().filter(|line| line.contains("java [pid="));
+    let mut programs: Vec<&str> = rows.filter_map(|row| row.rsplit(' ').next()).collect();
+    programs.sort_unstable();
+    assert_eq!(programs, ["Known", "ShelfKt"], "{report}");
+}
+
+#[test]
 fn a_virtual_thread_shows_its_carrier_and_marks_what_is_frozen() {
     let _machine = shared();
     for (jdk, engine) in [21, 25].into_iter().flat_map(|jdk| ENGINES.map(|engine| (jdk, engine))) {
@@ -124,8 +155,12 @@ fn a_compiled_virtual_thread_stands_on_the_carrier_that_it_has_moved_to() {
         let on_carrier = r"ForkJoinWorkerThread\.run.*runContinuation[^;]*;[^;]*Continuation\.run_\[j\];";
         let stacks = stacks.only(r"Events\.wide|Known\.spin|Cont thaw|cont_(thaw|return)");
         stacks.assert_share(on_carrier, 97.0..);
-        stacks.assert_share(&format!(r"{on_carrier}[^;]*enterSpecial.*lambda\$migrate"), 1.0..);
-        stacks.assert_share(&format!(r"{on_carrier}\[truncated\];Events\.wide"), 1.0..);
+        let whole = |depth: u32| {
+            format!(r"{on_carrier}[^;]*enterSpecial.*lambda\$migrate[^;]*(;Events\.wide_\[j\]){{{depth}}};Known")
+        };
+        if engine.contains("asgct") || has_root() {
+            stacks.only(r"Known\.spin").assert_share(&format!("{}|{}", whole(3), whole(201)), 97.0..);
+        }
     }
 }
 

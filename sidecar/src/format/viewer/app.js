@@ -48,7 +48,7 @@ function chosenPeriod() {
   return until > from && model.moments.length > 0 ? [from, until] : null;
 }
 
-const processKeys = facts.owners.map(([process, pid]) => (pid ? `${process} (${pid})` : process));
+const processKeys = facts.owners.map(([process, pid, , , program]) => (pid ? `${process} (${pid}) ${program}`.trim() : process));
 const threadKeys = facts.owners.map(([, , thread, tid]) => (tid ? `${thread} (${tid})` : thread));
 
 /** @param {number} row */

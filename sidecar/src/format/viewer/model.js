@@ -8,7 +8,7 @@
  * @property {string} title
  * @property {string[]} summary
  * @property {[name: string, noun: string][]} metrics
- * @property {[process: string, pid: number, thread: string, tid: number][]} owners
+ * @property {[process: string, pid: number, thread: string, tid: number, program: string][]} owners
  * @property {number} rowCount
  * @property {number} frameCount The frames of all rows together.
  * @property {number} slices

@@ -10,7 +10,7 @@ use stackweave_limits::Cache;
 
 use super::blob::Blob;
 use super::calls::Calls;
-use super::expiry::{Expiry, Unloading};
+use super::expiry::{Counter, Expiry, Unloading};
 use super::layout::{Blobs, Layout};
 use super::methods::{Methods, Naming};
 use super::places::Places;
@@ -23,6 +23,8 @@ const MAX_SITES: usize = 1 << 15;
 const MAX_BLOBS: usize = 1 << 14;
 const MAX_FUNCTIONS: usize = 1 << 16;
 const MAX_STUBS: usize = 4096;
+/// After such a replacement, samples are wanted at once for this long.
+const HURRY: Duration = Duration::from_secs(10);
 
 /// What is known of one address.
 pub struct Site {
@@ -54,14 +56,18 @@ pub struct CodeCache {
 }
 
 impl CodeCache {
-    pub fn new(places: Places, layout: &Layout, symbols: Symbols, naming: Naming) -> Self {
+    pub fn new(places: Places, layout: &Layout, symbols: Symbols, collections: Option<u64>, naming: Naming) -> Self {
+        let markings = symbols
+            .gc_epoch
+            .zip(symbols.redefinitions)
+            .map(|(epoch, redefinitions)| Counter::Markings { epoch, redefinitions });
         Self {
             places,
             methods: Methods::new(layout.metadata.clone(), naming),
             layout: layout.blobs.clone(),
             blobs: BTreeMap::new(),
             blobs_read: 0,
-            unloading: symbols.gc_epoch.zip(symbols.redefinitions).map(|(epoch, count)| Unloading::new(epoch, count)),
+            unloading: markings.or(collections.map(Counter::Collections)).map(Unloading::new),
             expiry: Expiry::OF_CODE,
             memory_time: Timestamp::BOOT,
             calls: Calls::default(),
@@ -80,6 +86,11 @@ impl CodeCache {
             self.memory_time = around.memory_time;
             (self.expiry, self.methods.expiry) = unloading.observe(around.memory, around.memory_time);
         }
+    }
+
+    /// Whether code has lately been replaced between a sample and its walk.
+    pub fn is_churning(&self) -> bool {
+        self.methods.last_doubt.is_some_and(|time| self.memory_time < time + HURRY)
     }
 
     fn is_valid(&self, blob: &Blob, around: &Surroundings<'_>) -> bool {
@@ -108,6 +119,10 @@ impl CodeCache {
         let known = self.blobs.range(..=pc).next_back().map(|(_, blob)| blob).filter(|blob| blob.code.contains(&pc));
         if let Some(blob) = known.filter(|blob| self.is_valid(blob, around)) {
             return Some(blob.clone());
+        }
+        if known.is_some() && self.expiry.may_have_freed_since(around.time) {
+            self.methods.last_doubt = Some(around.time);
+            return None;
         }
         let blob = Rc::new(Blob::read(self.places.block(pc, around.memory)?, pc, &self.layout, around)?);
         self.blobs_read += 1;

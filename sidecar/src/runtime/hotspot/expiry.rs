@@ -19,45 +19,68 @@ pub struct Expiry {
     usual: Duration,
     /// Nothing has been freed since then.
     calm_since: Timestamp,
+    /// When it was last seen that something may have been freed.
+    freed_by: Timestamp,
 }
 
 impl Expiry {
-    pub const OF_CODE: Self = Self { usual: OF_CODE, calm_since: Timestamp::NEVER };
-    pub const OF_METHODS: Self = Self { usual: OF_METHODS, calm_since: Timestamp::NEVER };
+    pub const OF_CODE: Self = Self { usual: OF_CODE, calm_since: Timestamp::NEVER, freed_by: Timestamp::BOOT };
+    pub const OF_METHODS: Self = Self { usual: OF_METHODS, ..Self::OF_CODE };
 
     /// Whether what was read at `read_at` holds for a sample at `time`.
     #[inline]
     pub fn holds(self, read_at: Timestamp, time: Timestamp) -> bool {
-        time < read_at + self.usual || read_at >= self.calm_since && time < read_at + BETWEEN_MARKINGS
+        let is_recent = time < read_at + self.usual || read_at >= self.calm_since && time < read_at + BETWEEN_MARKINGS;
+        is_recent && read_at >= self.freed_by
+    }
+
+    /// Whether a place that is found to have changed hands may have done so only after a sample at `time`.
+    pub fn may_have_freed_since(self, time: Timestamp) -> bool {
+        time < self.freed_by
     }
 }
 
-/// The counters are not in VMStructs, so a stripped VM has none.
+/// The address of a number that changes when something may have been freed.
+#[derive(Clone, Copy)]
+pub enum Counter {
+    /// The epoch is odd during a marking. Neither is in VMStructs.
+    Markings { epoch: Address, redefinitions: Address },
+    /// For older and for stripped VMs, which are never known to be calm.
+    Collections(Address),
+}
+
 pub struct Unloading {
-    /// It is odd during a marking.
-    epoch_at: Address,
-    redefinitions_at: Address,
-    epoch: Option<u64>,
-    calm_since: Timestamp,
+    counter: Counter,
+    count: Option<u64>,
+    changed_by: Timestamp,
 }
 
 impl Unloading {
-    pub fn new(epoch_at: Address, redefinitions_at: Address) -> Self {
-        Self { epoch_at, redefinitions_at, epoch: None, calm_since: Timestamp::NEVER }
+    pub fn new(counter: Counter) -> Self {
+        Self { counter, count: None, changed_by: Timestamp::BOOT }
     }
 
     /// The expiry of code and that of methods, with `memory` as it is at `time`.
     pub fn observe(&mut self, memory: &dyn Memory, time: Timestamp) -> (Expiry, Expiry) {
-        let epoch = memory.u64(self.epoch_at).filter(|epoch| epoch % 2 == 0);
-        if epoch != self.epoch {
-            self.epoch = epoch;
-            self.calm_since = if epoch.is_some() { time + AFTER_MARKING } else { Timestamp::NEVER };
+        let count = match self.counter {
+            Counter::Markings { epoch, .. } => memory.u64(epoch),
+            Counter::Collections(collections) => memory.i32(collections).map(|count| count as u64),
+        };
+        if count.is_some() && count != self.count {
+            self.count = count;
+            self.changed_by = time;
         }
-        let mut of_methods = Expiry::OF_METHODS;
-        if memory.u64(self.redefinitions_at) == Some(0) {
-            of_methods.calm_since = self.calm_since;
+        let mut of_code = Expiry { freed_by: self.changed_by, ..Expiry::OF_CODE };
+        let mut of_methods = Expiry { freed_by: self.changed_by, ..Expiry::OF_METHODS };
+        if let Counter::Markings { redefinitions, .. } = self.counter
+            && count.is_some_and(|epoch| epoch % 2 == 0)
+        {
+            of_code.calm_since = self.changed_by + AFTER_MARKING;
+            if memory.u64(redefinitions) == Some(0) {
+                of_methods.calm_since = of_code.calm_since;
+            }
         }
-        (Expiry { calm_since: self.calm_since, ..Expiry::OF_CODE }, of_methods)
+        (of_code, of_methods)
     }
 }
 
@@ -72,7 +95,7 @@ mod tests {
 
     #[test]
     fn a_reading_lasts_long_only_if_nothing_can_have_been_freed_since() {
-        let mut unloading = Unloading::new(0, 8);
+        let mut unloading = Unloading::new(Counter::Markings { epoch: 0, redefinitions: 8 });
         let mut holds = |read_at, now, counters: [u64; 2]| {
             let mut memory = Answers::default();
             memory.push(0, counters.map(u64::to_le_bytes).as_flattened());
@@ -86,5 +109,11 @@ mod tests {
         assert_eq!(holds(112, 113, [2, 1]), [true, false]);
         assert_eq!([holds(112, 114, [3, 0]), holds(115, 118, [3, 0]), holds(118, 119, [4, 0])], [[false; 2]; 3]);
         assert_eq!(holds(121, 125, [4, 0]), [true; 2]);
+        // However recent it is, none holds past a marking.
+        let mut memory = Answers::default();
+        memory.push(0, &6u64.to_le_bytes());
+        let (code, _) = unloading.observe(&memory, at(126));
+        let just_before = at(126) - Duration::from_millis(1);
+        assert!(!code.holds(just_before, at(126)) && code.may_have_freed_since(just_before));
     }
 }

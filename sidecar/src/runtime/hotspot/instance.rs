@@ -1,16 +1,20 @@
 //! One JVM for the walker, from before its tables can be read.
 
+use std::any::Any;
 use std::time::Duration;
 
 use super::flags::Flags;
 use super::layout::Layout;
 use super::structs::{Exports, Structs};
 use super::symbols::Symbols;
+use super::virtual_threads::{FrozenStack, VirtualLayout, ask};
 use super::walker::Walker;
-use super::{LIBRARY, WALKER_ENGINE, launch, methods};
+use super::{LIBRARY, Settings, WALKER_ENGINE, launch, methods, names};
 use crate::core::advice::Advice;
 use crate::core::arch::Cursor;
-use crate::core::model::{Address, Frame, Memory, Pid, RawFrame, Reach, RuntimeFrame, Stop, Timestamp};
+use crate::core::model::{
+    Address, Answers, Ask, Frame, Memory, Pid, RawFrame, Reach, RuntimeFrame, Stop, Task, Timestamp,
+};
 use crate::core::runtime::{Durability, Findings, Host, Instance, PerfMapUse, Status};
 use crate::core::unwind::{RuntimeUnwinder, Step, Surroundings, Walk};
 
@@ -33,7 +37,12 @@ pub struct HotSpotInstance {
     naming: methods::Naming,
     state: State,
     next_try: Timestamp,
+    /// Between tries at the layout of virtual threads. It grows, as an unknown one is never found.
+    pause: Duration,
+    ask: Option<Ask>,
+    program: Option<String>,
     notes: Vec<Advice>,
+    note_at_first_walk: Option<Advice>,
     began_with_agent: bool,
 }
 
@@ -45,10 +54,18 @@ impl HotSpotInstance {
         Some(Self {
             exports: Exports::of(&host.module.file, host.bias),
             symbols: Symbols::of(&host.module.file, host.bias),
-            naming: methods::Naming { runtime: host.id, with_lines: host.preferences.lines },
+            naming: methods::Naming {
+                runtime: host.id,
+                with_lines: host.preferences.lines,
+                with_signatures: host.settings.get::<Settings>().signatures,
+            },
             state: State::Unread,
             next_try: Timestamp::BOOT,
+            pause: RETRY,
+            ask: None,
+            program: None,
             notes: Vec::new(),
+            note_at_first_walk: None,
             began_with_agent: launch::has_agent_flag(host.process),
         })
     }
@@ -80,8 +97,10 @@ impl HotSpotInstance {
         }
         let State::Starting(structs, layout) = &self.state else { return };
         let Some(walker) = Walker::new(structs, layout, memory, self.symbols, self.naming) else { return };
+        let command = structs.find("Arguments::_java_command").and_then(|place| memory.c_string(memory.u64(place)?));
+        self.program = command.and_then(|command| names::program(&command).map(str::to_owned));
         if !self.began_with_agent && !Flags::read(structs, memory).describes_every_pc(memory) {
-            self.notes.push(Advice::new(
+            self.note_at_first_walk = Some(Advice::new(
                 "time in code that a JVM compiled without DebugNonSafepoints can show in a neighbouring inlined method",
                 "start the JVM with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints, or with the idle agent",
             ));
@@ -114,10 +133,8 @@ impl HotSpotInstance {
 
 impl RuntimeUnwinder for HotSpotInstance {
     fn begin(&mut self, around: &Surroundings<'_>) {
-        if matches!(self.state, State::Unread | State::Starting(..)) && around.time >= self.next_try {
-            self.next_try = around.time + RETRY;
-            self.advance(around.memory);
-        }
+        self.catch_up(around.memory, around.time);
+        self.notes.extend(self.note_at_first_walk.take());
         if let Some(walker) = self.walker() {
             walker.anchor = None;
             walker.code.begin(around);
@@ -160,10 +177,48 @@ impl Instance for HotSpotInstance {
                 "none is needed while they are few: the JVM was starting or ending, or the code is a library's",
             ),
         };
-        // Its tables are read at its first sample.
-        let is_lasting = is_ready || matches!(self.state, State::Unread);
+        // Its tables are read before its first sample.
+        let is_lasting = match &self.state {
+            State::Ready(walker) => !walker.code.is_churning(),
+            state => matches!(state, State::Unread),
+        };
         let durability = if is_lasting { Durability::Lasting } else { Durability::Fleeting };
         Status { engine: WALKER_ENGINE, is_ready, durability, perf_map, cure_for_unnamed_code: Some(cure) }
+    }
+
+    fn catch_up(&mut self, memory: &dyn Memory, time: Timestamp) {
+        if time < self.next_try {
+            return;
+        }
+        self.next_try = time + RETRY;
+        if matches!(self.state, State::Unread | State::Starting(..)) {
+            self.advance(memory);
+        }
+        let State::Ready(walker) = &mut self.state else { return };
+        walker.virtual_layout = VirtualLayout::read(&walker.threads, memory);
+        self.ask = walker.virtual_layout.as_ref().and_then(ask::for_carriers);
+        self.pause += self.pause / 4;
+        let is_settled = walker.virtual_layout.is_some() || !walker.threads.may_be_virtual();
+        self.next_try = if is_settled { Timestamp::NEVER } else { time + self.pause };
+    }
+
+    fn ask(&self) -> Option<&Ask> {
+        self.ask.as_ref()
+    }
+
+    fn task(&self, answers: &Answers) -> Option<Task> {
+        let State::Ready(walker) = &self.state else { return None };
+        ask::task(walker.virtual_layout.as_ref()?, answers)
+    }
+
+    fn walk_trace(&mut self, trace: &dyn Any, walk: &mut Walk<'_>) -> bool {
+        let (Some(stack), Some(walker)) = (trace.downcast_ref::<FrozenStack>(), self.walker()) else { return false };
+        walker.code.begin(walk.around);
+        walker.unmounted(walk, stack)
+    }
+
+    fn program(&self) -> Option<&str> {
+        self.program.as_deref()
     }
 
     fn frame(&mut self, frame: RuntimeFrame) -> Option<Frame> {

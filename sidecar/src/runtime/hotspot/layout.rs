@@ -62,10 +62,12 @@ pub struct Metadata {
     pub const_flags: u64,
     pub code_size: u64,
     pub name_index: u64,
+    pub signature_index: u64,
     pub bytecodes: u64,
     pub holder: u64,
     pub pool_length: u64,
     pub pool_entries: u64,
+    pub pool_tags: u64,
     pub class_name: u64,
     pub source_in_class: Option<u64>,
     pub source_in_pool: Option<u64>,
@@ -99,6 +101,8 @@ pub mod names {
     pub const OOP_SHIFT: &str =
         "Universe::_narrow_oop._shift|CompressedOops::_narrow_oop._shift|CompressedOops::_shift";
     pub const OS_THREAD: &str = "JavaThread::_osthread|Thread::_osthread";
+    pub const PLATFORM_THREAD: &str = "JavaThread::_threadObj";
+    pub const VIRTUAL_THREAD: &str = "JavaThread::_vthread";
     /// Where it exists, a thread's object is behind a handle.
     pub const HANDLE: &str = "OopHandle::_obj";
     /// Where it exists, the colour of ZGC's pointers may lie in their low bits.
@@ -194,10 +198,12 @@ impl Layout {
             const_flags: structs.get("ConstMethod::_flags|ConstMethod::_flags._flags")?,
             code_size: structs.get("ConstMethod::_code_size")?,
             name_index: structs.get("ConstMethod::_name_index")?,
+            signature_index: structs.get("ConstMethod::_signature_index")?,
             bytecodes: structs.get("ConstMethod")?,
             holder: structs.get("ConstantPool::_pool_holder")?,
             pool_length: structs.get("ConstantPool::_length")?,
             pool_entries: structs.get("ConstantPool")?,
+            pool_tags: structs.get("ConstantPool::_tags")?,
             class_name: structs.get("Klass::_name")?,
             source_in_class: structs.find("InstanceKlass::_source_file_name_index"),
             source_in_pool: structs.find("ConstantPool::_source_file_name_index"),

@@ -7,7 +7,11 @@ const PACKAGE: &str = "java.util.concurrent.locks.";
 
 /// Takes Java frames, innermost first, and gives the lock's class if the thread is parked to take a lock.
 pub fn awaited<'a>(frames: impl Iterator<Item = &'a str>) -> Option<String> {
-    let callers = frames.skip_while(|name| !name.ends_with("Unsafe.park")).skip(1);
+    let parks = |name: &str| name.ends_with("Unsafe.park") || name.starts_with("java.lang.VirtualThread.park");
+    let is_inside_park =
+        |name: &str| parks(name) || name.starts_with("java.lang.") || name.starts_with("jdk.internal.");
+    let without_parameters = frames.map(|name| name.split_once('(').map_or(name, |(name, _)| name));
+    let callers = without_parameters.skip_while(|name| !parks(name)).skip_while(|name| is_inside_park(name));
     let mut acquires = false;
     for name in callers.take_while(|name| name.starts_with("java.util.concurrent.")) {
         let (class, method) = name.rsplit_once('.')?;
@@ -55,6 +59,14 @@ mod tests {
         let lock = awaited(&[park, acquire, "locks.ReentrantLock$NonfairSync.lock", "locks.ReentrantLock.lock"]);
         assert_eq!(lock.unwrap(), "java.util.concurrent.locks.ReentrantLock");
         assert_eq!(awaited(&[park]), None);
+        let of_virtual_thread = [
+            "jdk.internal.vm.Continuation.yield0(a.B)",
+            "java.lang.VirtualThread.park()",
+            "java.lang.System$2.parkVirtualThread()",
+            "java.util.concurrent.locks.LockSupport.park(java.lang.Object)",
+            "java.util.concurrent.Semaphore.acquire()",
+        ];
+        assert_eq!(super::awaited(of_virtual_thread.into_iter()).unwrap(), "java.util.concurrent.Semaphore");
         assert_eq!(awaited(&[park, acquire, "CountDownLatch.await"]), None);
         assert_eq!(awaited(&[park, "locks.AbstractQueuedSynchronizer$ConditionObject.await", "DelayQueue.take"]), None);
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
 use stackweave_limits::Cache;
+use stackweave_wire::smap::{self, InlinedLine};
 
 use super::expiry::Expiry;
 use super::layout::Metadata;
@@ -14,14 +15,19 @@ use crate::core::model::{Address, Frame, Kind, Memory, RuntimeFrame, RuntimeId, 
 use crate::core::unwind::Surroundings;
 
 const MAX_CACHED: usize = 1 << 17;
+const MAX_SOURCE_MAPS: usize = 256;
+const UTF8_TAG: u8 = 1;
 const HAS_LINES: u16 = 1;
 
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Default, PartialEq, Eq, Hash)]
 struct Function {
     name: String,
+    /// Empty unless signatures are wanted.
+    parameters: String,
     kind: Kind,
     file: String,
     lines: Vec<(u16, u16)>,
+    inlined: Vec<InlinedLine>,
 }
 
 #[derive(Clone)]
@@ -36,6 +42,7 @@ pub struct Method {
 pub struct Naming {
     pub runtime: RuntimeId,
     pub with_lines: bool,
+    pub with_signatures: bool,
 }
 
 pub struct Methods {
@@ -44,7 +51,11 @@ pub struct Methods {
     functions: IndexSet<Function, FxBuildHasher>,
     /// With when each was read.
     known: Cache<Address, (Method, Timestamp), MAX_CACHED>,
+    /// By constant pool and the name of its class. They are empty for a class that has none.
+    source_maps: Cache<(Address, String), String, MAX_SOURCE_MAPS>,
     pub expiry: Expiry,
+    /// The time of the last sample in which a place may still have been its earlier holder's.
+    pub last_doubt: Option<Timestamp>,
     call_stub: Option<RuntimeFrame>,
 }
 
@@ -59,6 +70,19 @@ pub fn constant(layout: &Metadata, memory: &dyn Memory, pool: u64, index: u16) -
     let length = memory.int(pool, layout.pool_length)?;
     let entry = memory.word(pool, layout.pool_entries.wrapping_add(8 * u64::from(index)))?;
     if (1..length).contains(&index.into()) { symbol(layout, memory, entry & !1) } else { None }
+}
+
+/// The VM drops a class's `SourceDebugExtension` unless a debugger has asked for it beforehand, but it keeps the text
+/// of Kotlin's annotation of that name.
+fn source_map(layout: &Metadata, memory: &dyn Memory, pool: Address) -> Option<String> {
+    let tags = memory.word(pool, layout.pool_tags)?;
+    let tags = memory.bytes(tags.wrapping_add(4), memory.i32(tags)?.clamp(0, 1 << 16) as usize)?;
+    let texts = (0..tags.len()).rev().filter(|index| tags[*index] == UTF8_TAG);
+    let mut symbols = texts.filter_map(|index| memory.word(pool, layout.pool_entries.wrapping_add(8 * index as u64)));
+    let start = |symbol: Address, length| memory.bytes(symbol.wrapping_add(layout.symbol_body), length);
+    let map =
+        symbols.find(|symbol| start(*symbol, smap::MAGIC.len()).is_some_and(|text| text == smap::MAGIC.as_bytes()))?;
+    Some(names::text(&start(map, memory.short(map, layout.symbol_length)?.into())?))
 }
 
 /// Pairs of a bytecode index and a line. Each is a step from the last: in one byte, or after 0xff in two numbers.
@@ -83,7 +107,9 @@ impl Methods {
             naming,
             functions: IndexSet::default(),
             known: Cache::default(),
+            source_maps: Cache::default(),
             expiry: Expiry::OF_METHODS,
+            last_doubt: None,
             call_stub: None,
         }
     }
@@ -100,7 +126,15 @@ impl Methods {
             Some((method, _)) if around.memory.u64(address).is_none() => return Some(method.clone()),
             _ => {}
         }
-        let method = self.read(address, around.memory)?;
+        let (old, method) = (self.known.get(&address).map(|(old, _)| old.function), self.read(address, around.memory));
+        if old.is_some()
+            && old != method.as_ref().map(|method| method.function)
+            && self.expiry.may_have_freed_since(around.time)
+        {
+            self.last_doubt = Some(around.time);
+            return None;
+        }
+        let method = method?;
         self.known.insert(address, (method.clone(), around.memory_time));
         Some(method)
     }
@@ -126,15 +160,36 @@ impl Methods {
             Some((file, line_table(Stream::new(&table, layout.number_bias))?))
         };
         let (file, lines) = self.naming.with_lines.then(source).flatten().unwrap_or_default();
-        let function = Function { name: format!("{}.{name}", names::class(&class)), kind: Kind::Java, file, lines };
+        let mut function = Function {
+            name: format!("{}.{name}", names::class(&class)),
+            kind: Kind::Java,
+            file,
+            lines,
+            ..Function::default()
+        };
+        if self.naming.with_signatures {
+            let descriptor = constant(layout, memory, pool, memory.short(fixed, layout.signature_index)?)?;
+            function.parameters = names::parameters(&descriptor);
+        }
+        if function.file.ends_with(".kt") {
+            let read = || source_map(layout, memory, pool).unwrap_or_default();
+            let map = self.source_maps.get_or_insert_with((pool, class), read);
+            function.inlined = smap::inlined_lines(map, &function.file, &function.lines);
+        }
         Some(Method { function: self.functions.insert_full(function).0 as u32, bytecodes })
+    }
+
+    /// A frame that no `Method` is read for.
+    pub fn made_up(&mut self, name: &str, descriptor: &str, kind: Kind) -> RuntimeFrame {
+        let parameters = if self.naming.with_signatures { names::parameters(descriptor) } else { String::new() };
+        let function =
+            self.functions.insert_full(Function { name: name.into(), parameters, kind, ..Function::default() }).0;
+        self.frame_at(function as u32, 0, Tier::Optimised)
     }
 
     /// A frame for code that the VM has generated for its own needs.
     pub fn stub(&mut self, name: &str) -> RuntimeFrame {
-        let function = Function { name: name.into(), kind: Kind::Native, file: String::new(), lines: Vec::new() };
-        let function = self.functions.insert_full(function).0 as u32;
-        self.frame_at(function, 0, Tier::Optimised)
+        self.made_up(name, "", Kind::Native)
     }
 
     /// The stub through which native code calls Java. It is in nearly every stack.
@@ -145,8 +200,14 @@ impl Methods {
 
     pub fn frame(&self, frame: RuntimeFrame) -> Option<Frame> {
         let function = self.functions.get_index(frame.function as usize)?;
-        let line = stackweave_wire::line_of(&function.lines, frame.position).unwrap_or(0);
-        Some(Frame { tier: frame.tier, file: function.file.clone(), line, ..Frame::new(&function.name, function.kind) })
+        let number = stackweave_wire::line_of(&function.lines, frame.position).unwrap_or(0);
+        let (file, line) = names::true_place(&function.file, number, &function.inlined);
+        let name = format!("{}{}", function.name, function.parameters);
+        Some(Frame { tier: frame.tier, file, line, ..Frame::new(name, function.kind) })
+    }
+
+    pub fn is_java(&self, frame: &RuntimeFrame) -> bool {
+        self.functions.get_index(frame.function as usize).is_some_and(|known| known.kind == Kind::Java)
     }
 
     pub fn is_named(&self, frame: Option<&RuntimeFrame>, name: &str) -> bool {

@@ -11,6 +11,7 @@ pub mod agent;
 pub mod attach;
 mod blob;
 mod calls;
+mod classes;
 mod code;
 mod counters;
 pub mod deliver;
@@ -32,6 +33,7 @@ mod structs;
 mod switches;
 mod symbols;
 mod threads;
+mod virtual_threads;
 mod vm;
 mod walker;
 mod x86_64;
@@ -46,8 +48,9 @@ pub use self::vm::Jvm;
 use super::bundle::{AGENT, AGENT_NAME};
 use super::{Driver, Host, Instance, Runtime};
 use crate::core::model::{Frame, Mapping, Preferences};
+use crate::core::process::Process;
 use crate::core::process::launch::Launch;
-use crate::core::source::Probes;
+use crate::core::source::{Probes, Timed};
 
 const LIBRARY: &str = "libjvm.so";
 /// The engines, as the summary calls them.
@@ -81,6 +84,10 @@ impl Runtime for HotSpot {
     /// An attach deletes the agent's file, and only root can still open it.
     fn own_library(&self, mapping: &Mapping) -> Option<&'static [u8]> {
         mapping.original_path().ends_with(AGENT_NAME).then_some(AGENT)
+    }
+
+    fn dump_tasks(&self, process: Process, take: &mut dyn FnMut(Timed)) {
+        virtual_threads::dump(process, take);
     }
 
     fn driver(&self, probes: &Probes, settings: &super::Settings, preferences: Preferences) -> Option<Box<dyn Driver>> {

@@ -1,6 +1,7 @@
 //! Java names as the folded format spells them. Both engines go through here.
 
 use stackweave_wire::control::MethodName;
+use stackweave_wire::smap::InlinedLine;
 
 use crate::core::model::{Frame, Kind, Tier};
 
@@ -41,6 +42,36 @@ pub fn descriptor(descriptor: &str) -> String {
         _ => class(element.strip_prefix('L').and_then(|name| name.strip_suffix(';')).unwrap_or(element)),
     };
     name + &"[]".repeat(descriptor.len() - element.len())
+}
+
+/// `(int,java.lang.String[])` from `(I[Ljava/lang/String;)V`. Empty for what is no method's descriptor.
+pub(super) fn parameters(of_method: &str) -> String {
+    let Some((mut rest, _)) = of_method.strip_prefix('(').and_then(|rest| rest.rsplit_once(')')) else {
+        return String::new();
+    };
+    let mut types = Vec::new();
+    while !rest.is_empty() {
+        let element = rest.trim_start_matches('[');
+        let length = if element.starts_with('L') { element.find(';').map_or(element.len(), |end| end + 1) } else { 1 };
+        let Some((first, others)) = rest.split_at_checked(rest.len() - element.len() + length) else { break };
+        types.push(descriptor(first));
+        rest = others;
+    }
+    format!("({})", types.join(","))
+}
+
+/// The file and the line that a number of a line number table stands for.
+pub(super) fn true_place(file: &str, number: u32, inlined: &[InlinedLine]) -> (String, u32) {
+    match inlined.iter().find(|place| u32::from(place.number) == number) {
+        Some(place) => (place.file.clone(), place.line),
+        None => (file.into(), number),
+    }
+}
+
+/// The main class or the jar, from what the launcher has told the VM. The program's arguments follow.
+pub(super) fn program(command: &str) -> Option<&str> {
+    let mut words = command.split(' ').filter(|word| !word.starts_with("jdk.compiler/com.sun.tools.javac.launcher."));
+    words.next()?.rsplit('/').next().filter(|name| !name.is_empty())
 }
 
 pub fn of_method(method: &MethodName) -> String {
@@ -99,6 +130,15 @@ mod tests {
         }
         assert_eq!(class("java/lang/invoke/LambdaForm$MH+0x0000700"), "java.lang.invoke.LambdaForm$MH");
         assert_eq!(class("a/Shop$1"), "a.Shop$1");
+    }
+
+    #[test]
+    fn parameters_and_programs_are_spelt_as_people_know_them() {
+        assert_eq!(parameters("(I[[Ljava/lang/String;JLa/B$C;)La/B;"), "(int,java.lang.String[][],long,a.B$C)");
+        assert_eq!(["()V", "", "([)V", "(La)V"].map(parameters), ["()", "", "()", "(La)"]);
+        let commands =
+            ["/opt/shop.jar -p 80", "app/a.Main x/y", "jdk.compiler/com.sun.tools.javac.launcher.Main A.java", ""];
+        assert_eq!(commands.map(program), [Some("shop.jar"), Some("a.Main"), Some("A.java"), None]);
     }
 
     #[test]

@@ -10,6 +10,7 @@ use crate::core::runtime::Remedy;
 pub struct Remedies {
     /// Whether `--java asgct` would take stacks that are now copied.
     pub(super) agent_would_help: bool,
+    pub(super) has_exact_capture: bool,
     pub(super) has_most_frames: bool,
 }
 
@@ -23,6 +24,9 @@ impl Remedy for Remedies {
             Stop::CopyEnded if self.agent_would_help && engines.contains(WALKER_ENGINE) => {
                 Some("for Java pass `--java asgct`, which takes any depth")
             }
+            Stop::Frozen if self.agent_would_help && !self.has_exact_capture && engines.contains(WALKER_ENGINE) => {
+                Some("pass `--java asgct`, whose agent makes their switches slower")
+            }
             Stop::TooDeep if engines.contains(AGENT_ENGINE) && !self.has_most_frames => {
                 Some("raise --max-depth (the agent's jstackdepth=)")
             }
@@ -33,7 +37,12 @@ impl Remedy for Remedies {
 
     fn excuse(&self, stop: Stop, engines: &BTreeSet<&str>) -> Option<&'static str> {
         let has_only_agent = engines.contains(AGENT_ENGINE) && !engines.contains(WALKER_ENGINE);
-        (stop == Stop::CopyEnded && has_only_agent)
-            .then_some("none is needed while they are few: the agent takes a deep thread over")
+        match stop {
+            Stop::CopyEnded if has_only_agent => {
+                Some("none is needed while they are few: the agent takes a deep thread over")
+            }
+            Stop::Frozen if has_only_agent => Some("none is needed while they are few"),
+            _ => None,
+        }
     }
 }

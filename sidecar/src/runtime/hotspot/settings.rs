@@ -24,6 +24,8 @@ pub struct Settings {
     pub max_depth: Option<u16>,
     /// Whether the tiers of frames are wanted, which `AsyncGetCallTrace` does not tell.
     pub tiers: bool,
+    /// Whether methods are named with the types of their parameters.
+    pub signatures: bool,
     /// Whether the target's own agent has started us. It waits for a connection, at its start and at its exit.
     pub is_started_by_agent: bool,
 }

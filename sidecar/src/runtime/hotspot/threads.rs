@@ -2,17 +2,30 @@
 
 use stackweave_limits::Cache;
 
+use super::classes::Classes;
 use super::heap::Heap;
 use super::layout::{Layout, names};
 use super::structs::Structs;
 use crate::core::model::{Address, Memory, Pid, Timestamp};
 
 const MAX_THREADS: usize = 1 << 16;
+/// glibc's and musl's are smaller, with the values of a thread's keys.
+const MAX_DESCRIPTOR: u64 = 4096;
 
 /// Every JDK with ZGC gives the kernel the first 15 bytes of a thread's name, but not of the first thread's.
 fn agree(name: &str, kernel_name: &str) -> bool {
     let start = kernel_name.split("..").next().unwrap_or_default().trim_end_matches(char::REPLACEMENT_CHARACTER);
     kernel_name.len() >= 15 && name.starts_with(start) || [kernel_name, "main", "DestroyJavaVM"].contains(&name)
+}
+
+/// The ways from a running thread to its Java objects.
+#[derive(Clone, Copy)]
+pub struct Roots {
+    /// From its thread pointer to where the C library keeps its `JavaThread` for it.
+    pub java_thread: Option<u64>,
+    /// The offsets of two handles in that.
+    pub platform_thread: u64,
+    pub virtual_thread: u64,
 }
 
 pub struct Threads {
@@ -35,6 +48,37 @@ impl Threads {
             absent: Cache::default(),
             next_search: Timestamp::BOOT,
         }
+    }
+
+    pub fn classes<'a>(&'a self, memory: &'a dyn Memory) -> Classes<'a> {
+        Classes { structs: &self.structs, layout: &self.layout.metadata, memory }
+    }
+
+    pub fn may_be_virtual(&self) -> bool {
+        self.structs.find(names::VIRTUAL_THREAD).is_some()
+    }
+
+    /// `None` until a thread has its Java object, and so the class `Thread` is initialised.
+    pub fn roots(&self, memory: &dyn Memory) -> Option<Roots> {
+        let platform_thread = self.structs.find(names::PLATFORM_THREAD)?;
+        let thread =
+            self.all(memory)?.find(|thread| memory.word(*thread, platform_thread).is_some_and(|at| at != 0))?;
+        // The VM keeps each thread's under one key (threadLocalStorage_posix.cpp), whose place no table tells.
+        let search = || {
+            let os_thread = memory.word(thread, self.structs.find(names::OS_THREAD)?)?;
+            let descriptor = memory.word(os_thread, self.structs.find("OSThread::_pthread_id")?)?;
+            (0..MAX_DESCRIPTOR).step_by(8).find(|offset| memory.word(descriptor, *offset) == Some(thread))
+        };
+        Some(Roots {
+            java_thread: search(),
+            platform_thread,
+            virtual_thread: self.structs.find(names::VIRTUAL_THREAD)?,
+        })
+    }
+
+    /// Each `JavaThread`.
+    pub fn list(&self, memory: &dyn Memory) -> Vec<Address> {
+        self.all(memory).into_iter().flatten().collect()
     }
 
     fn tid(&self, thread: u64, memory: &dyn Memory) -> Option<i32> {
@@ -84,9 +128,9 @@ impl Threads {
     pub fn name(&mut self, tid: Pid, memory: &dyn Memory) -> Option<String> {
         let thread = self.find(tid, memory)?;
         if self.heap.is_none() {
-            self.heap = Heap::read(&self.structs, &self.layout.metadata, memory);
+            self.heap = Heap::read(self.classes(memory));
         }
-        let (heap, object) = (self.heap.as_ref()?, memory.word(thread, self.structs.find("JavaThread::_threadObj")?)?);
+        let (heap, object) = (self.heap.as_ref()?, memory.word(thread, self.structs.find(names::PLATFORM_THREAD)?)?);
         heap.thread_name(
             heap.uncoloured(if self.structs.find(names::HANDLE).is_some() { memory.u64(object)? } else { object }),
             thread,

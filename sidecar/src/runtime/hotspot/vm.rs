@@ -2,18 +2,19 @@
 
 use stackweave_wire::control::VmHints;
 
+use super::classes::Classes;
 use super::flags::Flags;
 use super::layout::{self, Layout, names};
 use super::places::Places;
 use super::structs::{Exports, Structs};
-use super::{LIBRARY, counters, methods};
+use super::threads::Threads;
+use super::{LIBRARY, counters};
 use crate::core::model::{Mapping, Memory};
 use crate::core::process::{Process, ProcessMemory};
 use crate::core::symbol::Elf;
 
 /// More than lies before the call in the call stub.
 const CALL_STUB_SIZE: u64 = 1024;
-const MAX_BOOT_CLASSES: usize = 1 << 17;
 
 pub struct Jvm {
     pub process: Process,
@@ -53,7 +54,7 @@ impl Jvm {
         Some(Self { process, structs: Structs::read(&exports, &memory)?, memory })
     }
 
-    fn fresh(&self) -> &dyn Memory {
+    pub(super) fn fresh(&self) -> &ProcessMemory {
         self.memory.forget();
         &self.memory
     }
@@ -75,21 +76,22 @@ impl Jvm {
     pub(crate) fn has_virtual_threads(&self) -> bool {
         let (structs, memory) = (&self.structs, self.fresh());
         let search = || {
-            structs.find("JavaThread::_vthread")?;
-            let (layout, thread) =
-                (Layout::new(structs).ok()?.metadata, memory.u64(structs.find(names::THREAD_CLASS)?)?);
-            let boot_loader = memory.word(thread, structs.find("Klass::_class_loader_data")?)?;
-            let (newest, next) = (
-                memory.word(boot_loader, structs.find("ClassLoaderData::_klasses")?),
-                structs.find("Klass::_next_link")?,
-            );
-            let name = |class| methods::symbol(&layout, memory, memory.word(class, layout.class_name)?);
-            let mut classes = std::iter::successors(newest, |class| memory.word(*class, next)).take(MAX_BOOT_CLASSES);
-            let class = classes.find(|class| name(*class).as_deref() == Some("java/lang/VirtualThread"))?;
-            let state = |class: u64| memory.u8(class.wrapping_add(structs.find("InstanceKlass::_init_state")?));
-            Some(state(class)? == state(thread)?)
+            structs.find(names::VIRTUAL_THREAD)?;
+            let layout = &Layout::new(structs).ok()?.for_version(layout::version(structs, memory)?).metadata;
+            let classes = Classes { structs, layout, memory };
+            let state = |class| memory.u8(classes.state(class)?);
+            Some(
+                state(classes.well_known("java/lang/VirtualThread")?)?
+                    == state(classes.exported(names::THREAD_CLASS)?)?,
+            )
         };
         search().unwrap_or(false)
+    }
+
+    /// `None` while the VM is starting, and if its layout is unknown.
+    pub(super) fn threads(&self) -> Option<Threads> {
+        let version = self.version().filter(|version| *version > 0)?;
+        Some(Threads::new(&self.structs, &Layout::new(&self.structs).ok()?.for_version(version)))
     }
 
     /// The error names what the walker would miss.

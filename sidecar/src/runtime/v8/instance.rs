@@ -37,6 +37,7 @@ pub struct V8Instance {
     id: RuntimeId,
     /// `None` if the layout of its heap is unknown.
     reader: Option<Reader>,
+    ask: Option<Ask>,
     functions: IndexSet<Rc<Function>, FxBuildHasher>,
     source_maps: SourceMaps,
     root: Option<Rc<Root>>,
@@ -91,15 +92,17 @@ impl V8Instance {
         if let Err(reason) = &layout {
             findings.notes.extend(advice_for_unknown_layout(host, reason));
         }
+        let perf_map = if launch::has_our_map(host.process) { PerfMapUse::Ours } else { PerfMapUse::Needed };
         Some(Self {
             id: host.id,
+            ask: layout.as_ref().ok().map(ask::for_frames),
             reader: layout.ok().map(Reader::new),
             functions: IndexSet::default(),
             source_maps: SourceMaps::default(),
             root: host.process.root().cloned(),
             preferences: host.preferences,
             findings,
-            perf_map: if launch::has_our_map(host.process) { PerfMapUse::Ours } else { PerfMapUse::Needed },
+            perf_map,
             last_walk: Timestamp::BOOT,
             hurries_until: Timestamp::BOOT,
         })
@@ -199,12 +202,8 @@ impl Instance for V8Instance {
         }
     }
 
-    /// Where we have had a perf map written, that names the frames, and the target is spared the reads.
-    fn ask(&self) -> Option<Ask> {
-        if self.perf_map == PerfMapUse::Ours && !self.preferences.cross_check {
-            return None;
-        }
-        Some(ask::for_frames(self.reader.as_ref()?.layout()))
+    fn ask(&self) -> Option<&Ask> {
+        self.ask.as_ref()
     }
 
     fn frame(&mut self, frame: RuntimeFrame) -> Option<Frame> {

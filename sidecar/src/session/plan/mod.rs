@@ -261,7 +261,7 @@ impl<'a> Planner<'a> {
 
     fn choose_capture(&mut self) -> Result<()> {
         let probes = &mut self.plan.probes;
-        let has_bursts = !probes.counted.is_empty() || probes.all_waits.or(probes.chosen_waits).is_some();
+        let has_bursts = !probes.counted.is_empty() || probes.has_waits();
         let hertz = probes.cpu.map_or(0, |cpu| NANOS_IN_A_SECOND / nanos(cpu.period));
         let hertz = if has_bursts { hertz.max(BURST_HERTZ) } else { hertz };
         let unserved = probes.counted.iter().map(|counted| &counted.event).find(|event| !event.takes_program());

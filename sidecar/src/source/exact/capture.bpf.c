@@ -1,5 +1,5 @@
 // Runs for each sample of our own perf events, and copies the thread's registers, the kernel's chain, the used part of
-// its stack, and what a runtime has asked for. It walks nothing. records.rs and asks.rs have the other half of each layout.
+// its stack, and what a runtime has asked for. It walks nothing. records.rs and model/ask.rs have the other half of each layout.
 //
 // `make bpf` builds capture.bpf.o from it.
 
@@ -22,7 +22,7 @@ char LICENSE[] SECTION("license") = "Dual MIT/GPL";
 
 #define MAX_SOURCES 1024
 #define MAX_ASKERS 1024
-#define MAX_STEPS 48
+#define MAX_STEPS 112
 #define MAX_ASKED_BYTES (256 << 10)
 #define SEEN_PLACES 16384
 
@@ -42,7 +42,7 @@ struct alarm {
     u64 for_novel_sample;
 };
 
-enum operation { SET, ADD, SUBTRACT, AND, SHIFT_LEFT, LOAD32, LOAD64, COPY, IF_EQUAL, IF_BELOW };
+enum operation { SET, ADD, SUBTRACT, AND, SHIFT_LEFT, LOAD32, LOAD64, COPY, IF_EQUAL, IF_BELOW, SHIFT_RIGHT };
 
 // The last five can only be read.
 enum { VARIABLES = 8, ZERO = VARIABLES, SP, FP, IP, THREAD_POINTER, REGISTERS = 16 };
@@ -306,6 +306,7 @@ GLOBAL int run_step(struct machine *machine, struct ask *ask) {
     case SUBTRACT: *subject -= operand; break;
     case AND: *subject &= operand; break;
     case SHIFT_LEFT: *subject <<= operand % 64; break;
+    case SHIFT_RIGHT: *subject >>= operand % 64; break;
     case LOAD32:
         jumps = bpf_probe_read_user(&loaded, 4, operand) != 0;
         *subject = loaded;
@@ -423,7 +424,10 @@ SECTION("perf_event")
 int capture(struct bpf_perf_event_data *context) {
     struct task_struct *task = bpf_get_current_task_btf();
     struct perf_event *event = READ(((struct bpf_perf_event_data_kern *)context)->event);
-    struct asker thread = identify(task, event);
+    // An inherited event has the namespace of the task that forked, so perf asks its parent (`perf_event_pid_type`).
+    struct perf_event *parent = READ(event->parent);
+    struct perf_event *opened = parent ? parent : event;
+    struct asker thread = identify(task, opened);
     if (thread.pid == 0 || thread.tid == 0) return 0;
     struct tag tag;
     bpf_probe_read_kernel(&tag, sizeof tag, &event->attr.sig_data);
@@ -437,8 +441,6 @@ int capture(struct bpf_perf_event_data *context) {
         if (count) __sync_fetch_and_add(count, 1);
         return 0;
     }
-    struct perf_event *parent = READ(event->parent);
-    struct perf_event *opened = parent ? parent : event;
     fill_header(&sample->header, SAMPLE, 0, 0);
     sample->time = bpf_ktime_get_ns();
     sample->event_id = READ(opened->id);

@@ -93,7 +93,8 @@ impl Worker {
         let has_events = !self.queue.events.is_empty();
         let pace = self.pace();
         let is_tick = self.schedule.tick(now, pace, has_events);
-        if mark.is_some() || has_rung || is_tick && has_events || self.schedule.wants_heartbeat(now) {
+        let is_due = is_tick && has_events || self.queue.is_full();
+        if mark.is_some() || has_rung || is_due || self.schedule.wants_heartbeat(now) {
             self.schedule.note_batch(now);
             if self.batches.send(Batch { has_rung, ..self.queue.cut(now, mark) }).is_err() {
                 return Phase::Ended;

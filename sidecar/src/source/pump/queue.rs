@@ -9,6 +9,8 @@ use crate::core::source::{Event, Loss, Timed};
 
 /// Bytes of samples that may wait for the next stage.
 const MAX_BACKLOG: usize = 48 << 20;
+/// So many are passed on whatever the schedule, so that the next stage has room for those that follow.
+const FULL_BATCH: usize = 2 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mark {
@@ -38,6 +40,11 @@ pub struct Queue {
 }
 
 impl Queue {
+    pub fn is_full(&self) -> bool {
+        let size = |timed: &Timed| if let Event::Sample(sample) = &timed.event { sample.size() } else { 0 };
+        self.events.iter().map(size).sum::<usize>() >= FULL_BATCH
+    }
+
     /// A ring that was read first may get records that are earlier than another's, so those after `time` are kept
     /// back, unless a profile is to be cut.
     pub fn cut(&mut self, time: Timestamp, mark: Option<Mark>) -> Batch {

@@ -8,11 +8,12 @@ mod profilers;
 mod slowdown;
 mod switches;
 mod table;
+mod virtual_threads;
 mod whole_cost;
 
 type Section = fn(usize);
 
-const SECTIONS: [(&str, Section); 11] = [
+const SECTIONS: [(&str, Section); 12] = [
     ("default", whole_cost::default_rate),
     ("slowdown", slowdown::workloads),
     ("service", slowdown::service),
@@ -20,6 +21,7 @@ const SECTIONS: [(&str, Section); 11] = [
     ("memory", slowdown::memory),
     ("idle", idle::idle_agent),
     ("offcpu", switches::off_cpu),
+    ("virtual", virtual_threads::costs),
     ("sidecar", costs::sidecar),
     ("scaling", costs::scaling),
     ("map", files::large_map),

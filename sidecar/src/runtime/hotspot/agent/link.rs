@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, IoSlice};
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
@@ -10,11 +11,16 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, sockopt};
 use stackweave_wire::beacon::Beacon;
-use stackweave_wire::control::{Hello, MAX_MESSAGE, Notice, Purpose, Request, decode, encode};
+use stackweave_wire::control::{Hello, MAX_MESSAGE, Notice, Purpose, Request, Supplement, decode, encode};
 
 use crate::core::advice::refuse;
 use crate::core::model::Mapping;
 use crate::core::process::{Process, as_user, in_namespace};
+
+/// An agent stays in its JVM, so one of an earlier release is served too. It only knows no [`Supplement`].
+pub const SERVED_VERSIONS: RangeInclusive<u32> = 2..=stackweave_wire::VERSION;
+
+const MAX_SUPPLEMENTS: usize = 4096;
 
 pub struct Link {
     socket: OwnedFd,
@@ -24,6 +30,9 @@ pub struct Link {
     /// Whether the agent keeps the perf map current.
     pub keeps_map: bool,
     pub is_closed: bool,
+    takes_supplements: bool,
+    /// Those that have come, until they are taken.
+    pub(super) supplements: Vec<Supplement>,
 }
 
 /// The beacon of the agent in a process, if it has one. Ours is preferred to one of another version.
@@ -33,14 +42,14 @@ pub fn beacon(process: Process) -> Option<Beacon> {
 
 pub fn beacon_among(mappings: &[Mapping]) -> Option<Beacon> {
     let beacons = mappings.iter().filter_map(|mapping| Beacon::parse(mapping.path.to_str()?));
-    beacons.max_by_key(|beacon| beacon.version == stackweave_wire::VERSION)
+    beacons.max_by_key(|beacon| (SERVED_VERSIONS.contains(&beacon.version), beacon.version))
 }
 
 impl Link {
     /// Hands over `file`, and waits up to `timeout` for the agent to accept.
     pub fn connect(process: Process, beacon: Beacon, purpose: Purpose, file: &File, timeout: Duration) -> Result<Self> {
         let (pid, theirs, ours) = (process.0, beacon.version, stackweave_wire::VERSION);
-        if theirs != ours {
+        if !SERVED_VERSIONS.contains(&theirs) {
             refuse!(
                 "the JVM {pid} has an agent of wire version {theirs}, and this stackweave has wire version {ours}",
                 "use the stackweave that came with that agent, or restart the JVM; `record --java vm` needs no agent"
@@ -74,8 +83,15 @@ impl Link {
             Ok(socket)
         };
         let socket = connect().with_context(|| format!("cannot reach the agent in the JVM {pid}"))?;
-        let mut link =
-            Self { socket, buffer: vec![0; MAX_MESSAGE], is_late: false, keeps_map: false, is_closed: false };
+        let mut link = Self {
+            socket,
+            buffer: vec![0; MAX_MESSAGE],
+            is_late: false,
+            keeps_map: false,
+            is_closed: false,
+            takes_supplements: theirs > 2,
+            supplements: Vec::new(),
+        };
         let start = std::time::Instant::now();
         while link.wait(timeout.saturating_sub(start.elapsed())) && start.elapsed() < timeout {
             match link.receive() {
@@ -106,19 +122,35 @@ impl Link {
 
     /// Does not wait.
     pub fn receive(&mut self) -> Option<Notice> {
-        match socket::recv(self.socket.as_raw_fd(), &mut self.buffer, MsgFlags::MSG_DONTWAIT) {
-            Err(Errno::EAGAIN | Errno::EINTR) => None,
-            Ok(length @ 1..) => decode(&self.buffer[..length]),
-            _ => {
-                self.is_closed = true;
-                None
+        while self.supplements.len() < MAX_SUPPLEMENTS {
+            let packet = match socket::recv(self.socket.as_raw_fd(), &mut self.buffer, MsgFlags::MSG_DONTWAIT) {
+                Err(Errno::EAGAIN | Errno::EINTR) => break,
+                Ok(length @ 1..) => &self.buffer[..length],
+                _ => {
+                    self.is_closed = true;
+                    break;
+                }
+            };
+            match Supplement::decode(packet) {
+                Some(supplement) => self.supplements.push(supplement),
+                None => return decode(packet),
             }
         }
+        None
+    }
+
+    /// Does not wait, and tells whether it is done with: sent, or of no use to this agent.
+    pub(super) fn supplement(&self, supplement: &Supplement) -> bool {
+        !self.takes_supplements || self.send_packet(&supplement.encode())
+    }
+
+    fn send_packet(&self, packet: &[u8]) -> bool {
+        socket::send(self.socket.as_raw_fd(), packet, MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL).is_ok()
     }
 
     /// Does not wait, and tells whether there was room.
     pub fn send(&self, request: &Request) -> bool {
-        socket::send(self.socket.as_raw_fd(), &encode(request), MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL).is_ok()
+        self.send_packet(&encode(request))
     }
 
     pub fn waker(&self) -> BorrowedFd<'_> {

@@ -22,4 +22,4 @@ pub use clock::{BOTH_SIGNALS_USED, ClockPlan, walker_note};
 pub use outside::{Outside, Share};
 pub use records::AgentProbes;
 pub use source::AgentSource;
-pub use trace::{AgentTrace, Provenance, SharedKnowledge};
+pub use trace::{AgentTrace, Manner, Provenance, SharedKnowledge};

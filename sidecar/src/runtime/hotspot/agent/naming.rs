@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashSet;
-use stackweave_wire::control::{MethodName, Request};
+use stackweave_wire::control::{MethodName, Request, Supplement};
 
 use super::link::Link;
 use super::trace::{AgentSample, SharedKnowledge};
@@ -44,6 +44,14 @@ impl Naming {
         names.retain(|(id, _)| self.asked.remove(id));
         self.named.extend(names.iter().map(|(id, _)| id));
         self.jvm.learn(names);
+    }
+
+    pub fn learn_details(&mut self, supplement: Supplement) {
+        if let Supplement::Method { id, descriptor, inlined } = supplement
+            && self.asked.contains(&id)
+        {
+            self.jvm.learn_details(id, &descriptor, inlined);
+        }
     }
 
     pub fn add_sample(&mut self, sample: AgentSample, out: &mut Vec<Timed>) {

@@ -119,13 +119,17 @@ impl Records {
                 .extend(record.frames().map(|frame| TracedFrame { function: frame.method, position: frame.bci }));
         }
         if header.kind == record::SIGNAL {
-            let registers = Registers::all(header.registers);
-            sample.user = UserStack::Copied(Snapshot::new(registers, record.bytes.to_vec()));
+            let asked = if header.flags & record::HAS_ANSWERS != 0 { header.token as usize } else { 0 };
+            let (answers, stack) = record.bytes.split_at_checked(asked)?;
+            let mut snapshot = Snapshot::new(Registers::all(header.registers), stack.to_vec());
+            snapshot.answers.extend(answers);
+            sample.user = UserStack::Copied(snapshot);
             if let (Some(period), Some(wanted)) = (self.settings.timer_period, self.wanted_period) {
                 sample.weight = samples_in(Duration::from_nanos(weight.saturating_mul(period)), wanted);
             }
         } else {
             let class = &record.bytes[..record.bytes.len().min(MAX_CLASS_NAME)];
+            trace.is_wait = header.kind == record::MONITOR;
             trace.class = Some(String::from_utf8_lossy(class).into_owned());
         }
         Some(AgentSample { time, sample, trace })

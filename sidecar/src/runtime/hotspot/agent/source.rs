@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use stackweave_wire::beacon::Beacon;
-use stackweave_wire::control::{Notice, Purpose, Request, Settings, VmHints};
+use stackweave_wire::control::{Notice, Purpose, Request, Settings, Supplement, VmHints};
 
 use super::clock::{Clock, ClockPlan};
 use super::link::{self, Link};
 use super::records::{AgentProbes, Records, make_ring};
+use super::trace::Manner;
 use crate::core::advice::{Advice, refuse};
-use crate::core::model::Timestamp;
+use crate::core::model::{Ask, Timestamp};
 use crate::core::process::Process;
 use crate::core::source::{Event, Pace, Signals, Source, Timed};
 
@@ -24,6 +25,9 @@ const MAX_NOTICES: usize = 10_000;
 
 /// Reads from outside what the handler needs to know of the VM. It is asked until it can.
 pub type HintReader = Box<dyn FnMut() -> Option<VmHints> + Send>;
+
+/// The same for what is to be copied with a stack. That is nothing for a JDK without virtual threads.
+pub type AskReader = Box<dyn FnMut() -> Option<Ask> + Send>;
 
 /// In the order in which they come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +53,8 @@ pub struct AgentSource {
     records: Records,
     clock: Clock,
     read_hints: HintReader,
+    /// `None` once the ask has been sent.
+    read_ask: Option<AskReader>,
     next_hints: Timestamp,
     /// What the agent has said.
     is_exiting: bool,
@@ -74,10 +80,20 @@ impl AgentSource {
             records: Records::new(process, ring, settings, probes),
             clock: Clock::default(),
             read_hints,
+            read_ask: None,
             next_hints: Timestamp::BOOT,
             is_exiting: false,
             has_stopped: false,
         })
+    }
+
+    pub fn set_manner(&mut self, manner: Manner) {
+        self.records.jvm.set_manner(manner);
+    }
+
+    pub fn ask_by(&mut self, read_ask: AskReader) {
+        self.read_ask = Some(read_ask);
+        self.send_hints();
     }
 
     /// Starts perf's clock on the JVM.
@@ -126,7 +142,12 @@ impl AgentSource {
 
     fn read_notices(&mut self, out: &mut Vec<Timed>) {
         for _ in 0..MAX_NOTICES {
-            let Some(notice) = self.link.as_mut().and_then(Link::receive) else { break };
+            let Some(link) = &mut self.link else { break };
+            let notice = link.receive();
+            for supplement in link.supplements.drain(..) {
+                self.records.naming.learn_details(supplement);
+            }
+            let Some(notice) = notice else { break };
             match notice {
                 Notice::ThreadStart { tid, name } => {
                     let Some(tid) = self.records.tids.outer(tid) else { continue };
@@ -162,11 +183,18 @@ impl AgentSource {
     }
 
     fn send_hints(&mut self) {
-        if self.records.has_walker || !self.next_hints.has_come() {
+        if self.records.has_walker && self.read_ask.is_none() || !self.next_hints.has_come() {
             return;
         }
         self.next_hints = Timestamp::now() + self.records.started.elapsed().max(Duration::from_millis(1));
-        if let Some(hints) = (self.read_hints)() {
+        if let (Some(link), Some(read_ask)) = (&self.link, &mut self.read_ask)
+            && read_ask().is_some_and(|ask| link.supplement(&Supplement::Ask(ask.encode())))
+        {
+            self.read_ask = None;
+        }
+        if !self.records.has_walker
+            && let Some(hints) = (self.read_hints)()
+        {
             self.records.has_walker = self.send(&Request::Hints(hints));
         }
     }

@@ -5,22 +5,48 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use rustc_hash::{FxHashMap, FxHashSet};
 use stackweave_wire::control::MethodName;
 use stackweave_wire::record::{FRAMES_CUT, TRUSTED, WHOLE_STACK};
+use stackweave_wire::smap::InlinedLine;
 
 use crate::core::model::{
     Frame, Kind, Preferences, RawFrame, Reach, Sample, Stop, Timestamp, Trace, TraceReport, TracedFrame, Walker,
 };
+use crate::core::runtime::hotspot::virtual_threads::{PINNED, ROOT};
 use crate::core::runtime::hotspot::{AGENT_ENGINE, names};
 use crate::core::source::{Event, Timed};
 
 const MAX_ROOTS: usize = 1 << 18;
 
+const VIRTUAL_THREAD_ROOTS: [&str; 2] = ["jdk.internal.vm.Continuation.enter", "java.lang.VirtualThread.run"];
+
+/// What the frames of one JVM depend on, besides its agent's word.
+#[derive(Clone, Copy, Default)]
+pub struct Manner {
+    pub with_signatures: bool,
+    /// Before JDK 24 a virtual thread keeps its carrier while it waits for a monitor (JEP 491).
+    pub pins_for_monitors: bool,
+}
+
+#[derive(Default)]
+struct Details {
+    parameters: String,
+    inlined: Vec<InlinedLine>,
+}
+
+#[derive(Default)]
+struct Generation {
+    /// By method id. `None` for a method that has been unloaded.
+    methods: FxHashMap<u64, Option<MethodName>>,
+    /// Only of those that have any.
+    details: FxHashMap<u64, Details>,
+}
+
 /// What is known of one JVM. The source enters names before it passes on a sample that needs them.
 #[derive(Default)]
 struct Knowledge {
-    /// By method id. `None` for a method that has been unloaded.
-    methods: FxHashMap<u64, Option<MethodName>>,
-    /// Those from before the source last started over, for the samples that are still on their way.
-    older_methods: FxHashMap<u64, Option<MethodName>>,
+    manner: Manner,
+    newer: Generation,
+    /// From before the source last started over, for the samples that are still on their way.
+    older: Generation,
     /// The Java frames in which the walker has seen stacks end.
     roots: FxHashSet<String>,
     /// Whether some stacks are too deep for it to see their ends.
@@ -29,7 +55,15 @@ struct Knowledge {
 
 impl Knowledge {
     fn method(&self, id: u64) -> Option<&MethodName> {
-        self.methods.get(&id).or_else(|| self.older_methods.get(&id))?.as_ref()
+        self.newer.methods.get(&id).or_else(|| self.older.methods.get(&id))?.as_ref()
+    }
+
+    fn details(&self, id: u64) -> Option<&Details> {
+        self.newer.details.get(&id).or_else(|| self.older.details.get(&id))
+    }
+
+    fn name(&self, id: u64) -> Option<String> {
+        Some(names::of_method(self.method(id)?) + self.details(id).map_or("", |details| &details.parameters))
     }
 }
 
@@ -42,13 +76,25 @@ impl SharedKnowledge {
     }
 
     pub fn learn(&self, names: Vec<(u64, Option<MethodName>)>) {
-        self.lock().methods.extend(names);
+        self.lock().newer.methods.extend(names);
+    }
+
+    pub fn set_manner(&self, manner: Manner) {
+        self.lock().manner = manner;
+    }
+
+    pub fn learn_details(&self, id: u64, descriptor: &str, inlined: Vec<InlinedLine>) {
+        let mut known = self.lock();
+        let parameters = if known.manner.with_signatures { names::parameters(descriptor) } else { String::new() };
+        if !parameters.is_empty() || !inlined.is_empty() {
+            known.newer.details.insert(id, Details { parameters, inlined });
+        }
     }
 
     /// Bounds the names. Those so far last until the next call.
     pub fn start_over(&self) {
         let mut known = self.lock();
-        known.older_methods = std::mem::take(&mut known.methods);
+        known.older = std::mem::take(&mut known.newer);
     }
 
     pub fn method(&self, id: u64) -> Option<MethodName> {
@@ -89,6 +135,7 @@ pub struct AgentTrace {
     pub flags: u16,
     /// The descriptor of the class that was allocated or waited for.
     pub class: Option<String>,
+    pub is_wait: bool,
 }
 
 /// A sample that is still inside the source.
@@ -113,7 +160,7 @@ fn java_name(frame: &RawFrame, walker: &mut dyn Walker) -> Option<String> {
 impl AgentTrace {
     /// One with no frames, which leaves the stack to the walker.
     pub fn empty(jvm: &SharedKnowledge, provenance: Provenance) -> Self {
-        Self { jvm: jvm.clone(), provenance, frames: Vec::new(), flags: 0, class: None }
+        Self { jvm: jvm.clone(), provenance, frames: Vec::new(), flags: 0, class: None, is_wait: false }
     }
 
     fn has(&self, flag: u16) -> bool {
@@ -138,13 +185,25 @@ impl AgentTrace {
         if known.roots.is_empty() || known.has_unseen_roots {
             return false;
         }
-        let root = self.frames.iter().rev().find_map(|frame| known.method(frame.function));
-        root.is_some_and(|root| !known.roots.contains(&names::of_method(root)))
+        let root = self.frames.iter().rev().find_map(|frame| known.name(frame.function));
+        root.is_some_and(|root| !known.roots.contains(&root))
+    }
+
+    /// JVMTI gives a virtual thread's stack without its carrier's.
+    fn roots_of_wait(&self) -> Vec<Frame> {
+        let known = self.jvm.lock();
+        let root = self.frames.last().and_then(|frame| known.method(frame.function)).map(names::of_method);
+        let roots: &[&str] = match root {
+            Some(root) if VIRTUAL_THREAD_ROOTS.contains(&&*root) && known.manner.pins_for_monitors => &[PINNED, ROOT],
+            Some(root) if VIRTUAL_THREAD_ROOTS.contains(&&*root) => &[ROOT],
+            _ => &[],
+        };
+        roots.iter().map(|name| Frame::new(*name, Kind::Marker)).collect()
     }
 
     fn agrees_with(&self, walked: &[RawFrame], walker: &mut dyn Walker) -> bool {
         let known = self.jvm.lock();
-        let own = self.frames.iter().filter_map(|frame| known.method(frame.function)).map(names::of_method);
+        let own = self.frames.iter().filter_map(|frame| known.name(frame.function));
         walked.iter().filter_map(|frame| java_name(frame, walker)).eq(own)
     }
 
@@ -193,6 +252,9 @@ impl Trace for AgentTrace {
             Some(class) => report.leaf = Some(Frame::new(names::descriptor(class), Kind::Marker)),
             None => walker.walk(Reach::Top, frames),
         }
+        if self.is_wait {
+            report.roots = self.roots_of_wait();
+        }
         // Without lines a position tells nothing, and leaving it out makes equal frames equal.
         let plain =
             |frame: &TracedFrame| if preferences.lines { *frame } else { TracedFrame { position: 0, ..*frame } };
@@ -206,7 +268,13 @@ impl Trace for AgentTrace {
     }
 
     fn name(&self, frame: TracedFrame, preferences: Preferences) -> Option<Frame> {
-        Some(names::from_agent(self.jvm.lock().method(frame.function)?, frame.position, preferences.lines))
+        let known = self.jvm.lock();
+        let mut named = names::from_agent(known.method(frame.function)?, frame.position, preferences.lines);
+        if let Some(details) = known.details(frame.function) {
+            named.name += &details.parameters;
+            (named.file, named.line) = names::true_place(&named.file, named.line, &details.inlined);
+        }
+        Some(named)
     }
 }
 
@@ -224,6 +292,10 @@ mod tests {
     impl Walker for Scripted {
         fn walk(&mut self, reach: Reach, frames: &mut Vec<RawFrame>) {
             frames.extend(if reach == Reach::Top { &[NATIVE][..] } else { &self.0 });
+        }
+
+        fn walk_trace(&mut self, _: &dyn std::any::Any, _: &mut Vec<RawFrame>) -> bool {
+            false
         }
 
         fn knows_runtime(&self) -> bool {

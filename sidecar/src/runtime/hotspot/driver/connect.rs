@@ -6,12 +6,13 @@ use stackweave_wire::control;
 
 use super::choice::Needs;
 use crate::core::advice::{Advice, refuse};
-use crate::core::model::{Preferences, nanos};
+use crate::core::model::{Ask, Preferences, nanos};
 use crate::core::process::Process;
 use crate::core::runtime::Opened;
 use crate::core::runtime::hotspot::agent::{
-    AgentProbes, AgentSource, ClockPlan, Outside, Share, SharedKnowledge, link, walker_note,
+    AgentProbes, AgentSource, ClockPlan, Manner, Outside, Share, SharedKnowledge, link, walker_note,
 };
+use crate::core::runtime::hotspot::virtual_threads::{VirtualLayout, ask};
 use crate::core::runtime::hotspot::{Engine, Jvm, Settings, deliver};
 use crate::core::source::period::out_of_step;
 use crate::core::source::{ClockProbe, Coverage, FrameSize, Probes, Reservation, Scope, perf};
@@ -42,6 +43,19 @@ pub fn agent_of(process: Process) -> Result<Beacon> {
         refuse!("the agent did not start in the JVM {pid}", "its stderr may say why; `record --java vm` needs no agent")
     };
     Ok(beacon)
+}
+
+fn ask_reader(process: Process) -> impl FnMut() -> Option<Ask> {
+    let mut opened = None;
+    move || {
+        opened = opened.take().or_else(|| Jvm::open(process));
+        let jvm = opened.as_ref()?;
+        let threads = jvm.threads()?;
+        if !threads.may_be_virtual() {
+            return Some(Ask(Vec::new()));
+        }
+        ask::for_carriers(&VirtualLayout::read(&threads, jvm.fresh())?)
+    }
 }
 
 pub struct Connector {
@@ -110,7 +124,14 @@ impl Connector {
             jvm = jvm.take().or_else(|| Jvm::open(process));
             jvm.as_ref()?.hints()
         };
-        AgentSource::connect(process, beacon, settings, numbers, Box::new(read_hints))
+        let mut agent = AgentSource::connect(process, beacon, settings, numbers, Box::new(read_hints))?;
+        let version = if probes.locks.is_some() { Jvm::open(process).and_then(|jvm| jvm.version()) } else { None };
+        let pins_for_monitors = version.is_some_and(|version| version < 24);
+        agent.set_manner(Manner { with_signatures: self.settings.signatures, pins_for_monitors });
+        if cpu.is_some() {
+            agent.ask_by(Box::new(ask_reader(process)));
+        }
+        Ok(agent)
     }
 
     /// Opens perf's copies for what the agent does not sample.

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use nix::sys::signal::Signal;
+use rustc_hash::FxHashSet;
 use stackweave_wire::control::SIGNALS;
 
 use self::choice::{Choice, Command, Demand, JvmFacts};
@@ -16,7 +17,8 @@ pub use self::connect::agent_of;
 use self::connect::{Connector, Standing};
 use self::lobby::{Arrival, Lobby};
 use super::agent::{BOTH_SIGNALS_USED, link, walker_note};
-use super::{Engine, Jvm, Remedies, Settings, attach, launch};
+use super::virtual_threads::Census;
+use super::{Engine, Jvm, LIBRARY, Remedies, Settings, attach, launch};
 use crate::core::advice::{Advice, refuse};
 use crate::core::model::{Preferences, Timestamp};
 use crate::core::process::Process;
@@ -36,6 +38,8 @@ pub struct JvmDriver {
     command: Option<Command>,
     /// While more of a command's JVMs are wanted.
     lobby: Option<Lobby>,
+    /// The JVMs whose unmounted virtual threads are counted.
+    counted: FxHashSet<Process>,
     agent_would_help: bool,
     /// Whether the JVM that has started us is exiting. It waits for our end, so we cannot wait for its own.
     is_awaited: bool,
@@ -66,7 +70,20 @@ impl JvmDriver {
     pub fn new(probes: Probes, settings: Settings, preferences: Preferences) -> Self {
         let agent_would_help = probes.allow_signals() && settings.engine != Engine::Asgct;
         let connector = Connector::new(probes, settings, preferences);
-        Self { connector, command: None, lobby: None, agent_would_help, is_awaited: false }
+        Self {
+            connector,
+            command: None,
+            lobby: None,
+            counted: FxHashSet::default(),
+            agent_would_help,
+            is_awaited: false,
+        }
+    }
+
+    fn open_census(&mut self, jvm: Process, opened: &mut Opened) {
+        if self.connector.probes.has_waits() && self.counted.insert(jvm) {
+            opened.sources.push(Box::new(Census::new(jvm, &self.connector.probes)));
+        }
     }
 
     fn requires_agent(&self) -> bool {
@@ -110,8 +127,9 @@ impl JvmDriver {
     }
 
     fn admit(&mut self, arrival: &Arrival, opened: &mut Opened) -> Result<()> {
-        let Some(lobby) = &mut self.lobby else { return Ok(()) };
         let jvm = arrival.jvm;
+        self.open_census(jvm, opened);
+        let Some(lobby) = &mut self.lobby else { return Ok(()) };
         let standing = if lobby.has_inherited_events(jvm) { Standing::Descendant } else { Standing::Launched };
         if standing == Standing::Descendant && !self.connector.needs.has_agent_events {
             return Ok(());
@@ -224,6 +242,7 @@ impl Driver for JvmDriver {
             }
         }
         for jvm in jvms {
+            self.open_census(jvm, opened);
             let choice = self.connector.needs.for_running(processes.len(), || facts_of(jvm));
             log::info!("the engine for the JVM {} is {choice:?}, as {:?}", jvm.0, self.connector.needs);
             let outcome = match choice {
@@ -261,13 +280,29 @@ impl Driver for JvmDriver {
             Scope::FromExec(_) => matches!(self.command, Some(Command::Java | Command::ForeignJava)),
             Scope::Cgroup(_) | Scope::All => {
                 self.agent_would_help = false;
+                if self.connector.probes.has_waits() {
+                    for jvm in scope.present().into_iter().filter(|process| Jvm::is_in(*process)) {
+                        self.open_census(jvm, opened);
+                    }
+                }
                 false
             }
         };
         Ok(if has_only_jvms { FrameSize::Small } else { FrameSize::Any })
     }
 
-    fn observe(&mut self, batch: &Batch) {
+    fn observe(&mut self, batch: &Batch, opened: &mut Opened) {
+        for timed in &batch.events {
+            match &timed.event {
+                Event::Map { pid, mapping } if mapping.file_name() == LIBRARY => {
+                    self.open_census(Process(*pid), opened)
+                }
+                Event::Exit { pid, tid } if pid == tid => {
+                    self.counted.remove(&Process(*pid));
+                }
+                _ => {}
+            }
+        }
         if self.connector.settings.is_started_by_agent {
             self.is_awaited |= batch.events.iter().any(|timed| matches!(timed.event, Event::Exiting));
         }
@@ -292,6 +327,10 @@ impl Driver for JvmDriver {
 
     fn remedy(&self) -> Arc<dyn Remedy> {
         let has_most_frames = self.connector.settings.max_depth == Some(u16::MAX);
-        Arc::new(Remedies { agent_would_help: self.agent_would_help, has_most_frames })
+        Arc::new(Remedies {
+            agent_would_help: self.agent_would_help,
+            has_exact_capture: self.connector.probes.exact.is_some(),
+            has_most_frames,
+        })
     }
 }

@@ -5,11 +5,13 @@
 //! if settled frames follow from it.
 
 mod continuation;
+mod frozen;
 mod interpreted;
 mod settled;
 
 use rustc_hash::FxHashMap;
 
+use self::continuation::Entry;
 use super::code::{CodeCache, Site};
 use super::layout::{self, Layout};
 use super::methods::Naming;
@@ -17,6 +19,7 @@ use super::places::Places;
 use super::structs::Structs;
 use super::symbols::Symbols;
 use super::threads::Threads;
+use super::virtual_threads::VirtualLayout;
 use super::x86_64::shapes::{self, Activity};
 use crate::core::arch::{Caller, Cursor, FP};
 use crate::core::model::{Address, Memory, RawFrame, RuntimeFrame, Stop};
@@ -53,8 +56,11 @@ pub struct Walker {
     /// The Java frame that called the native code which the walk is now in.
     pub anchor: Option<Cursor>,
     pub has_met_virtual_thread: bool,
+    pub virtual_layout: Option<VirtualLayout>,
     layout: Layout,
     activities: FxHashMap<Address, Option<Activity>>,
+    /// The number of frames that the walk had when this step began.
+    step_start: usize,
     tries: usize,
     settled: usize,
 }
@@ -84,13 +90,18 @@ impl Walker {
     ) -> Option<Self> {
         let places = Places::read(structs, memory)?;
         let layout = layout.for_version(layout::version(structs, memory)?);
+        let heap = structs.find("Universe::_collectedHeap").and_then(|place| memory.u64(place));
+        let collections =
+            heap.zip(structs.find("CollectedHeap::_total_collections")).map(|(heap, field)| heap.wrapping_add(field));
         Some(Self {
-            code: CodeCache::new(places, &layout, symbols, naming),
+            code: CodeCache::new(places, &layout, symbols, collections, naming),
             threads: Threads::new(structs, &layout),
             anchor: None,
             has_met_virtual_thread: false,
+            virtual_layout: None,
             layout,
             activities: FxHashMap::default(),
+            step_start: 0,
             tries: 0,
             settled: 0,
         })
@@ -98,6 +109,7 @@ impl Walker {
 
     /// Walks to the next native frame.
     pub fn step(&mut self, walk: &mut Walk<'_>) -> Result<Step, Stop> {
+        self.step_start = walk.frames.len();
         self.tries = 0;
         self.settled = 0;
         self.anchor = None;
@@ -107,6 +119,10 @@ impl Walker {
             cursor.registers.set(FP, self.threads.anchored_fp(walk.around.thread, cursor.sp(), walk.around.memory));
         }
         self.unsettled(walk, cursor)
+    }
+
+    fn is_frame_of(&self, frame: Option<&RawFrame>, method: &str) -> bool {
+        matches!(frame, Some(RawFrame::Runtime(frame)) if self.code.methods.is_named(Some(frame), method))
     }
 
     fn attempt(
@@ -158,7 +174,7 @@ impl Walker {
         if is_stub && self.is_continuation_entry(&site) {
             push(walk, &site.frames);
             let on_carrier = |this: &mut Self, walk: &mut Walk<'_>| {
-                let carrier = this.leave_continuation(walk, &site, cursor.sp())?;
+                let carrier = this.leave_continuation(walk, Entry::Thawing, cursor.sp())?;
                 this.settled(walk, carrier)
             };
             return self.attempt(walk, on_carrier).outcome();

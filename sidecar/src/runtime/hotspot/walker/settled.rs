@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::continuation::Entry;
 use super::{MAX_FRAME, PROOF, Walker, frame_pointer, push};
 use crate::core::arch::{Caller, Cursor};
 use crate::core::model::{Address, FrameAddress, RawFrame, Reach, Stop};
@@ -55,7 +56,10 @@ impl Walker {
                         push(walk, &site.frames);
                         Caller::by_frame_size(site.blob.frame_size).apply(&cursor, &stack)?
                     }
-                    _ if self.is_continuation_entry(&site) => self.leave_continuation(walk, &site, cursor.sp())?,
+                    _ if self.is_continuation_entry(&site) => {
+                        let entry = if site.blob.compiled.is_some() { Entry::Returned } else { Entry::Barrier };
+                        self.leave_continuation(walk, entry, cursor.sp())?
+                    }
                     None if site.blob.name.to_ascii_lowercase().contains("upcall") => {
                         return self.unsettled(walk, cursor);
                     }

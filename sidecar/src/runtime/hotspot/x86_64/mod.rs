@@ -18,8 +18,13 @@ use crate::core::model::{Address, Stack, Stop};
 /// In words from an interpreted frame's fp.
 pub const SENDER_SP_SLOT: i64 = -1;
 pub const METHOD_SLOT: i64 = -3;
+/// From JDK 9 on.
+pub const LOCALS_SLOT: i64 = -7;
 /// In words from the fp of the call stub's frame.
 pub const CALL_WRAPPER_SLOT: i64 = -6;
+
+/// The bytes below a frame's sp, in which its callee keeps its pc and its fp.
+pub const SAVED_BELOW_SP: u64 = 16;
 
 /// The interpreter has these two in registers while it enters a method.
 pub const METHOD_REGISTER: u16 = RBX;
