@@ -6,28 +6,28 @@ use serde::{Deserialize, Serialize};
 
 /// For each sample.
 const MAX_STEPS_RUN: usize = 2048;
-const VARIABLES: usize = 8;
+const VARIABLES: usize = 11;
 /// Before each copy: its address and its length.
 const HEADER: usize = 16;
 /// A load looks for its bytes in so many of the last copies before it reads.
 const COPIES_SEARCHED: usize = 4;
 
-/// Its operand is `offset` plus the register `base`: one of eight variables, zero, or one of the thread's.
+/// Its operand is `offset` plus the register `base`: one of eleven variables, zero, or one of the thread's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Step {
     operation: u8,
     subject: u8,
     base: u8,
+    unused: u8,
     /// Where to go on if a read fails or a condition holds, counted from this step.
-    jump: i8,
-    unused: u32,
+    jump: i32,
     offset: u64,
 }
 
 impl Step {
-    pub fn new(operation: u8, subject: u8, base: u8, jump: i8, offset: u64) -> Self {
-        Self { operation, subject, base, jump, unused: 0, offset }
+    pub fn new(operation: u8, subject: u8, base: u8, jump: i32, offset: u64) -> Self {
+        Self { operation, subject, base, unused: 0, jump, offset }
     }
 }
 
@@ -102,9 +102,11 @@ pub fn run(steps: &[Step], thread: [u64; 4], read: &dyn Fn(u64, &mut [u8]) -> bo
             8 => jumps = *subject == operand,
             9 => jumps = *subject < operand,
             10 => *subject >>= operand % 64,
+            11 => *subject ^= operand,
+            12 => *subject = subject.wrapping_mul(operand),
             _ => break,
         }
-        index = index.wrapping_add_signed(if jumps { step.jump.into() } else { 1 });
+        index = index.wrapping_add_signed(if jumps { step.jump as isize } else { 1 });
     }
     machine.length
 }

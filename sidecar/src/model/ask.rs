@@ -19,7 +19,7 @@ use stackweave_wire::ask as wire;
 
 use super::{Address, Memory, Pid};
 
-/// One of an ask's eight. What it holds before it is set is not defined.
+/// One of an ask's eleven. What it holds before it is set is not defined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Variable(pub u8);
 
@@ -47,7 +47,9 @@ pub enum Operation {
     Set,
     Add,
     Subtract,
+    Multiply,
     And,
+    Xor,
     ShiftLeft,
     ShiftRight,
     /// Sets the subject to the word at the operand.
@@ -101,6 +103,8 @@ impl Operation {
             Self::IfEqual { .. } => 8,
             Self::IfBelow { .. } => 9,
             Self::ShiftRight => 10,
+            Self::Xor => 11,
+            Self::Multiply => 12,
         }
     }
 
@@ -124,13 +128,13 @@ impl Ask {
         for (index, mut step) in self.0.iter().copied().enumerate() {
             let base = match step.base {
                 Base::Variable(variable) => variable.0,
-                Base::Zero => 8,
-                Base::StackPointer => 9,
-                Base::FramePointer => 10,
-                Base::ProgramCounter => 11,
-                Base::ThreadPointer => 12,
+                Base::Zero => 11,
+                Base::StackPointer => 12,
+                Base::FramePointer => 13,
+                Base::ProgramCounter => 14,
+                Base::ThreadPointer => 15,
             };
-            let jump = step.operation.target().map_or(0, |target| target.wrapping_sub(index) as i8);
+            let jump = step.operation.target().map_or(0, |target| target.wrapping_sub(index) as i32);
             steps.push(wire::Step::new(step.operation.number(), step.subject.0, base, jump, step.offset as u64));
         }
         steps
@@ -175,6 +179,10 @@ impl AskBuilder {
         self.steps.push(AskStep { operation, subject, base: base.into(), offset: offset as i64 });
     }
 
+    pub fn jump(&mut self, to: usize) {
+        self.step(Operation::IfEqual { then: to }, Variable(0), Variable(0), 0);
+    }
+
     pub fn finish(mut self) -> Ask {
         for label in self.steps.iter_mut().filter_map(|step| step.operation.target()) {
             *label = self.places[*label];
@@ -185,7 +193,7 @@ impl AskBuilder {
 
 /// Takes the asks of a recording to where its samples are taken.
 pub trait Asks {
-    /// They serve one thread, or with `None` all, in place of earlier ones. Tells whether there was room: for 112 steps
+    /// They serve one thread, or with `None` all, in place of earlier ones. Tells whether there was room: for 192 steps
     /// in all, and for 1,024 threads or processes.
     fn set(&mut self, pid: Pid, thread: Option<Pid>, asks: &[Ask]) -> bool;
 
@@ -228,9 +236,13 @@ impl Answers {
         }
     }
 
-    /// Where the first copy starts.
-    pub fn first(&self) -> Option<Address> {
-        self.copies.first().map(|(address, _)| *address)
+    /// Where each copy starts, in the order in which they were made.
+    pub fn starts(&self) -> impl Iterator<Item = Address> {
+        self.copies.iter().map(|(address, _)| *address)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.copies.is_empty()
     }
 
     pub fn size(&self) -> usize {
@@ -260,7 +272,7 @@ mod tests {
 
     #[test]
     fn an_ask_with_labels_runs_here_along_a_list_to_its_bad_pointer() {
-        use Operation::{Copy, IfEqual, Load64, Set, ShiftRight};
+        use Operation::{Copy, Load64, Set, ShiftRight};
         let ([node, length], mut ask) = ([0, 1].map(Variable), AskBuilder::default());
         let end = ask.label();
         ask.step(Set, length, Base::Zero, 16);
@@ -269,13 +281,13 @@ mod tests {
         ask.step(Copy { otherwise: end }, length, node, 0);
         ask.step(Load64 { otherwise: end }, node, node, 8);
         ask.step(ShiftRight, node, Base::Zero, 4);
-        ask.step(IfEqual { then: next }, node, node, 0);
+        ask.jump(next);
         ask.place(end);
         let (mut memory, mut answers) = (Answers::default(), Answers::default());
         memory.push(0x100, [0u64, 0, 7, 0x1400, 0, 0, 0, 0, 8, 0x9990].map(u64::to_le_bytes).as_flattened());
         ask.finish().run([0, 0, 0, 0x100], &memory, &mut answers);
         assert_eq!([0x110, 0x120, 0x140].map(|address| answers.u64(address)), [Some(7), None, Some(8)]);
-        assert_eq!(answers.first(), Some(0x110));
+        assert_eq!(Vec::from_iter(answers.starts()), [0x110, 0x140]);
     }
 
     #[test]

@@ -77,7 +77,7 @@ fn late_answers(snapshot: &Snapshot, sample: &Sample, process: &ProcessState) ->
     for ask in process.runtimes.asks() {
         ask.run(thread, memory, &mut answers);
     }
-    (answers.first().is_some() && process.view.turns(sample.tid) == Some(turns)).then_some(answers)
+    (!answers.is_empty() && process.view.turns(sample.tid) == Some(turns)).then_some(answers)
 }
 
 /// The kernel's walk of the frame pointers starts with the pc.

@@ -11,23 +11,32 @@ use super::{Process, kernel_setting};
 use crate::core::advice::Right;
 use crate::core::model::{Address, Memory, Timestamp};
 
-const BLOCK: usize = 512;
-const MAX_BLOCKS: usize = 4096;
+const USUAL_BLOCK: usize = 512;
+const PAGE: usize = 4096;
+const MAX_CACHED: usize = 2 << 20;
 
 /// Memory through `/proc/PID/mem`, which stays bound to one address space even if the pid is used again.
 ///
 /// Small reads are cached. A block that was read after a sample was taken is as good for that sample as a new read.
 pub struct ProcessMemory {
     file: File,
-    index: RefCell<FxHashMap<u64, usize>>,
-    blocks: RefCell<Vec<[u8; BLOCK]>>,
+    block_size: Cell<usize>,
+    /// Where each block starts in `blocks`.
+    index: RefCell<FxHashMap<Address, usize>>,
+    blocks: RefCell<Vec<u8>>,
     cached_since: Cell<Timestamp>,
 }
 
 impl ProcessMemory {
     pub fn open(process: Process) -> io::Result<Self> {
         let file = File::open(process.path("mem"))?;
-        Ok(Self { file, index: RefCell::default(), blocks: RefCell::default(), cached_since: Cell::default() })
+        Ok(Self {
+            file,
+            block_size: USUAL_BLOCK.into(),
+            index: RefCell::default(),
+            blocks: RefCell::default(),
+            cached_since: Cell::default(),
+        })
     }
 
     /// What would let [`Self::open`] succeed.
@@ -56,6 +65,12 @@ impl ProcessMemory {
         self.cached_since.set(Timestamp::now());
     }
 
+    /// For one who will want most of what lies around each read.
+    pub(crate) fn cache_whole_pages(&self) {
+        self.forget();
+        self.block_size.set(PAGE);
+    }
+
     /// Reads past the cache, up to the first page that is not there.
     pub fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
         self.file.read_at(buffer, address).unwrap_or(0)
@@ -68,27 +83,31 @@ impl Memory for ProcessMemory {
     }
 
     fn read(&self, mut address: Address, mut buffer: &mut [u8]) -> Option<()> {
-        if buffer.len() > BLOCK {
+        let block_size = self.block_size.get();
+        if buffer.len() > block_size {
             return self.read_once(address, buffer);
         }
-        if self.blocks.borrow().len() >= MAX_BLOCKS {
+        if self.blocks.borrow().len() >= MAX_CACHED {
             self.forget();
         }
         let (mut index, mut blocks) = (self.index.borrow_mut(), self.blocks.borrow_mut());
         while !buffer.is_empty() {
-            let skip = address as usize % BLOCK;
+            let skip = address as usize & (block_size - 1);
             let start = address - skip as u64;
             let slot = match index.get(&start) {
                 Some(slot) => *slot,
                 None => {
-                    let mut block = [0; BLOCK];
-                    self.file.read_exact_at(&mut block, start).ok()?;
-                    blocks.push(block);
-                    *index.entry(start).or_insert(blocks.len() - 1)
+                    let slot = blocks.len();
+                    blocks.resize(slot + block_size, 0);
+                    if self.file.read_exact_at(&mut blocks[slot..], start).is_err() {
+                        blocks.truncate(slot);
+                        return None;
+                    }
+                    *index.entry(start).or_insert(slot)
                 }
             };
-            let (part, rest) = buffer.split_at_mut(buffer.len().min(BLOCK - skip));
-            part.copy_from_slice(&blocks[slot][skip..skip + part.len()]);
+            let (part, rest) = buffer.split_at_mut(buffer.len().min(block_size - skip));
+            part.copy_from_slice(&blocks[slot + skip..][..part.len()]);
             address = address.checked_add(part.len() as u64)?;
             buffer = rest;
         }

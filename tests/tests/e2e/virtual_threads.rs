@@ -60,11 +60,11 @@ fn dumped(dump: &str, frame: &str) -> u64 {
     dump.split("\n\n").filter(|group| group.contains(frame)).map(count).sum()
 }
 
-fn assert_own_callers(jvm: &Running, engine: &str, whole_percent: f64) {
+fn assert_own_callers(jvm: &Running, engine: &str) {
     let stacks = Recording::of_work(jvm, &format!("--java {engine} -F 3000"), 0.7).stacks;
     let below = format!(r"{ON_CARRIER};[^;]*Continuation\.enter_.*lambda\$serve[^;]*;[^;]*;[^;]*lambda\$main[^;]*");
     let [a, b] = ["A", "B"].map(|route| format!(r"(;Virtual\.route{route}_\[j\]){{61}};Virtual\.work{route}"));
-    stacks.only(r"Virtual\.work").assert_share(&format!("{below}({a}|{b})"), whole_percent..);
+    stacks.only(r"Virtual\.work").assert_share(&format!("{below}({a}|{b})"), 99.0..);
     assert_eq!(stacks.only(r"(route|work)A.*(route|work)B|(route|work)B.*(route|work)A").0, "");
     assert_eq!(
         stacks.only(r"(;Virtual\.route._\[j\]){62};(Virtual|java)|Continuation\.enter_.*Continuation\.enter_").0,
@@ -81,15 +81,10 @@ fn a_mounted_thread_has_all_its_own_callers_and_no_other_s() {
     for_each_heap(|jdk, flags| {
         // Otherwise an instruction can be credited to a copy of its method that is inlined into it, one frame deeper.
         let flags = &format!("{flags} -XX:MaxRecursiveInlineLevel=0 -XX:C1MaxRecursiveInlineLevel=0");
-        let mut jvm = start_with_garbage(jdk, flags, "thaw");
-        if flags.contains("UseZGC") {
-            // A chunk that it has just moved is marked as missing, and here it moves them dozens of times a second.
-            assert_own_callers(&jvm, "vm", 75.0);
-            jvm = start(jdk, flags, "thaw");
-        }
+        let jvm = start_with_garbage(jdk, flags, "thaw");
         // The agent's signal is not sent for a sample in the kernel.
         for engine in ["vm", "asgct --capture perf --user-only"] {
-            assert_own_callers(&jvm, engine, 99.0);
+            assert_own_callers(&jvm, engine);
         }
     });
 }

@@ -7,7 +7,7 @@ use stackweave_wire::ask::Step;
 
 use crate::core::model::{Ask, Pid};
 
-const MAX_STEPS: usize = 112;
+const MAX_STEPS: usize = 192;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -72,8 +72,8 @@ mod tests {
         let ask = Ask(vec![step(Operation::Load64 { otherwise: 2 }), step(Operation::IfBelow { then: 0 })]);
         let both = Steps::of(&[ask.clone(), ask.clone()]).unwrap();
         let encoded =
-            [(6, 2), (9, -1), (6, 2), (9, -1)].map(|(number, jump)| Step::new(number, 1, 10, jump, -8i64 as u64));
+            [(6, 2), (9, -1), (6, 2), (9, -1)].map(|(number, jump)| Step::new(number, 1, 13, jump, -8i64 as u64));
         assert_eq!(both.steps[..both.length as usize], encoded);
-        assert!(Steps::of(&vec![ask.clone(); 56]).is_some() && Steps::of(&vec![ask; 57]).is_none());
+        assert!(Steps::of(&vec![ask.clone(); 96]).is_some() && Steps::of(&vec![ask; 97]).is_none());
     }
 }

@@ -22,7 +22,7 @@ char LICENSE[] SECTION("license") = "Dual MIT/GPL";
 
 #define MAX_SOURCES 1024
 #define MAX_ASKERS 1024
-#define MAX_STEPS 112
+#define MAX_STEPS 192
 #define MAX_ASKED_BYTES (256 << 10)
 #define SEEN_PLACES 16384
 
@@ -42,19 +42,21 @@ struct alarm {
     u64 for_novel_sample;
 };
 
-enum operation { SET, ADD, SUBTRACT, AND, SHIFT_LEFT, LOAD32, LOAD64, COPY, IF_EQUAL, IF_BELOW, SHIFT_RIGHT };
+enum operation {
+    SET, ADD, SUBTRACT, AND, SHIFT_LEFT, LOAD32, LOAD64, COPY, IF_EQUAL, IF_BELOW, SHIFT_RIGHT, XOR, MULTIPLY
+};
 
 // The last five can only be read.
-enum { VARIABLES = 8, ZERO = VARIABLES, SP, FP, IP, THREAD_POINTER, REGISTERS = 16 };
+enum { VARIABLES = 11, ZERO = VARIABLES, SP, FP, IP, THREAD_POINTER, REGISTERS = 16 };
 
 // Its operand is `registers[base] + offset`.
 struct step {
     u8 operation;
     u8 subject;
     u8 base;
+    u8 unused;
     // Where to go on if a read fails or a condition holds, counted from this step.
-    s8 jump;
-    u32 unused;
+    int jump;
     u64 offset;
 };
 
@@ -296,7 +298,7 @@ GLOBAL int run_step(struct machine *machine, struct ask *ask) {
     u64 index = machine->next_step;
     if (index >= MAX_STEPS || index >= ask->length) return 0;
     struct step step = ask->steps[index];
-    u64 *subject = &machine->registers[step.subject % VARIABLES];
+    u64 *subject = &machine->registers[step.subject % REGISTERS];
     u64 operand = machine->registers[step.base % REGISTERS] + step.offset;
     u64 loaded = 0;
     int jumps = 0;
@@ -305,6 +307,8 @@ GLOBAL int run_step(struct machine *machine, struct ask *ask) {
     case ADD: *subject += operand; break;
     case SUBTRACT: *subject -= operand; break;
     case AND: *subject &= operand; break;
+    case XOR: *subject ^= operand; break;
+    case MULTIPLY: *subject *= operand; break;
     case SHIFT_LEFT: *subject <<= operand % 64; break;
     case SHIFT_RIGHT: *subject >>= operand % 64; break;
     case LOAD32:

@@ -1,6 +1,7 @@
 //! How references, strings and arrays lie in the heap. The collector may move an object at any time, so each step is
 //! checked.
 
+pub mod ask;
 mod objects;
 mod zgc;
 

@@ -94,9 +94,8 @@ impl Objects {
         })
     }
 
-    /// The address of a word without which no copied reference is sure.
-    pub fn colour_mask(&self) -> Option<Address> {
-        if let Collector::Z(zgc) = &self.collector { Some(zgc.bad_mask) } else { None }
+    pub(super) fn zgc(&self) -> Option<Zgc> {
+        if let Collector::Z(zgc) = self.collector { Some(zgc) } else { None }
     }
 
     /// The addresses under which one object can be read.
@@ -106,7 +105,7 @@ impl Objects {
 
     /// Addresses that were found under one epoch are void under another. `None` while a collection has stopped Java.
     pub fn epoch(&self, memory: &dyn Memory) -> Option<(i32, Option<u64>)> {
-        let colours = self.colour_mask().and_then(|mask| memory.u64(mask));
+        let colours = self.zgc().and_then(|zgc| memory.u64(zgc.bad_mask));
         (memory.u8(self.is_collecting)? == 0).then_some((memory.i32(self.collections)?, colours))
     }
 }
@@ -123,8 +122,10 @@ impl View<'_> {
                 mark if mark & FORWARDED == FORWARDED && mark != FORWARDED => sure(mark & !FORWARDED),
                 _ => sure(address),
             },
-            (Collector::Z(zgc), Age::Copied) => Some(Reference { address, is_sure: zgc.is_good(pointer, self.memory) }),
-            (Collector::Z(zgc), Age::Live) => sure(zgc.present_place(pointer, address, self.memory)?),
+            (Collector::Z(zgc), age) => {
+                let place = zgc.present_place(pointer, address, self.memory)?;
+                Some(Reference { address: place.address, is_sure: age == Age::Live || !place.is_about_to_move })
+            }
         }
     }
 

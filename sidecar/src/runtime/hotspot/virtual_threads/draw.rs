@@ -90,7 +90,7 @@ pub fn draw(look: &mut Look<'_>, wanted: f64) -> Vec<Found> {
             let weight = weight * of_thread;
             for thread in threads {
                 sets.extend(look.scopes_of_virtual(thread).into_iter().map(|set| (set, weight)));
-                found.extend(look.stack(thread).map(|stack| Found { stack, weight }));
+                found.extend(look.stacks(&[thread]).into_iter().map(|stack| Found { stack, weight }));
             }
         }
     }

@@ -17,7 +17,7 @@ use crate::core::source::{Event, Timed};
 
 const LONGEST_DUMP: Duration = Duration::from_secs(30);
 /// What has been read is checked and passed on after so many buckets.
-const BUCKETS_AT_A_TIME: usize = 64;
+const BUCKETS_AT_A_TIME: usize = 128;
 const MAX_NESTING: usize = 64;
 
 /// What a set is known by, wherever it is moved to.
@@ -36,23 +36,25 @@ struct Dump<'a> {
     /// A set that grows meanwhile moves some of its threads to buckets that are still to come.
     seen: FxHashSet<u64>,
     next_buckets: FxHashMap<Place, u64>,
-    /// What has been read since the last check.
-    unchecked_stacks: Vec<FrozenStack>,
+    /// What has been found since the last check.
+    unchecked_threads: Vec<Address>,
     unchecked_buckets: Vec<(Place, u64)>,
 }
 
 /// Each method gives `None` if the look has become void.
 impl Dump<'_> {
     fn check(&mut self, look: &Look<'_>) -> Option<()> {
-        let (stacks, buckets) =
-            (std::mem::take(&mut self.unchecked_stacks), std::mem::take(&mut self.unchecked_buckets));
+        let stacks = look.stacks(&std::mem::take(&mut self.unchecked_threads));
+        let buckets = std::mem::take(&mut self.unchecked_buckets);
         if !look.is_valid() || self.deadline.has_come() {
             return None;
         }
         self.next_buckets.extend(buckets);
+        // With one time for all, what is read to name the first serves the others.
+        let time = Timestamp::now();
         for stack in stacks {
             if self.seen.insert(stack.task.id) {
-                (self.take)(sample(self.process, 0, 1, Arc::new(stack)));
+                (self.take)(Timed { time, ..sample(self.process, 0, 1, Arc::new(stack)) });
             }
         }
         Some(())
@@ -70,7 +72,7 @@ impl Dump<'_> {
             for (index, member) in look.members(set, bucket).into_iter().enumerate() {
                 if place != Place::Registry {
                     let scopes = look.scopes_of_virtual(member);
-                    self.unchecked_stacks.extend(look.stack(member));
+                    self.unchecked_threads.push(member);
                     self.scopes(look, member, scopes, nesting)?;
                 } else if let Some(threads) = look.threads_of_registered(member) {
                     self.set(look, Place::Registered { bucket, index }, threads, nesting)?;
@@ -121,13 +123,14 @@ pub fn dump(process: Process, take: &mut dyn FnMut(Timed)) {
         }
         _ => return,
     };
+    reader.expect_all_threads();
     let mut dump = Dump {
         process,
         take,
         deadline: Timestamp::now() + LONGEST_DUMP,
         seen: FxHashSet::default(),
         next_buckets: FxHashMap::default(),
-        unchecked_stacks: Vec::new(),
+        unchecked_threads: Vec::new(),
         unchecked_buckets: Vec::new(),
     };
     // A JVM that is stopped during a collection stays in it.
@@ -137,7 +140,7 @@ pub fn dump(process: Process, take: &mut dyn FnMut(Timed)) {
             None if process.status().is_ok_and(|status| status.is_stopped()) => break,
             _ => std::thread::sleep(Duration::from_millis(1)),
         }
-        dump.unchecked_stacks.clear();
+        dump.unchecked_threads.clear();
         dump.unchecked_buckets.clear();
     }
     let cause = format!(

@@ -44,6 +44,11 @@ impl Reader {
         self.layout.has_had_threads(self.jvm.fresh())
     }
 
+    /// Threads that follow each other in a set were started in that order, and as a rule lie side by side.
+    pub fn expect_all_threads(&self) {
+        self.jvm.fresh().cache_whole_pages();
+    }
+
     /// `None` during a collection.
     pub fn look(&mut self) -> Option<Look<'_>> {
         self.memo.look(self.jvm.fresh(), &self.layout, &self.threads)

@@ -5,7 +5,7 @@ use super::chunk::Chunk;
 use super::layout::VirtualLayout;
 use super::registry::{FieldCache, Registry, Set};
 use super::trace::FrozenStack;
-use crate::core::model::Address;
+use crate::core::model::{Address, Task};
 use crate::core::process::ProcessMemory;
 use crate::core::runtime::hotspot::heap::{Age, View};
 use crate::core::runtime::hotspot::threads::Threads;
@@ -15,7 +15,7 @@ const RUNNABLE_STATES: [&str; 5] = ["STARTED", "RUNNABLE", "UNPARKED", "YIELDED"
 /// Those of a thread that the VM has frozen itself, for a monitor.
 const PREEMPTED_STATES: [&str; 7] =
     ["BLOCKING", "BLOCKED", "UNBLOCKED", "WAITING", "WAIT", "TIMED_WAITING", "TIMED_WAIT"];
-const READINGS: usize = 4;
+const READINGS: usize = 5;
 /// Both are loaded with their first use. The first has the roots, and the second the threads of a scope.
 const CONTAINERS: &str = "jdk/internal/vm/ThreadContainers";
 const FLOCK: &str = "jdk/internal/misc/ThreadFlock";
@@ -29,6 +29,17 @@ enum Standing {
         state: i32,
         chunks: Option<Vec<Chunk>>,
     },
+}
+
+/// A thread that was unmounted at first sight.
+struct Reading {
+    thread: Address,
+    task: Task,
+    /// At first sight.
+    state: i32,
+    last: Standing,
+    /// Whether the reading before the last was the same, and had its frames.
+    is_confirmed: bool,
 }
 
 /// The numbers of those states in one JVM.
@@ -169,31 +180,53 @@ impl Look<'_> {
         })
     }
 
-    /// `None` unless it is an unmounted virtual thread. That is decided by the first reading, so that one which often
+    /// `None` unless it is an unmounted virtual thread. That is decided by this reading alone, so that one which often
     /// runs is not passed over.
-    pub fn stack(&self, thread: Address) -> Option<FrozenStack> {
+    fn first_reading(&self, thread: Address) -> Option<Reading> {
         if !self.layout.is_thread(thread, self.registry.view) {
             return None;
         }
-        let mut last = self.standing(thread)?;
+        let last = self.standing(thread)?;
         let Standing::Unmounted { state, .. } = last else { return None };
-        let task = self.layout.task(thread, self.registry.view)?;
-        let stack = |state, chunks| FrozenStack {
-            task,
+        Some(Reading { thread, task: self.layout.task(thread, self.registry.view)?, state, last, is_confirmed: false })
+    }
+
+    fn read_again(&self, reading: &mut Reading) {
+        let next = self.standing(reading.thread).unwrap_or(Standing::Mounted);
+        reading.is_confirmed = next == reading.last && matches!(next, Standing::Unmounted { chunks: Some(_), .. });
+        reading.last = next;
+    }
+
+    fn stack_of(&self, reading: Reading) -> FrozenStack {
+        let (state, chunks) = match reading.last {
+            Standing::Unmounted { state, chunks } if reading.is_confirmed => (state, chunks),
+            _ => (reading.state, None),
+        };
+        FrozenStack {
+            task: reading.task,
             is_runnable: self.states.runnable.contains(&state),
             is_preempted: self.states.preempted.contains(&state),
             chunks,
-        };
-        for _ in 1..READINGS {
-            self.memory.forget();
-            let Some(next) = self.standing(thread) else { break };
-            if next == last
-                && let Standing::Unmounted { state, chunks: Some(chunks) } = last
-            {
-                return Some(stack(state, Some(chunks)));
-            }
-            last = next;
         }
-        Some(stack(state, None))
+    }
+
+    /// The stacks of those that are unmounted virtual threads. Neighbours share their first two readings of a page.
+    pub fn stacks(&self, threads: &[Address]) -> Vec<FrozenStack> {
+        let mut readings: Vec<Reading> = threads.iter().filter_map(|thread| self.first_reading(*thread)).collect();
+        if !readings.is_empty() {
+            self.memory.forget();
+        }
+        for reading in &mut readings {
+            self.read_again(reading);
+        }
+        for reading in &mut readings {
+            for _ in 2..READINGS {
+                if !reading.is_confirmed {
+                    self.memory.forget();
+                    self.read_again(reading);
+                }
+            }
+        }
+        readings.into_iter().map(|reading| self.stack_of(reading)).collect()
     }
 }

@@ -1,6 +1,8 @@
 //! Where an object is that ZGC may have moved. It mends a reference only when that is next used or marked, and until
 //! then the reference's colour tells that its forwarding table has to be asked (zBarrier.inline.hpp, xBarrier.cpp).
 
+mod barrier;
+
 use crate::core::model::{Address, Memory};
 use crate::core::runtime::hotspot::structs::Structs;
 
@@ -9,6 +11,7 @@ const MAX_PROBES: u64 = 4096;
 /// The generations lie within so many bytes of the heap's own object.
 const HEAP_REACH: u64 = 1 << 20;
 const COLOUR_SHIFT: u32 = 12;
+const INDEX_SHIFT: u32 = 46;
 const REMEMBERED: u64 = 0b11 << 4;
 
 /// Each is the address of an array with a forwarding, or null, for each granule.
@@ -38,6 +41,23 @@ pub struct Zgc {
     offset_mask: u64,
     tables: Tables,
     forwarding: Forwarding,
+}
+
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub address: Address,
+    /// Then another object may take its place at any moment.
+    pub is_about_to_move: bool,
+}
+
+impl Place {
+    fn settled(address: Address) -> Self {
+        Self { address, is_about_to_move: false }
+    }
+
+    fn with_high_bits(self, bits: u64) -> Self {
+        Self { address: bits | self.address, ..self }
+    }
 }
 
 /// As `ZHash::uint32_to_uint32`, which is Thomas Wang's.
@@ -100,19 +120,15 @@ impl Zgc {
         }
     }
 
-    pub fn is_good(&self, pointer: u64, memory: &dyn Memory) -> bool {
-        memory.u64(self.bad_mask).is_some_and(|bad| pointer & bad == 0)
-    }
-
     fn forwarding(&self, table: Address, offset: u64, memory: &dyn Memory) -> Option<Address> {
         memory.word(table, 8 * (offset >> GRANULE_SHIFT))
     }
 
     /// An entry is the object's index in its old page in the top 18 bits, its new offset, and a bit that is set.
-    fn new_offset(&self, table: Address, offset: u64, memory: &dyn Memory) -> Option<u64> {
+    fn new_offset(&self, table: Address, offset: u64, memory: &dyn Memory) -> Option<Place> {
         let forwarding = self.forwarding(table, offset, memory)?;
         if forwarding == 0 {
-            return Some(offset);
+            return Some(Place::settled(offset));
         }
         let field = |field| memory.word(forwarding, field);
         let in_page = offset.checked_sub(field(self.forwarding.start)?)?;
@@ -122,26 +138,31 @@ impl Zgc {
             let entry =
                 field(self.forwarding.entries.wrapping_add(8 * ((u64::from(hash(index as u32)) + probe) & mask)))?;
             if entry & 1 == 0 {
-                return Some(offset);
+                return Some(Place { address: offset, is_about_to_move: true });
             }
-            if entry >> 46 == index {
-                return Some(entry << 18 >> 19);
+            if entry >> INDEX_SHIFT == index {
+                return Some(Place::settled((entry & ((1 << INDEX_SHIFT) - 1)) >> 1));
             }
         }
         None
     }
 
     /// Where the object is now that `pointer` refers to. `address` is the pointer as the heap's encoding reads it.
-    pub fn present_place(&self, pointer: u64, address: Address, memory: &dyn Memory) -> Option<Address> {
+    pub fn present_place(&self, pointer: u64, address: Address, memory: &dyn Memory) -> Option<Place> {
         let (bad, offset) = (memory.u64(self.bad_mask)?, address & self.offset_mask);
         if pointer & bad == 0 {
-            return Some(address);
+            return Some(Place::settled(address));
         }
         match self.tables {
             Tables::Single(table) => {
                 let colours @ [.., remapped] = self.high_colours();
                 let good = colours.into_iter().find(|colour| colour & bad == 0)?;
-                Some(good | if pointer & remapped != 0 { offset } else { self.new_offset(table, offset, memory)? })
+                let place = if pointer & remapped != 0 {
+                    Place::settled(offset)
+                } else {
+                    self.new_offset(table, offset, memory)?
+                };
+                Some(place.with_high_bits(good))
             }
             Tables::Generational { young, old } => {
                 // The place of a colour's bit is a number, whose low bit flips with each young relocation, and whose
@@ -153,7 +174,7 @@ impl Zgc {
                     _ => pointer & REMEMBERED != REMEMBERED && self.forwarding(young, offset, memory)? != 0,
                 };
                 let table = if is_young { young } else { old };
-                Some(address & !self.offset_mask | self.new_offset(table, offset, memory)?)
+                Some(self.new_offset(table, offset, memory)?.with_high_bits(address & !self.offset_mask))
             }
         }
     }
@@ -162,7 +183,9 @@ impl Zgc {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::core::model::Answers;
+    use crate::core::model::{Answers, Base, Operation};
+    use crate::core::runtime::hotspot::heap::Encoding;
+    use crate::core::runtime::hotspot::heap::ask::{HeapAsk, OBJECT};
 
     #[test]
     fn a_stale_colour_asks_the_table_of_the_generation_that_has_moved_since() {
@@ -179,10 +202,28 @@ mod tests {
         for (address, words) in [(young, &[0, page][..]), (old, &[0, 0]), (page, &page_words), (bad_mask, &[0xe000])] {
             memory.push(address, &words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
         }
-        let place = |colour: u64, offset| zgc.present_place(colour, BASE | offset, &memory).map(|at| at - BASE);
+        let place = |colour: u64, offset| zgc.present_place(colour, BASE | offset, &memory).map(|at| at.address - BASE);
         let (moved, stayed) = (0x20_0028, 0x20_0030);
         let by_colour = [0x1000, 0x2000, 0x4000, 0x8000, 0x8030].map(|colour| place(colour, moved).unwrap());
         assert_eq!(by_colour, [moved, 0x60_0000, moved, 0x60_0000, moved]);
         assert_eq!(place(0x2000, stayed), Some(stayed));
+
+        // An ask comes to the same places, and copies enough to find them again.
+        for (colour, offset) in [0x1000u64, 0x2000, 0x4000, 0x8000].into_iter().flat_map(|c| [(c, moved), (c, stayed)])
+        {
+            let mut ask = HeapAsk::of(Encoding::AboveColour, Some(zgc));
+            ask.copy_colours();
+            ask.steps.step(Operation::Set, OBJECT, Base::Zero, 0x5000);
+            ask.follow(OBJECT, 0, ask.end);
+            ask.copy(OBJECT, 0, 1, ask.end);
+            let (mut heap, mut copies) = (memory.clone(), Answers::default());
+            heap.push(0x5000, &((BASE | offset) << (colour.trailing_zeros() + 1) | colour).to_le_bytes());
+            for object in [moved, stayed, 0x60_0000] {
+                heap.push(BASE | object, &[0]);
+            }
+            ask.finish().run([0; 4], &heap, &mut copies);
+            let found = zgc.present_place(colour, BASE | offset, &copies).unwrap().address;
+            assert_eq!([Some(found), copies.starts().last()], [place(colour, offset).map(|at| BASE | at); 2]);
+        }
     }
 }
