@@ -5,7 +5,7 @@
 use serde::{Deserialize, Serialize};
 
 /// For each sample.
-const MAX_STEPS_RUN: usize = 2048;
+const MAX_STEPS_RUN: usize = 8192;
 const VARIABLES: usize = 11;
 /// Before each copy: its address and its length.
 const HEADER: usize = 16;

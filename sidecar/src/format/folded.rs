@@ -40,6 +40,7 @@ fn generated_kind(name: &str) -> Kind {
     let has_place =
         name.rsplit_once(':').is_some_and(|(front, line)| front.contains(' ') && line.parse::<u32>().is_ok());
     match has_place {
+        true if name.contains(".py:") || name.contains(" <frozen ") => Kind::Jit,
         true if !name.contains(".java:") && !name.contains(".kt:") && !name.contains(".scala:") => Kind::JavaScript,
         _ if name.contains('.') && !name.starts_with("py::") => Kind::Java,
         _ => Kind::Jit,

@@ -117,7 +117,7 @@ impl Operation {
     }
 }
 
-/// For each sample it runs for at most 2,048 steps, and copies at most 256 KB.
+/// For each sample it runs for at most 8,192 steps, and copies at most 256 KB.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ask(pub Vec<AskStep>);
 
@@ -193,7 +193,7 @@ impl AskBuilder {
 
 /// Takes the asks of a recording to where its samples are taken.
 pub trait Asks {
-    /// They serve one thread, or with `None` all, in place of earlier ones. Tells whether there was room: for 192 steps
+    /// They serve one thread, or with `None` all, in place of earlier ones. Tells whether there was room: for 256 steps
     /// in all, and for 1,024 threads or processes.
     fn set(&mut self, pid: Pid, thread: Option<Pid>, asks: &[Ask]) -> bool;
 
@@ -239,6 +239,21 @@ impl Answers {
     /// Where each copy starts, in the order in which they were made.
     pub fn starts(&self) -> impl Iterator<Item = Address> {
         self.copies.iter().map(|(address, _)| *address)
+    }
+
+    /// The starts of the copies that were made after the one at `mark`. An ask can begin with such a one, to find its own
+    /// among those of others. `None` if there is no such copy.
+    pub fn starts_after(&self, mark: Address) -> Option<impl Iterator<Item = Address>> {
+        let mut starts = self.starts();
+        starts.find(|start| *start == mark).map(|_| starts)
+    }
+
+    /// The longest run of bytes that has been copied from an address on.
+    pub fn rest_at(&self, address: Address) -> Option<&[u8]> {
+        let rest = |(first, place): &(Address, Range<usize>)| {
+            self.bytes[place.clone()].get(address.wrapping_sub(*first) as usize..)
+        };
+        self.copies.iter().filter_map(rest).max_by_key(|rest| rest.len())
     }
 
     pub fn is_empty(&self) -> bool {

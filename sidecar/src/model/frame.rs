@@ -119,6 +119,13 @@ impl Frame {
     pub const TRUNCATED: &str = "[truncated]";
     pub const UNKNOWN: &str = "[unknown]";
 
+    /// For a name that ends in the function's own file and line: all but that line.
+    pub(crate) fn name_before_line(&self) -> Option<&str> {
+        let (front, line) = self.name.rsplit_once(':').filter(|_| matches!(self.kind, Kind::JavaScript | Kind::Jit))?;
+        let has_file = self.kind.is_named_by_place() || !self.file.is_empty() && front.ends_with(&self.file);
+        (has_file && line.parse::<u32>().is_ok()).then_some(front)
+    }
+
     pub fn new(name: impl Into<String>, kind: Kind) -> Self {
         Self { name: name.into(), kind, ..Self::default() }
     }

@@ -45,7 +45,7 @@ pub enum Stop {
     NoCaller,
     /// The runtime's data on a frame has changed, or the frame was being built or torn down.
     Unwalkable,
-    /// A virtual thread's older frames lie in the heap.
+    /// A virtual thread's older frames, or a goroutine's, lie in the heap.
     Frozen,
     /// A limit on frames was reached.
     TooDeep,

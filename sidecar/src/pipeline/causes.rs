@@ -127,7 +127,9 @@ impl Circumstances {
             Stop::CopyEnded => return Advice::new("the stack is deeper than its copy", self.cure_for_depth(engines)),
             Stop::NoCaller => "code had neither unwind tables nor a frame pointer",
             Stop::Unwalkable => "a runtime's frame was being replaced, or its code had changed",
-            Stop::Frozen => "a virtual thread's frames in the heap were not copied, or were being moved",
+            Stop::Frozen => {
+                "a virtual thread's or a goroutine's frames in the heap were not copied, or were being moved"
+            }
             Stop::TooDeep => "the stack has too many frames",
             Stop::NoStack => {
                 "no stack was taken: a process was starting or ending, a wait had no sample, or the agent did not answer"
@@ -143,7 +145,7 @@ impl Circumstances {
             let for_exact = self.without_exact_capture.as_ref().map_or("pass `--capture bpf`", |refusal| &refusal.cure);
             let cures: Vec<&str> = [Some(for_exact), self.remedies.cure(stop, engines)].into_iter().flatten().collect();
             return Advice::new(
-                "a virtual thread's older frames lay in the heap, which perf does not copy",
+                "a virtual thread's or a goroutine's older frames lay in the heap, which perf does not copy",
                 cures.join("; or "),
             );
         }

@@ -83,7 +83,7 @@ impl JitNames {
 
     /// A program that keeps making functions would grow our copy of its map without end.
     fn bound(&mut self, runtimes: &Runtimes, time: Timestamp) {
-        if !runtimes.is_empty() && self.feed.store.len() >= self.kept + MAX_NAMES.max(self.kept / 2) {
+        if runtimes.any_generates_code() && self.feed.store.len() >= self.kept + MAX_NAMES.max(self.kept / 2) {
             self.feed.store.evict((time - MIN_AGE).nanos(), |name| runtimes.can_name(name));
             self.kept = self.feed.store.len();
         }

@@ -102,8 +102,8 @@ impl ProcessState {
         Self {
             space: self.space.clone(),
             unexamined: self.space.regions().cloned().collect(),
-            // A runtime that we read does not fork without an `exec`, and its names would be many to copy.
-            jit: if self.runtimes.is_empty() { self.jit.forked() } else { JitNames::default() },
+            // A compiler that we read does not fork without an `exec`, and its names would be many to copy.
+            jit: if self.runtimes.any_generates_code() { JitNames::default() } else { self.jit.forked() },
             has_generated_code: self.has_generated_code,
             ..Self::new(pid, name, view)
         }
@@ -175,7 +175,8 @@ impl ProcessState {
             self.open(summary);
         }
         for region in self.unexamined.drain(..) {
-            self.runtimes.detect(shared.runtimes, &*self.view, &region, &shared.settings, shared.preferences);
+            let Shared { runtimes, settings, preferences, asks, .. } = shared;
+            self.runtimes.detect(runtimes, &*self.view, &region, settings, *preferences, asks.is_some());
         }
         self.view.refresh(time);
         self.runtimes.catch_up(self.view.memory().unwrap_or(&NoMemory), time);
@@ -197,7 +198,7 @@ impl ProcessState {
     /// Reads the unwind tables of a runtime, which is the largest file.
     pub fn warm_up(&self) {
         let modules = self.space.regions().filter_map(|region| region.module.as_ref());
-        if !self.runtimes.is_empty()
+        if self.runtimes.any_generates_code()
             && let Some((largest, _)) = modules.max_by_key(|(module, _)| module.file.length())
         {
             largest.rule(largest.file.section(".text").map_or(0, |text| text.address));
@@ -218,8 +219,10 @@ impl ProcessState {
     /// Generated code of no known runtime may be replaced at any time. A process with neither may become anything,
     /// which only exact capture tells at once.
     pub fn durability(&self) -> Durability {
-        let without_runtime = if self.has_generated_code { Durability::Fleeting } else { Durability::WithAnswers };
-        self.runtimes.durability().unwrap_or(without_runtime)
+        if self.has_generated_code && !self.runtimes.any_generates_code() {
+            return Durability::Fleeting;
+        }
+        self.runtimes.statuses().map(|status| status.durability).min().unwrap_or(Durability::WithAnswers)
     }
 
     pub fn may_walk(&self) -> bool {
@@ -250,7 +253,8 @@ impl ProcessState {
         let kernel_name = thread.name.as_deref().unwrap_or_default();
         let given = self.runtimes.thread_name(inner_tid, kernel_name, self.view.memory().unwrap_or(&NoMemory));
         // A runtime that is starting has no names yet.
-        let is_early = given.is_none() && !self.runtimes.is_empty() && thread.name.as_ref() == Some(&self.name);
+        let is_early =
+            given.is_none() && self.runtimes.any_generates_code() && thread.name.as_ref() == Some(&self.name);
         thread.next_naming = time + if is_early { MAX_THREAD_NAME_AGE / 100 } else { MAX_THREAD_NAME_AGE };
         if given.is_some() {
             thread.given_name = given;
@@ -299,7 +303,7 @@ impl ProcessState {
     pub fn sweep(&mut self, time: Timestamp) -> bool {
         self.threads.sweep(&*self.view, time);
         // Only the samples of a runtime's own source come late.
-        let grace = if self.runtimes.is_empty() { Duration::from_millis(250) } else { LATENESS };
+        let grace = if self.runtimes.any_generates_code() { LATENESS } else { Duration::from_millis(250) };
         let stays = time < self.last_seen + grace || self.is_running();
         self.last_seen = self.last_seen.max(time - grace / 2);
         stays

@@ -2,7 +2,7 @@
 
 use crate::core::model::{Ask, Frame, Memory, Pid, Preferences, RuntimeFrame, RuntimeId, Timestamp};
 use crate::core::process::ProcessView;
-use crate::core::runtime::{self, Durability, Findings, Host, Instance, PerfMapUse, Runtime, Settings, Status};
+use crate::core::runtime::{self, Findings, Host, Instance, PerfMapUse, Runtime, Settings, Status};
 use crate::core::symbol::Region;
 
 /// In the order of their registration.
@@ -21,12 +21,13 @@ impl Runtimes {
         region: &Region,
         settings: &Settings,
         preferences: Preferences,
+        has_exact_capture: bool,
     ) {
         let Some((module, bias)) = &region.module else { return };
         for (runtime, id) in all.iter().zip((0..).map(RuntimeId)) {
             if let Err(position) = self.ids.binary_search(&id)
                 && let Some(instance) =
-                    runtime.detect(&Host { id, process, module, bias: *bias, settings, preferences })
+                    runtime.detect(&Host { id, process, module, bias: *bias, settings, preferences, has_exact_capture })
             {
                 log::info!("found {} in {}", runtime.name(), module.library.path);
                 self.ids.insert(position, id);
@@ -45,8 +46,12 @@ impl Runtimes {
         self.instances.iter().find_map(|instance| instance.program())
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.instances.is_empty()
+    pub fn any_generates_code(&self) -> bool {
+        self.statuses().any(|status| status.generates_code)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &dyn Instance> {
+        self.instances.iter().map(Box::as_ref)
     }
 
     pub fn instances(&mut self) -> &mut [Box<dyn Instance>] {
@@ -61,17 +66,12 @@ impl Runtimes {
         self.statuses().filter(|status| status.is_ready).map(|status| status.engine)
     }
 
-    /// `None` if there is no runtime.
-    pub fn durability(&self) -> Option<Durability> {
-        self.statuses().map(|status| status.durability).min()
-    }
-
     pub fn asks(&self) -> impl Iterator<Item = &Ask> {
         self.instances.iter().filter_map(|instance| instance.ask())
     }
 
     pub fn perf_map_use(&self) -> PerfMapUse {
-        if self.is_empty() || self.statuses().any(|status| status.perf_map == PerfMapUse::Needed) {
+        if !self.any_generates_code() || self.statuses().any(|status| status.perf_map == PerfMapUse::Needed) {
             PerfMapUse::Needed
         } else if self.statuses().any(|status| status.perf_map == PerfMapUse::Ours) {
             PerfMapUse::Ours

@@ -139,6 +139,7 @@ impl Instance for (Imitation, RuntimeId) {
         Status {
             engine: "imitation",
             is_ready: true,
+            generates_code: true,
             durability: Durability::Lasting,
             perf_map,
             cure_for_unnamed_code: None,

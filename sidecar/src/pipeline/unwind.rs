@@ -71,11 +71,15 @@ struct SampleWalker<'a> {
 fn late_answers(snapshot: &Snapshot, sample: &Sample, process: &ProcessState) -> Option<Answers> {
     let (turns, memory) = (snapshot.turns?, process.view.memory()?);
     let cursor = Cursor::interrupted(snapshot.registers);
-    // Such a copy ends at the thread's descriptor.
-    let thread = [cursor.sp(), 0, cursor.pc(), cursor.sp().wrapping_add(snapshot.stack.len() as u64)];
+    // Such a copy ends at the thread's descriptor, unless it is the first thread's.
+    let above_stack = cursor.sp().wrapping_add(snapshot.stack.len() as u64);
+    let first_tid = (sample.tid == sample.pid).then(|| process.view.inner_tid(sample.tid));
     let mut answers = Answers::default();
-    for ask in process.runtimes.asks() {
-        ask.run(thread, memory, &mut answers);
+    for instance in process.runtimes.iter() {
+        if let Some(ask) = instance.ask() {
+            let pointer = first_tid.and_then(|tid| instance.first_thread_pointer(tid, memory)).unwrap_or(above_stack);
+            ask.run([cursor.sp(), 0, cursor.pc(), pointer], memory, &mut answers);
+        }
     }
     (!answers.is_empty() && process.view.turns(sample.tid) == Some(turns)).then_some(answers)
 }
@@ -91,7 +95,7 @@ fn push_chain(chain: &[Address], frames: &mut Vec<RawFrame>) {
 impl SampleWalker<'_> {
     fn task(&mut self) -> Option<Task> {
         let answers = self.late_answers.as_ref().or(self.sample.snapshot().map(|snapshot| &snapshot.answers))?;
-        self.process.runtimes.instances().iter().find_map(|instance| instance.task(answers))
+        self.process.runtimes.iter().find_map(|instance| instance.task(answers))
     }
 
     fn with_walk<T>(
@@ -155,7 +159,7 @@ impl Walker for SampleWalker<'_> {
     }
 
     fn knows_runtime(&self) -> bool {
-        self.process.runtimes.ready_engines().next().is_some()
+        self.process.runtimes.statuses().any(|status| status.is_ready && status.generates_code)
     }
 
     fn name(&mut self, frame: RuntimeFrame) -> Option<Frame> {

@@ -68,6 +68,12 @@ impl View {
             (Kind::Java | Kind::JavaScript | Kind::Jit, _) => "_[j]",
             (Kind::Native | Kind::Marker, _) => "",
         };
+        if self.lines
+            && frame.line > 0
+            && let Some(front) = frame.name_before_line()
+        {
+            return Label::new(&format!("{front}:{}", frame.line), suffix);
+        }
         if self.lines && frame.line > 0 && !frame.kind.is_named_by_place() {
             let file = frame.file.rsplit('/').next().filter(|file| !file.is_empty());
             let file = file.map(|file| format!(" {file}")).unwrap_or_default();

@@ -60,8 +60,15 @@ impl Host<'_> {
         let Self { module, bias, preferences, .. } = *self;
         let process = &LiveProcess::new(self.process, self.root.cloned());
         let settings = &runtime::Settings::default();
-        let instance =
-            detect(&runtime::Host { id: RuntimeId::default(), process, module, bias, settings, preferences })?;
+        let instance = detect(&runtime::Host {
+            id: RuntimeId::default(),
+            process,
+            module,
+            bias,
+            settings,
+            preferences,
+            has_exact_capture: false,
+        })?;
         Some(Box::new(Adapter { instance, reach: Reach::Whole }))
     }
 }

@@ -61,6 +61,10 @@ pub struct Surroundings<'a> {
     pub thread: i32,
 }
 
+thread_local! {
+    static NO_ANSWERS: &'static crate::core::model::Answers = Box::leak(Box::default());
+}
+
 impl<'a> Surroundings<'a> {
     pub(super) fn to_core(&self) -> unwind::Surroundings<'a> {
         let Self { code, memory, time, thread } = *self;
@@ -68,7 +72,7 @@ impl<'a> Surroundings<'a> {
             code,
             memory,
             memory_time: Timestamp::from_nanos(time),
-            answers: &crate::core::model::NoMemory,
+            answers: NO_ANSWERS.with(|answers| *answers),
             time: Timestamp::from_nanos(time),
             thread,
             has_skid: false,

@@ -5,7 +5,9 @@ use std::rc::Rc;
 
 use super::options::Settings;
 use crate::core::advice::Advice;
-use crate::core::model::{Answers, Ask, Frame, Memory, Pid, Preferences, RuntimeFrame, RuntimeId, Task, Timestamp};
+use crate::core::model::{
+    Address, Answers, Ask, Frame, Memory, Pid, Preferences, RuntimeFrame, RuntimeId, Task, Timestamp,
+};
 use crate::core::process::ProcessView;
 use crate::core::symbol::Module;
 use crate::core::unwind::{RuntimeUnwinder, Walk};
@@ -20,6 +22,8 @@ pub struct Host<'a> {
     pub bias: u64,
     pub settings: &'a Settings,
     pub preferences: Preferences,
+    /// Whether samples will come with what it asks for.
+    pub has_exact_capture: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
@@ -71,6 +75,8 @@ pub struct Status {
     pub engine: &'static str,
     /// Whether it has been able to read what it needs to walk.
     pub is_ready: bool,
+    /// Whether generated code is as a rule its own. One that only interprets, or is compiled ahead, may host any other.
+    pub generates_code: bool,
     pub durability: Durability,
     pub perf_map: PerfMapUse,
     /// What the user can do about generated code that has no name.
@@ -86,6 +92,11 @@ pub trait Instance: RuntimeUnwinder {
 
     /// What is to be copied with each sample of the process, where that can be done. Once there is one, it stays.
     fn ask(&self) -> Option<&Ask> {
+        None
+    }
+
+    /// For its ask, of a process's first thread while that is blocked. Any other's is found above its stack.
+    fn first_thread_pointer(&self, _tid: Pid, _memory: &dyn Memory) -> Option<Address> {
         None
     }
 

@@ -8,9 +8,11 @@
 
 pub mod bundle;
 mod driver;
+mod go;
 pub mod hotspot;
 mod instance;
 mod options;
+mod python;
 mod remedies;
 mod unsupported;
 pub mod v8;
@@ -28,7 +30,7 @@ use crate::core::process::launch::Launch;
 use crate::core::source::{Probes, Timed};
 
 /// Where two claim a frame, the earlier gets it.
-pub const RUNTIMES: &[&dyn Runtime] = &[&hotspot::HotSpot, &v8::V8];
+pub const RUNTIMES: &[&dyn Runtime] = &[&hotspot::HotSpot, &go::Go, &python::Python, &v8::V8];
 
 /// Picks the waits for locks out of all waits.
 pub const LOCK_WAITS: &dyn WaitSelector = &hotspot::locks::ParksForLocks;

@@ -16,7 +16,7 @@ const FIRST_FUNCTIONS: [&str; 10] = [
 
 /// By the start of the program's name.
 const PERF_MAP_SWITCHES: [(&str, &str); 6] = [
-    ("python", "start it with `-X perf`, and turn on the perf map of any other JIT compiler in it"),
+    ("python", "turn on the perf map of the JIT compiler that it has loaded"),
     ("dotnet", "start it with DOTNET_PerfMapEnabled=3"),
     ("beam", "start it with `+JPperf map`"),
     ("ruby", "start it with --yjit-perf"),

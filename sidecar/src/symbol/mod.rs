@@ -14,7 +14,7 @@ mod table;
 
 pub use debug_file::SearchPaths;
 pub use demangle::{demangle, without_parameters};
-pub use elf::Elf;
+pub use elf::{Elf, Section};
 pub use kernel::{Kernel, KernelNames};
 pub use module::Module;
 pub use modules::Modules;

@@ -7,7 +7,7 @@ use stackweave_wire::{record, ring};
 use crate::core::arch::Cursor;
 use crate::core::arch::x86_64::{in_prologue, steady_run};
 use crate::core::format::{Format, Style};
-use crate::core::model::{Mapping, Memory, Reach, Registers, Stack, Timestamp};
+use crate::core::model::{Answers, Mapping, Memory, Reach, Registers, Stack, Timestamp};
 use crate::core::runtime::{Instance, jit_frame};
 use crate::core::session::input::{self, Outcome};
 use crate::core::symbol::jit::{Jitdump, Parser, PerfMap, Store};
@@ -83,7 +83,7 @@ fn walk(module: Option<Rc<Module>>, bytes: &[u8]) {
         code: &code,
         memory: &memory,
         memory_time: Timestamp::BOOT,
-        answers: &memory,
+        answers: &Answers::default(),
         time: Timestamp::BOOT,
         thread: 0,
         has_skid: false,

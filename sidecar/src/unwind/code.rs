@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::Rule;
-use crate::core::model::{Address, Memory, Pid, Timestamp};
+use crate::core::model::{Address, Answers, Memory, Pid, Timestamp};
 
 /// What lies at an address.
 pub enum Code {
@@ -29,7 +29,7 @@ pub struct Surroundings<'a> {
     /// No byte of `memory` is older than this, nor is this before the sample.
     pub memory_time: Timestamp,
     /// What was copied with the stack because a runtime had asked for it.
-    pub answers: &'a dyn Memory,
+    pub answers: &'a Answers,
     /// When the sample was taken.
     pub time: Timestamp,
     /// The thread's id in its own pid namespace.

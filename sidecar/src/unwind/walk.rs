@@ -38,7 +38,7 @@ pub struct Walk<'a> {
     pub frames: &'a mut Vec<RawFrame>,
 }
 
-impl Walk<'_> {
+impl<'a> Walk<'a> {
     /// A frame goes to the first of `runtimes` that claims it. `chain` is the kernel's walk of the frame pointers.
     pub fn run<R: RuntimeUnwinder + ?Sized>(&mut self, runtimes: &mut [Box<R>], chain: &[Address]) {
         for runtime in runtimes.iter_mut() {
@@ -55,7 +55,7 @@ impl Walk<'_> {
     }
 
     fn run_to_root<R: RuntimeUnwinder + ?Sized>(&mut self, runtimes: &mut [Box<R>], chain: &[Address]) {
-        let first_fp = self.cursor.fp();
+        let (first_fp, first_stack) = (self.cursor.fp(), self.stack);
         for _ in 0..MAX_FRAMES {
             let step = match self.claimant(runtimes) {
                 Some(runtime) => runtime.step(self),
@@ -65,6 +65,7 @@ impl Walk<'_> {
                 Ok(Step::Root) => return,
                 Ok(Step::Caller(caller)) if self.frames.len() < MAX_FRAMES => {
                     self.cursor = caller;
+                    self.enter_segment(first_stack);
                     continue;
                 }
                 Ok(Step::Caller(_)) => break,
@@ -83,6 +84,19 @@ impl Walk<'_> {
             }
         }
         self.frames.push(RawFrame::Gap(Stop::TooDeep));
+    }
+
+    /// A runtime that switches between stacks asks for the others, and the walk goes on in whichever has the cursor.
+    fn enter_segment(&mut self, first: Stack<'a>) {
+        let sp = self.cursor.sp();
+        if self.stack.word(sp).is_ok() {
+            return;
+        }
+        if first.word(sp).is_ok() {
+            self.stack = first;
+        } else if let Some(bytes) = self.around.answers.rest_at(sp) {
+            self.stack = Stack { base: sp, bytes };
+        }
     }
 
     fn run_to_generated_code<R: RuntimeUnwinder + ?Sized>(&mut self, runtimes: &mut [Box<R>]) {

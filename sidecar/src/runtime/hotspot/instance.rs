@@ -183,7 +183,14 @@ impl Instance for HotSpotInstance {
             state => matches!(state, State::Unread),
         };
         let durability = if is_lasting { Durability::Lasting } else { Durability::Fleeting };
-        Status { engine: WALKER_ENGINE, is_ready, durability, perf_map, cure_for_unnamed_code: Some(cure) }
+        Status {
+            engine: WALKER_ENGINE,
+            is_ready,
+            generates_code: true,
+            durability,
+            perf_map,
+            cure_for_unnamed_code: Some(cure),
+        }
     }
 
     fn catch_up(&mut self, memory: &dyn Memory, time: Timestamp) {

@@ -190,6 +190,7 @@ impl Instance for V8Instance {
         Status {
             engine: "v8",
             is_ready: self.reader.is_some(),
+            generates_code: true,
             durability: if self.last_walk < self.hurries_until {
                 Durability::Fleeting
             } else {

@@ -7,7 +7,7 @@ use stackweave_wire::ask::Step;
 
 use crate::core::model::{Ask, Pid};
 
-const MAX_STEPS: usize = 192;
+const MAX_STEPS: usize = 256;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -74,6 +74,6 @@ mod tests {
         let encoded =
             [(6, 2), (9, -1), (6, 2), (9, -1)].map(|(number, jump)| Step::new(number, 1, 13, jump, -8i64 as u64));
         assert_eq!(both.steps[..both.length as usize], encoded);
-        assert!(Steps::of(&vec![ask.clone(); 96]).is_some() && Steps::of(&vec![ask; 97]).is_none());
+        assert!(Steps::of(&vec![ask.clone(); 128]).is_some() && Steps::of(&vec![ask; 129]).is_none());
     }
 }

@@ -22,7 +22,7 @@ char LICENSE[] SECTION("license") = "Dual MIT/GPL";
 
 #define MAX_SOURCES 1024
 #define MAX_ASKERS 1024
-#define MAX_STEPS 192
+#define MAX_STEPS 256
 #define MAX_ASKED_BYTES (256 << 10)
 #define SEEN_PLACES 16384
 
@@ -185,6 +185,7 @@ INLINE enum outcome copy_into(u64 room, enum kind kind, u64 address, u64 length)
 GLOBAL int copy_piece(u32 kind, u64 address, u64 length) {
     if (is_ring_full()) return NO_ROOM;
     if (length <= 64) return copy_into(64, kind, address, length);
+    if (length <= 128) return copy_into(128, kind, address, length);
     if (length <= 1024) return copy_into(1024, kind, address, length);
     if (length <= PAGE) return copy_into(PAGE, kind, address, length);
     return copy_into(LARGEST_PIECE, kind, address, length);
@@ -341,14 +342,14 @@ GLOBAL int run_several(struct machine *machine, struct ask *ask) {
     return 1;
 }
 
-// It ends after 2,048 steps, whatever they are.
+// It ends after 8,192 steps, whatever they are.
 GLOBAL int run_ask(struct machine *machine, u32 pid, u32 tid) {
     struct asker asker = {pid, tid};
     struct ask *ask = bpf_map_lookup_elem(&asks, &asker);
     if (!machine || !ask) return 0;
     machine->next_step = 0;
 #pragma nounroll
-    for (int round = 0; round < 32; round++) {
+    for (int round = 0; round < 128; round++) {
         if (!run_several(machine, ask)) break;
     }
     return 0;
