@@ -9,9 +9,10 @@ use std::rc::Rc;
 
 use stackweave_limits::Cache;
 
+use crate::Function;
 use crate::heap::{Heap, Read, integer, is_pointer};
 use crate::layout::{Layout, fixed};
-use crate::{Function, line_starts};
+use crate::script::Script;
 
 const MAX_NAME: usize = 1024;
 const MAX_SOURCE: usize = 32 << 20;
@@ -41,13 +42,6 @@ pub enum Found {
     Other,
 }
 
-struct Script {
-    name: String,
-    line_starts: Vec<u32>,
-    line_offset: i32,
-    column_offset: i32,
-}
-
 /// A script's address, id and source. An address alone is used again.
 type ScriptKey = [u64; 3];
 
@@ -60,6 +54,17 @@ pub struct Reader {
     scripts: Cache<ScriptKey, Rc<Script>, MAX_SCRIPTS>,
     /// By pc and by bytecode array. They name the frames whose closures have died young.
     recent: BTreeMap<u64, Sighting>,
+    /// By the address of a function that it has given out, which is held so that no other gets it.
+    origins: Cache<usize, Origin, MAX_CACHED>,
+    /// The functions whose scopes have fitted the layout, and those whose have not.
+    fits: u64,
+    misfits: u64,
+}
+
+struct Origin {
+    _function: Rc<Function>,
+    script: Rc<Script>,
+    position: u32,
 }
 
 #[derive(Clone)]
@@ -81,17 +86,20 @@ fn text(heap: Heap<'_>, string: u64) -> Option<String> {
 }
 
 /// A `ScopeInfo` has fixed slots, its locals' names, their properties, and then for a function its name, a number
-/// and the name that was inferred for it.
-fn name_and_position(heap: Heap<'_>, scope: u64) -> Option<(String, u32)> {
+/// and the name that was inferred for it. `None` unless all of that makes sense, which it does not in another layout.
+fn name_and_position(heap: Heap<'_>, shared: u64, scope: u64, script: &Script) -> Option<(String, u32)> {
     let (layout, slot) = (heap.layout, |index: u64| heap.field(scope, 8 + 8 * index));
     if u64::from(heap.half(scope, layout.unexported.scope_flags)?) & 15 != layout.unexported.function_scope {
-        return Some((String::new(), 0));
+        return (heap.half(shared, layout.literal_id())? == 0).then(|| (String::new(), 0));
     }
     let locals = u64::try_from(integer(slot(layout.scope_locals_slot)?)?).ok()?;
     let own = layout.scope_names_slot + if locals < fixed::MAX_INLINED_NAMES { locals } else { 1 } + locals;
-    let position = integer(slot(layout.unexported.position_slot.unwrap_or(own + 3))?)?.try_into().ok()?;
+    let position_slot = layout.unexported.position_slot.unwrap_or(own + 3);
+    let [start, end] = [position_slot, position_slot + 1].map(|index| u32::try_from(integer(slot(index)?)?).ok());
+    let position = start.filter(|start| end.is_some_and(|end| *start <= end && end <= script.length))?;
     let name = |word: u64| if heap.is_string(word) { text(heap, word) } else { Some(String::new()) };
     let given = name(slot(own)?)?;
+    integer(slot(own + 1)?)?;
     Some((if given.is_empty() { name(slot(own + 2)?)? } else { given }, position))
 }
 
@@ -103,6 +111,9 @@ impl Reader {
             last_known: Cache::default(),
             scripts: Cache::default(),
             recent: BTreeMap::new(),
+            origins: Cache::default(),
+            fits: 0,
+            misfits: 0,
         }
     }
 
@@ -196,26 +207,49 @@ impl Reader {
             .then_some(shared)
     }
 
-    fn function(&mut self, heap: Heap<'_>, shared: u64) -> Option<Rc<Function>> {
+    pub(crate) fn function(&mut self, heap: Heap<'_>, shared: u64) -> Option<Rc<Function>> {
         let layout = heap.layout;
         heap.kind(shared).filter(|kind| *kind == layout.shared_type)?;
         let (scope, script) = (heap.field(shared, layout.name_or_scope)?, heap.field(shared, layout.script)?);
         let key = [script, heap.field(script, fixed::SCRIPT_ID)?, heap.field(script, layout.script_source)?];
-        if let Some(function) = self.functions.get(&(shared, scope, key)) {
+        if let Some(function) = self.functions.get(&(shared, scope, key)).filter(|known| self.origin(known).is_some()) {
             return Some(function.clone());
         }
         (heap.kind(scope)? == layout.scope_type && heap.kind(script)? == layout.script_type).then_some(())?;
-        let ((name, position), script) = (name_and_position(heap, scope)?, self.script(heap, key)?);
-        let line = script.line_starts.partition_point(|start| *start <= position) - 1;
-        let column = (position - script.line_starts[line] + 1).saturating_add_signed(if line == 0 {
-            script.column_offset
-        } else {
-            0
-        });
-        let line = (line as u32 + 1).saturating_add_signed(script.line_offset);
+        let script = self.script(heap, key)?;
+        let Some((name, position)) = name_and_position(heap, shared, scope, &script) else {
+            self.misfits += 1;
+            return None;
+        };
+        self.fits += 1;
+        let (line, column) = script.place(position);
         let function = Rc::new(Function { name, file: script.name.clone(), line, column });
         self.functions.insert((shared, scope, key), function.clone());
+        self.origins.insert(Rc::as_ptr(&function).addr(), Origin { _function: function.clone(), script, position });
         Some(function)
+    }
+
+    fn origin(&self, function: &Rc<Function>) -> Option<&Origin> {
+        self.origins.get(&Rc::as_ptr(function).addr())
+    }
+
+    pub(crate) fn script_of(&self, function: &Rc<Function>) -> Option<Rc<Script>> {
+        Some(self.origin(function)?.script.clone())
+    }
+
+    /// Whether another function starts earlier on the line of one that this reader has given.
+    pub fn follows_another(&self, function: &Rc<Function>) -> bool {
+        self.origin(function).is_some_and(|origin| origin.script.follows_another(origin.position))
+    }
+
+    /// The text of such a function's script as V8 has it, if that ends in a source map. Each script gives it once.
+    pub fn take_mapped_text(&self, function: &Rc<Function>) -> Option<String> {
+        self.origin(function)?.script.mapped_text.take()
+    }
+
+    /// Whether most of the functions that it has met make no sense in its layout. None of those has been named.
+    pub fn has_wrong_layout(&self) -> bool {
+        self.misfits > self.fits
     }
 
     fn script(&mut self, heap: Heap<'_>, key @ [script, _, source]: ScriptKey) -> Option<Rc<Script>> {
@@ -223,14 +257,11 @@ impl Reader {
             return Some(known.clone());
         }
         let name = heap.field(script, heap.layout.script_name)?;
-        let script = Rc::new(Script {
-            name: if heap.is_string(name) { text(heap, name)? } else { String::new() },
-            line_starts: line_starts(
-                &heap.string(source, heap.length(source).filter(|length| *length <= MAX_SOURCE)?)?,
-            ),
-            line_offset: integer(heap.field(script, fixed::SCRIPT_LINE_OFFSET)?)?,
-            column_offset: integer(heap.field(script, fixed::SCRIPT_COLUMN_OFFSET)?)?,
-        });
+        let name = if heap.is_string(name) { text(heap, name)? } else { String::new() };
+        let source = heap.string(source, heap.length(source).filter(|length| *length <= MAX_SOURCE)?)?;
+        let offset = |field| integer(heap.field(script, field)?);
+        let origin = (offset(fixed::SCRIPT_LINE_OFFSET)?, offset(fixed::SCRIPT_COLUMN_OFFSET)?);
+        let script = Rc::new(Script::new(name, &source, origin));
         self.scripts.insert(key, script.clone());
         Some(script)
     }

@@ -16,13 +16,24 @@ pub struct Unexported {
     pub position_slot: Option<u64>,
 }
 
-/// By V8's major version: 10 to 13 are those of Node 18 to 24.
-fn unexported(major: i32) -> Option<Unexported> {
-    match major {
-        10..=12 => Some(Unexported { function_scope: 2, scope_flags: 12, function_data: 8, position_slot: None }),
-        13 => Some(Unexported { function_scope: 4, scope_flags: 8, function_data: 8, position_slot: Some(3) }),
+/// By V8's major version: 10 to 14 are those of Node 18 to 26. Within 12, which Node 22 and 23 have, the scopes changed.
+fn unexported(major: i32, scope_names_slot: u64) -> Option<Unexported> {
+    let old = Unexported { function_scope: 2, scope_flags: 12, function_data: 8, position_slot: None };
+    match (major, scope_names_slot) {
+        (10..=12, 3) => Some(old),
+        (12, 5) => Some(Unexported { function_scope: 4, scope_flags: 12, position_slot: Some(3), ..old }),
+        (13 | 14, 5) => Some(Unexported { function_scope: 4, scope_flags: 8, position_slot: Some(3), ..old }),
         _ => None,
     }
+}
+
+/// The value of the first of `names` that there is, without its prefix and without the type in which a field's name ends.
+pub(crate) fn constant(symbols: &[(String, i32)], names: &str) -> Option<i32> {
+    let is = |symbol: &str, name: &str| {
+        let rest = symbol.strip_prefix(SYMBOL_PREFIX).and_then(|symbol| symbol.strip_prefix(name));
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with("__"))
+    };
+    names.split('|').find_map(|name| symbols.iter().find(|(symbol, _)| is(symbol, name))).map(|(_, value)| *value)
 }
 
 /// The same in all those versions.
@@ -77,18 +88,15 @@ impl Layout {
         self.script_name + 6 * 8
     }
 
+    /// A function's number in its script, which is 0 for the script's own code (shared-function-info.tq).
+    pub(crate) fn literal_id(&self) -> u64 {
+        self.script + 20
+    }
+
     /// Takes the symbols with their values. The error says what is wrong with this V8.
     pub fn new(major: Option<i32>, symbols: &[(String, i32)]) -> Result<Self, String> {
-        // A symbol ends in its field's type, which changes between versions.
         let signed = |names: &str| {
-            let is = |symbol: &str, name: &str| {
-                let rest = symbol.strip_prefix(SYMBOL_PREFIX).and_then(|symbol| symbol.strip_prefix(name));
-                rest.is_some_and(|rest| rest.is_empty() || rest.starts_with("__"))
-            };
-            let found = names.split('|').find_map(|name| symbols.iter().find(|(symbol, _)| is(symbol, name)));
-            found
-                .map(|(_, value)| i64::from(*value))
-                .ok_or_else(|| format!("it lacks the symbol {SYMBOL_PREFIX}{names}"))
+            constant(symbols, names).map(i64::from).ok_or_else(|| format!("it lacks the symbol {SYMBOL_PREFIX}{names}"))
         };
         let get = |names| signed(names).map(|value| u64::from(value as u16));
         let kind = |names| signed(names).map(|value| value as u16);
@@ -97,7 +105,8 @@ impl Layout {
             return Err("it compresses its pointers".into());
         }
         Ok(Self {
-            unexported: unexported(major).ok_or(format!("the layout of its V8, version {major}, is unknown"))?,
+            unexported: unexported(major, get("scopeinfo_idx_first_vars")?)
+                .ok_or(format!("the layout of its V8, version {major}, is unknown"))?,
             frame_context: signed("off_fp_context")?,
             frame_function: signed("off_fp_function")?,
             frame_bytecode: signed("off_fp_bytecode_array")?,

@@ -1,10 +1,13 @@
 //! All that is particular to V8 and Node: launch flags, frame names, frames read from memory, and source maps.
 
+pub mod code;
 pub mod frames;
 mod heap;
 pub mod launch;
 pub mod layout;
 pub mod names;
+mod positions;
+mod script;
 pub mod source_map;
 
 pub use heap::Read;

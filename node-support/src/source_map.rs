@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use sourcemap::{DecodedMap, RawToken, SourceMap};
 use stackweave_limits::{Budget, Lease};
 
+use crate::script::FunctionMarks;
 use crate::{Function, line_starts};
 
 /// Reads a file as the target sees it, within some limit of size.
@@ -38,6 +39,7 @@ struct Generated {
     dir: PathBuf,
     text: Vec<u16>,
     line_starts: Vec<u32>,
+    functions: FunctionMarks,
     _memory: Lease,
 }
 
@@ -63,14 +65,41 @@ fn normalised(path: &Path) -> PathBuf {
     plain
 }
 
+/// The address in a line that ends in the comment which names a map. One that has a quote after it stands in a string.
+fn map_address(line: &str) -> Option<&str> {
+    let (front, rest) = line.trim_end().rsplit_once(MARK)?;
+    let is_comment = ["//# ", "//@ ", "/*# ", "/*@ "].iter().any(|start| front.ends_with(start));
+    let address = rest.trim_end_matches("*/").trim_end();
+    let is_address = !address.is_empty() && !address.contains(['"', '\'', '`', ' ']) && !address.contains("${");
+    (is_comment && is_address).then_some(address)
+}
+
+/// Only other comments may follow the one that names a map.
+fn last_map_address(text: &str) -> Option<&str> {
+    for line in text.lines().rev().map(str::trim).filter(|line| !line.is_empty()) {
+        if map_address(line).is_some() || !line.starts_with("//") && !line.starts_with("/*") {
+            return map_address(line);
+        }
+    }
+    None
+}
+
+/// Whether a script's last two lines may hold its source map.
+pub(crate) fn inline_map_comment(text: &[u16]) -> bool {
+    let start: Vec<u16> = MARK.encode_utf16().chain("data:".encode_utf16()).collect();
+    let last_lines = text.rsplit(|unit| *unit == u16::from(b'\n')).filter(|line| !line.is_empty()).take(2);
+    last_lines.into_iter().any(|line| line.windows(start.len()).any(|window| window == start))
+}
+
 fn load(path: &Path, open: Open<'_>) -> Result<Option<Generated>, String> {
-    let Ok(bytes) = open(path) else { return Ok(None) };
-    let text = String::from_utf8_lossy(&bytes);
-    let last_lines = text.lines().rev().map(str::trim).filter(|line| !line.is_empty()).take(4);
-    let url = last_lines
-        .filter_map(|line| line.rsplit_once(MARK))
-        .find(|(front, _)| front.ends_with("# ") || front.ends_with("@ "));
-    let url = url.and_then(|(_, url)| url.split([' ', '*']).next());
+    match open(path) {
+        Ok(bytes) => decode(path, &String::from_utf8_lossy(&bytes), open),
+        Err(_) => Ok(None),
+    }
+}
+
+fn decode(path: &Path, text: &str, open: Open<'_>) -> Result<Option<Generated>, String> {
+    let url = last_map_address(text);
     let dir = path.parent().unwrap_or(path);
     let (decoded, dir, decoding) = match url.and_then(|url| url.strip_prefix("data:")) {
         Some(data) => {
@@ -101,28 +130,46 @@ fn load(path: &Path, open: Open<'_>) -> Result<Option<Generated>, String> {
         DecodedMap::Hermes(_) => return Err("it is a map for Hermes".into()),
     };
     (0..map.get_source_count()).for_each(|source| map.set_source_contents(source, None));
-    let code = text.rsplit_once(MARK).filter(|_| url.is_some()).map_or(&*text, |(code, _)| code);
+    let code = text.rsplit_once(MARK).filter(|_| url.is_some()).map_or(text, |(code, _)| code);
     drop(decoding);
     let names: usize = map.names().chain(map.sources()).map(|name| name.len() + 32).sum();
     let lines = code.bytes().filter(|byte| *byte == b'\n').count();
     let tokens = map.get_token_count() as usize * size_of::<RawToken>();
-    let memory = lease(tokens + names + 2 * code.len() + 4 * lines)?;
     let text: Vec<u16> = code.encode_utf16().collect();
-    Ok(Some(Generated { map, dir, line_starts: line_starts(&text), text, _memory: memory }))
+    let functions = FunctionMarks::new(&text);
+    let memory = lease(tokens + names + 2 * code.len() + 4 * lines + functions.size())?;
+    Ok(Some(Generated { map, dir, line_starts: line_starts(&text), functions, text, _memory: memory }))
 }
 
 impl Generated {
+    /// A line and a column, both from 0.
+    fn place(&self, offset: u32) -> (u32, u32) {
+        let line = self.line_starts.partition_point(|start| *start <= offset) - 1;
+        (line as u32, offset - self.line_starts[line])
+    }
+
+    fn offset(&self, function: &Function) -> Option<u32> {
+        self.line_starts.get(function.line.checked_sub(1)? as usize)?.checked_add(function.column.checked_sub(1)?)
+    }
+
+    fn follows_another(&self, function: &Function) -> Option<bool> {
+        let source_line = |offset| {
+            let (line, column) = self.place(offset);
+            self.map.lookup_token(line, column).map(|token| (token.get_src_id(), token.get_src_line()))
+        };
+        let own = self.offset(function)?;
+        Some(source_line(self.functions.before(own)?)? == source_line(own)?)
+    }
+
     /// The source's name for the identifier at an offset.
     fn name_at(&self, offset: usize) -> Option<&str> {
-        let line = self.line_starts.partition_point(|start| *start as usize <= offset) - 1;
-        let place = (line as u32, offset as u32 - self.line_starts[line]);
+        let place = self.place(offset as u32);
         self.map.lookup_token(place.0, place.1).filter(|token| token.get_dst() == place)?.get_name()
     }
 
     fn name(&self, function: &Function) -> Option<&str> {
         let units = |text: &str| text.encode_utf16().collect::<Vec<u16>>();
-        let start = *self.line_starts.get(function.line.checked_sub(1)? as usize)? + function.column.checked_sub(1)?;
-        let before = self.text.get(..start as usize)?;
+        let before = self.text.get(..self.offset(function)? as usize)?;
         let name = units(function.name.rsplit(['.', ' ']).next().filter(|name| !name.is_empty())?);
         let is_letter = |at: usize| {
             self.text.get(at).is_some_and(|unit| {
@@ -166,17 +213,37 @@ impl Generated {
 }
 
 impl SourceMaps {
+    fn keep(&mut self, file: &str, loaded: Result<Option<Generated>, String>) {
+        let loaded = loaded.unwrap_or_else(|reason| {
+            self.failures.push((file.into(), reason));
+            None
+        });
+        self.files.insert(file.into(), loaded);
+    }
+
+    /// Takes the text that V8 runs for a file, in place of what the disk has. A loader may have transpiled it.
+    pub fn set_text(&mut self, file: &str, text: &str, open: Open<'_>) {
+        let path = path_of(file);
+        if path.is_absolute() && self.files.len() < MAX_FILES {
+            // The old one gives its memory back first.
+            self.files.remove(file);
+            self.keep(file, decode(&path, text, open));
+        }
+    }
+
     /// `None` if the function's file has no map, or the map does not cover it.
     pub fn original(&mut self, function: &Function, open: Open<'_>) -> Option<Function> {
         let path = Some(path_of(&function.file)).filter(|path| path.is_absolute())?;
         if !self.files.contains_key(&function.file) && self.files.len() < MAX_FILES {
-            let loaded = load(&path, open).unwrap_or_else(|reason| {
-                self.failures.push((function.file.clone(), reason));
-                None
-            });
-            self.files.insert(function.file.clone(), loaded);
+            self.keep(&function.file, load(&path, open));
         }
         self.files.get(&function.file)?.as_ref()?.original(function)
+    }
+
+    /// Whether another function starts earlier on the line of the source that [`Self::original`] has given for this one.
+    pub fn follows_another(&self, function: &Function) -> bool {
+        let generated = self.files.get(&function.file).and_then(Option::as_ref);
+        generated.and_then(|generated| generated.follows_another(function)) == Some(true)
     }
 }
 
@@ -205,6 +272,20 @@ mod tests {
         let (mut maps, map) = (SourceMaps::default(), ",".repeat(MAX_MEMORY / size_of::<RawToken>()));
         assert_eq!(original(map.leak(), &mut maps), None);
         assert!(maps.failures[0].1.contains("together may take 512 MB"));
+    }
+
+    #[test]
+    fn only_a_last_comment_names_a_map() {
+        for (text, address) in [
+            ("f()\n//# sourceMappingURL=a.map\r\n//# debugId=1\n\n", Some("a.map")),
+            ("f();/*# sourceMappingURL=a.map */", Some("a.map")),
+            ("out += '\\n//# sourceMappingURL=' + name;", None),
+            ("out(`\n//# sourceMappingURL=${name}`)", None),
+            ("const s = `\n//# sourceMappingURL=a.map\n`;", None),
+            ("x = \"//# sourceMappingURL=a.map\"", None),
+        ] {
+            assert_eq!(last_map_address(text), address, "{text}");
+        }
     }
 
     #[test]

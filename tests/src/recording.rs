@@ -51,10 +51,11 @@ impl Stacks {
     #[track_caller]
     pub fn assert_share(&self, pattern: &str, expected: impl std::ops::RangeBounds<f64> + std::fmt::Debug) {
         let (share, all) = (self.share(pattern), self.weight(""));
+        let is_unwanted = expected.contains(&0.0);
         assert!(
             expected.contains(&share),
             "`{pattern}` has {share:.2}% of {all}, not {expected:?}:{}",
-            self.heaviest()
+            if is_unwanted { self.only(pattern).heaviest() } else { self.heaviest() }
         );
     }
 

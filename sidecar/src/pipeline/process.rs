@@ -271,7 +271,8 @@ impl ProcessState {
         }
         let thread = self.threads.seen(tid, time);
         *thread.owner.get_or_insert_with(|| {
-            let mut owner = Owner { process: self.name.clone(), ..Owner::default() };
+            let better = self.runtimes.iter().find_map(|instance| instance.process_name(&self.name));
+            let mut owner = Owner { process: better.unwrap_or(&self.name).into(), ..Owner::default() };
             if shared.tells_threads_apart {
                 let name = thread.given_name.as_ref().or(thread.name.as_ref()).unwrap_or(&self.name);
                 let name = if is_thread { name.clone() } else { String::new() };

@@ -110,6 +110,11 @@ pub trait Instance: RuntimeUnwinder {
         false
     }
 
+    /// A better name for its process than the kernel's.
+    fn process_name(&self, _kernel_name: &str) -> Option<&'static str> {
+        None
+    }
+
     /// What it runs, which tells its processes apart.
     fn program(&self) -> Option<&str> {
         None

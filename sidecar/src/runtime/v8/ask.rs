@@ -10,7 +10,7 @@ const OBJECT_START: u64 = 64;
 /// A pointer to an object has its lowest bit set.
 const TAG: u64 = 1;
 
-/// It follows the frame pointers, which all of V8's code keeps, for about 130 frames.
+/// It follows the frame pointers, which all of V8's code keeps, for about 500 frames.
 pub fn for_frames(layout: &Layout) -> Ask {
     use Operation::{And, Copy, IfBelow, IfEqual, Load64, Set};
     let [frame, length, word, last, last_script, object, scratch] = [0, 1, 2, 3, 4, 5, 6].map(Variable);

@@ -1,34 +1,33 @@
-//! The frames of one process's V8: named by its perf map where that tells, and otherwise from its heap.
+//! The frames of one process's V8: from its heap, and by its perf map where the heap does not tell or disagrees.
 
-use std::io::{self, Read};
-use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
 use stackweave_node::Function;
+use stackweave_node::code::{Call, Codes, Snapshot, Unframed};
 use stackweave_node::frames::{Found, Reader, Slots};
-use stackweave_node::launch::PROGRAMS;
-use stackweave_node::layout::{Layout, MAJOR_VERSION_SYMBOL, SYMBOL_PREFIX};
 use stackweave_node::names::{Name, parse};
-use stackweave_node::source_map::SourceMaps;
 
-use super::{ask, launch, names};
+use super::sources::Sources;
+use super::{ask, detect, launch, names};
 use crate::core::advice::Advice;
 use crate::core::arch::Cursor;
-use crate::core::model::{Address, Ask, Frame, Preferences, RawFrame, RuntimeFrame, RuntimeId, Stop, Tier, Timestamp};
+use crate::core::model::{
+    Address, Ask, Frame, Kind, Memory, Preferences, RawFrame, RuntimeFrame, RuntimeId, Stop, Tier, Timestamp,
+};
 use crate::core::process::Root;
 use crate::core::runtime::{Durability, Findings, Host, Instance, PerfMapUse, Status};
-use crate::core::symbol::Elf;
 use crate::core::unwind::{Code, RuntimeUnwinder, Step, Surroundings, UntabledStep, Walk, frame_pointer_step};
 
-/// No file with V8 in it is smaller.
-const MIN_SIZE: u64 = 8 << 20;
-const MAX_SOURCE_FILE: u64 = 128 << 20;
 const MAX_FUNCTIONS: usize = 1 << 16;
-/// The number of no function, for a frame that is the program's but can no longer be told.
+/// The numbers of no function. The first is for a frame that is the program's but can no longer be told.
 const LOST: u32 = u32::MAX;
+const REGULAR_EXPRESSION: u32 = LOST - 1;
+const WASM: u32 = LOST - 2;
+/// What Node calls its first thread from version 23 on, and with that its process.
+const FIRST_THREAD_NAMES: [&str; 2] = ["MainThread", "node-MainThread"];
 
 /// After a frame was read too late, samples are wanted at once for this long.
 const HURRY: Duration = Duration::from_secs(2);
@@ -37,9 +36,15 @@ pub struct V8Instance {
     id: RuntimeId,
     /// `None` if the layout of its heap is unknown.
     reader: Option<Reader>,
+    codes: Option<Codes>,
     ask: Option<Ask>,
+    /// What to say if the layout turns out not to fit.
+    if_misread: Advice,
     functions: IndexSet<Rc<Function>, FxBuildHasher>,
-    source_maps: SourceMaps,
+    /// Lines and columns. A frame's position is one more than its index here, or 0.
+    places: IndexSet<(u32, u32), FxBuildHasher>,
+    sources: Sources,
+    /// `None` if source maps are not wanted.
     root: Option<Rc<Root>>,
     preferences: Preferences,
     findings: Findings,
@@ -48,58 +53,22 @@ pub struct V8Instance {
     hurries_until: Timestamp,
 }
 
-/// A variable that is 0 takes no room in the file.
-fn variable(file: &Elf, address: Address) -> i32 {
-    file.offsets_from(address).and_then(|offsets| file.array(offsets.start, 1)?.pop()).map_or(0, i32::from_le_bytes)
-}
-
-/// `None` if the process has the flags that make its memory needless.
-fn advice_for_unknown_layout(host: &Host<'_>, reason: &str) -> Option<Advice> {
-    let words = [host.process.arguments(), host.process.environment()].concat();
-    let mut missing = vec![launch::MAP_FLAG, "--interpreted-frames-native-stack"];
-    missing.retain(|flag| !words.iter().any(|word| launch::has_flag(word, flag)));
-    if missing.is_empty() {
-        return None;
-    }
-    let cause = format!("JavaScript names cannot be read from the memory of {}: {reason}", host.module.library.name());
-    Some(Advice::new(cause, format!("restart it with {}", missing.join(" "))))
-}
-
-fn read_source(root: &Root, path: &Path) -> io::Result<Vec<u8>> {
-    let file = root.open_file(path)?;
-    if file.metadata()?.len() > MAX_SOURCE_FILE {
-        return Err(io::Error::other(format!("it is larger than {} MB", MAX_SOURCE_FILE >> 20)));
-    }
-    let mut bytes = Vec::new();
-    file.take(MAX_SOURCE_FILE).read_to_end(&mut bytes)?;
-    Ok(bytes)
-}
-
 impl V8Instance {
     pub fn detect(host: &Host<'_>) -> Option<Self> {
-        let (file, name) = (&host.module.file, host.module.library.name());
-        if file.length() < MIN_SIZE {
-            return None;
-        }
-        let symbols = file.exported(SYMBOL_PREFIX);
-        if symbols.is_empty() && !PROGRAMS.contains(&name) && !name.starts_with("libnode.") {
-            return None;
-        }
-        let major = file.exported(MAJOR_VERSION_SYMBOL).pop().map(|(_, address)| variable(file, address));
-        let constants: Vec<_> = symbols.into_iter().map(|(name, address)| (name, variable(file, address))).collect();
-        let layout = Layout::new(major, &constants);
+        let layouts = detect::layouts(host)?;
         let mut findings = Findings::default();
-        if let Err(reason) = &layout {
-            findings.notes.extend(advice_for_unknown_layout(host, reason));
-        }
+        findings.notes.extend(layouts.heap.as_ref().err().map(|reason| detect::advice_without_heap(host, reason)));
         let perf_map = if launch::has_our_map(host.process) { PerfMapUse::Ours } else { PerfMapUse::Needed };
         Some(Self {
             id: host.id,
-            ask: layout.as_ref().ok().map(ask::for_frames),
-            reader: layout.ok().map(Reader::new),
+            ask: layouts.heap.as_ref().ok().map(ask::for_frames),
+            reader: layouts.heap.ok().map(Reader::new),
+            codes: layouts.code.map(Codes::new),
+            if_misread: detect::advice_without_heap(host, "its functions do not have the layout of their version"),
             functions: IndexSet::default(),
-            source_maps: SourceMaps::default(),
-            root: host.process.root().cloned(),
+            places: IndexSet::default(),
+            sources: Sources::default(),
+            root: host.process.root().filter(|_| host.preferences.source_maps).cloned(),
             preferences: host.preferences,
             findings,
             perf_map,
@@ -108,54 +77,126 @@ impl V8Instance {
         })
     }
 
-    fn original(&mut self, function: &Function) -> Option<Function> {
-        if !self.preferences.source_maps {
-            return None;
-        }
-        let root = self.root.as_ref()?;
-        self.source_maps.original(function, &|path| read_source(root, path))
+    fn marker(&self, function: u32) -> RawFrame {
+        RawFrame::Runtime(RuntimeFrame { runtime: self.id, function, position: 0, tier: Tier::Optimised })
     }
 
-    /// The function of the frame at the cursor, where the perf map does not tell it.
-    fn read_frame(&mut self, walk: &Walk<'_>, fp: Address) -> Option<RuntimeFrame> {
-        let around = walk.around;
-        let address = walk.cursor.address().inside();
-        let is_generated = around.code.is_generated(address);
-        let mapped = if is_generated { around.code.jit_name(address) } else { None };
-        let mapped = mapped.filter(|name| !name.starts_with("Builtin:"));
-        if mapped.is_some() && !self.preferences.cross_check {
-            return None;
-        }
-        let reader = self.reader.as_mut()?;
+    fn number(&mut self, call: Call, tier: Tier) -> RawFrame {
+        let place = call.place.filter(|_| self.preferences.lines);
+        let position = place.map_or(0, |place| self.places.insert_full(place).0 as i32 + 1);
+        let function = self.functions.insert_full(call.function).0 as u32;
+        RawFrame::Runtime(RuntimeFrame { runtime: self.id, function, position, tier })
+    }
+
+    /// The function of the frame whose frame pointer is `fp`.
+    fn find(&mut self, walk: &Walk<'_>, fp: Address, pc: Option<Address>) -> Option<(Found, Slots)> {
+        let (around, reader) = (walk.around, self.reader.as_mut()?);
         let slot = |offset| walk.stack.word(fp.wrapping_add_signed(offset)).ok();
         let slots = Slots {
             context: slot(reader.layout().frame_context)?,
-            function: slot(reader.layout().frame_function)?,
+            function: slot(reader.layout().frame_function).unwrap_or(0),
             bytecode: slot(reader.layout().frame_bytecode).unwrap_or(0),
-            pc: is_generated.then_some(address),
+            pc,
         };
         let read = |address, buffer: &mut [u8]| around.memory.read(address, buffer);
         let copied = reader.find_copied(slots, &|address, buffer| around.answers.read(address, buffer), &read);
-        let found = copied.unwrap_or_else(|| reader.find(slots, around.time.nanos(), &read));
-        if matches!(found, Found::Lost) || is_generated && matches!(found, Found::Other) && slots.context & 1 == 1 {
+        Some((copied.unwrap_or_else(|| reader.find(slots, around.time.nanos(), &read)), slots))
+    }
+
+    /// Pushes a function's frame, after those that are inlined into it.
+    fn push_calls(&mut self, walk: &mut Walk<'_>, function: Rc<Function>, tier: Tier, slots: Slots, fp: Address) {
+        let around = walk.around;
+        let read = |address, buffer: &mut [u8]| around.memory.read(address, buffer);
+        let memory = Snapshot { read: &read, time: around.memory_time.nanos() };
+        let pc = slots.pc.map(|_| walk.cursor.address().due_to(around.has_skid).inside());
+        let mut calls = Vec::new();
+        if let (Some(reader), Some(codes)) = (&mut self.reader, &mut self.codes) {
+            if tier == Tier::Optimised {
+                calls = pc.and_then(|pc| codes.optimised_calls(reader, memory, pc, &function)).unwrap_or_default();
+            } else if self.preferences.lines {
+                let position = walk.stack.word(fp.wrapping_add_signed(codes.layout().frame_position)).unwrap_or(0);
+                let place = codes.unoptimised_place(reader, memory, &function, [slots.bytecode, position], pc);
+                calls.push(Call { function: function.clone(), place });
+            }
+        }
+        let own = calls.pop().unwrap_or(Call { function, place: None });
+        for call in calls {
+            walk.frames.push(self.number(call, Tier::Inlined));
+        }
+        walk.frames.push(self.number(own, tier));
+    }
+
+    /// For generated code that has no name in a map, and whose frame tells no function.
+    fn unframed(&mut self, around: &Surroundings<'_>, pc: Address, slots: Option<Slots>) -> Option<RawFrame> {
+        let (reader, codes) = (self.reader.as_mut()?, self.codes.as_mut()?);
+        if slots.is_some_and(|slots| codes.layout().is_wasm(slots.context)) {
+            return Some(self.marker(WASM));
+        }
+        let read = |address, buffer: &mut [u8]| around.memory.read(address, buffer);
+        Some(match codes.unframed(reader, Snapshot { read: &read, time: around.memory_time.nanos() }, pc)? {
+            Unframed::RegularExpression => self.marker(REGULAR_EXPRESSION),
+            Unframed::Function(function) => self.number(Call { function, place: None }, Tier::Optimised),
+        })
+    }
+
+    /// The tier that a perf map gives, if it names the same function.
+    fn tier_in_map(&mut self, function: &Function, mapped: &str) -> Option<Tier> {
+        let Some(Name::Function(written, tier)) = parse(mapped) else { return None };
+        let agrees = function.line == written.line && function.label() == written.label();
+        if self.preferences.cross_check {
+            self.findings.agreement.count(agrees);
+        }
+        agrees.then(|| names::tier(tier))
+    }
+
+    /// `fp` is given if the frame at the cursor is whole.
+    fn push_frames(&mut self, walk: &mut Walk<'_>, fp: Option<Address>) {
+        let (around, address) = (walk.around, walk.cursor.address());
+        let pc = Some(address.inside()).filter(|pc| around.code.is_generated(*pc));
+        let mapped = pc.and_then(|pc| around.code.jit_name(pc)).filter(|name| !name.starts_with("Builtin:"));
+        let (found, slots) = fp.and_then(|fp| self.find(walk, fp, pc)).unzip();
+        let has_context = slots.is_some_and(|slots| slots.context & 1 == 1);
+        if let (Some(Found::Function(function, has_bytecode)), Some(slots), Some(fp)) = (&found, slots, fp) {
+            let tier = match (mapped, has_bytecode, pc) {
+                (Some(mapped), ..) => self.tier_in_map(function, mapped),
+                (None, true, Some(_)) => Some(Tier::Baseline),
+                (None, true, None) => Some(Tier::Interpreted),
+                (None, false, Some(_)) => Some(Tier::Optimised),
+                // A builtin that builds or tears down a function's frame.
+                (None, false, None) => None,
+            };
+            if let Some(tier) = tier {
+                return self.push_calls(walk, function.clone(), tier, slots, fp);
+            }
+        }
+        let is_lost = matches!(found, Some(Found::Lost));
+        let frame = match pc {
+            _ if mapped.is_some() => None,
+            _ if is_lost => Some(self.marker(LOST)),
+            Some(pc) => self.unframed(around, pc, slots),
+            None => None,
+        };
+        if mapped.is_none() && (is_lost || frame.is_none() && pc.is_some() && has_context) {
             self.hurries_until = around.time + HURRY;
         }
-        if let Some(mapped) = mapped {
-            if let (Found::Function(read, _), Some(Name::Function(written, _))) = (&found, parse(mapped)) {
-                self.findings.agreement.count(read.label() == written.label());
-            }
-            return None;
+        walk.frames.push(frame.unwrap_or(RawFrame::Code(address)));
+    }
+
+    fn function_frame(&mut self, function: &Rc<Function>, place: Option<(u32, u32)>, tier: Tier) -> Option<Frame> {
+        let (reader, root) = (self.reader.as_ref()?, self.root.as_deref());
+        if let Some(text) = reader.take_mapped_text(function) {
+            self.sources.set_text(&function.file, &text, root);
         }
-        let mut number = |function| self.functions.insert_full(function).0 as u32;
-        let (function, tier) = match found {
-            Found::Function(function, true) if is_generated => (number(function), Tier::Baseline),
-            Found::Function(function, true) => (number(function), Tier::Interpreted),
-            Found::Function(function, false) if is_generated => (number(function), Tier::Optimised),
-            Found::Lost => (LOST, Tier::Optimised),
-            // A builtin that builds or tears down a function's frame.
-            Found::Function(..) | Found::Other => return None,
+        let (shown, follows_another, line) = match self.sources.original(function, root) {
+            Some(original) => {
+                let at = place.map(|(line, column)| Function { line, column, ..Function::clone(function) });
+                let at = at.and_then(|at| self.sources.original(&at, root)).filter(|at| at.file == original.file);
+                (original, self.sources.follows_another(function), at.map(|at| at.line))
+            }
+            None => (Function::clone(function), reader.follows_another(function), place.map(|(line, _)| line)),
         };
-        Some(RuntimeFrame { runtime: self.id, function, position: 0, tier })
+        let frame = names::frame(&if follows_another { names::set_apart(shown) } else { shown }, tier);
+        Some(Frame { line: line.unwrap_or(frame.line), ..frame })
     }
 }
 
@@ -176,11 +217,8 @@ impl RuntimeUnwinder for V8Instance {
         } else {
             walk.untabled.step(&cursor, &walk.stack, walk.around)
         };
-        let frame = match (&step, cursor.fp()) {
-            (Ok(step), Some(fp)) if step.is_by_frame_pointer => self.read_frame(walk, fp),
-            _ => None,
-        };
-        walk.frames.push(frame.map_or(RawFrame::Code(cursor.address()), RawFrame::Runtime));
+        let is_whole = step.as_ref().is_ok_and(|step| step.is_by_frame_pointer);
+        self.push_frames(walk, cursor.fp().filter(|_| is_whole));
         Ok(Step::Caller(step?.caller))
     }
 }
@@ -198,7 +236,7 @@ impl Instance for V8Instance {
             },
             perf_map: self.perf_map,
             cure_for_unnamed_code: Some(
-                "start Node with --perf-basic-prof, which names regular expressions and WebAssembly too",
+                "none is needed while they are few; otherwise start Node with --perf-basic-prof",
             ),
         }
     }
@@ -207,13 +245,24 @@ impl Instance for V8Instance {
         self.ask.as_ref()
     }
 
+    fn process_name(&self, kernel_name: &str) -> Option<&'static str> {
+        FIRST_THREAD_NAMES.contains(&kernel_name).then_some("node")
+    }
+
     fn frame(&mut self, frame: RuntimeFrame) -> Option<Frame> {
-        let function = self.functions.get_index(frame.function as usize)?.clone();
-        Some(names::frame(self.original(&function).as_ref().unwrap_or(&function), frame.tier))
+        match frame.function {
+            REGULAR_EXPRESSION => Some(Frame::new("[regexp]", Kind::Jit)),
+            WASM => Some(Frame::new("[wasm]", Kind::Jit)),
+            number => {
+                let function = self.functions.get_index(number as usize)?.clone();
+                let place = usize::try_from(frame.position - 1).ok().and_then(|index| self.places.get_index(index));
+                self.function_frame(&function, place.copied(), frame.tier)
+            }
+        }
     }
 
     fn jit_frame(&mut self, name: &str) -> Option<Frame> {
-        names::from_perf_map(name, |function| self.original(function))
+        names::from_perf_map(name, |function| self.sources.original(function, self.root.as_deref()))
     }
 
     fn can_name(&self, jit_name: &str) -> bool {
@@ -221,23 +270,17 @@ impl Instance for V8Instance {
     }
 
     fn findings(&mut self) -> Findings {
-        if let [(file, reason), others @ ..] = &std::mem::take(&mut self.source_maps.failures)[..] {
-            let more =
-                if others.is_empty() { String::new() } else { format!(", nor those of {} other files", others.len()) };
-            let cause = format!("cannot use the source map of {file} ({reason}){more}, so generated names are shown");
-            let cure = if reason.contains(" MB") {
-                "none is needed if the generated names will do; --no-source-maps saves the memory"
-            } else {
-                "deploy the map beside the file, or pass --no-source-maps"
-            };
-            self.findings.notes.push(Advice::new(cause, cure));
+        self.findings.notes.extend(self.sources.note());
+        if self.reader.as_ref().is_some_and(Reader::has_wrong_layout) {
+            self.findings.notes.push(self.if_misread.clone());
         }
         std::mem::take(&mut self.findings)
     }
 
     fn evict(&mut self) {
-        if self.functions.len() > MAX_FUNCTIONS {
+        if self.functions.len() + self.places.len() > MAX_FUNCTIONS {
             self.functions.clear();
+            self.places.clear();
         }
     }
 }

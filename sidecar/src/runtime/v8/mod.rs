@@ -1,9 +1,11 @@
 //! V8, as Node embeds it. What needs nothing of the sidecar's stands in the crate `node-support`.
 
 mod ask;
+mod detect;
 mod instance;
 mod launch;
 mod names;
+mod sources;
 
 use anyhow::Result;
 
