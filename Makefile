@@ -49,7 +49,7 @@ lint: api
 	$(WEB) eslint --config tests/tools/eslint.config.cjs .
 	$(WEB) tsc --noEmit --strict --allowJs --checkJs --target es2023 --module es2022 --typeRoots /nonexistent sidecar/src/format/viewer/*.js
 	$(WEB) tsc --noEmit --strict --allowJs --checkJs --target es2023 --module node16 --skipLibCheck \
-		--typeRoots $(TOOLS)/web/node_modules/@types --types node node-support/src/preload.cjs examples/server.js
+		--typeRoots $(TOOLS)/web/node_modules/@types --types node node-support/src/*.cjs examples/server.js
 
 # With ARGS=--list it prints every public item.
 api:

@@ -14,6 +14,13 @@ pub const RESTRICTING: &str = "-permission";
 pub const PRELOAD_NAME: &str = "preload.cjs";
 pub const PRELOAD: &str = include_str!("preload.cjs");
 
+/// The module that samples allocations. [`PRELOAD`] loads it from its own directory, if the variable is set.
+pub const ALLOCATIONS_NAME: &str = "allocations.cjs";
+/// Its text.
+pub const ALLOCATIONS: &str = include_str!("allocations.cjs");
+/// It holds `INTERVAL,live,SOCKET` or `INTERVAL,all,SOCKET`.
+pub const ALLOCATIONS_VARIABLE: &str = "STACKWEAVE_NODE_ALLOCATIONS";
+
 /// `preload` is the path at which [`PRELOAD`] has been put.
 pub fn flags(preload: &str) -> Vec<String> {
     FLAGS.map(String::from).into_iter().chain([format!("--require={preload}")]).collect()
@@ -44,6 +51,7 @@ mod tests {
     #[test]
     fn the_preload_knows_the_same_flags() {
         assert!(PRELOAD.contains(&format!("FLAG_COUNT = {};", flags("").len())));
+        assert!([ALLOCATIONS_NAME, ALLOCATIONS_VARIABLE].iter().all(|name| PRELOAD.contains(name)));
         assert!(PRELOAD.contains(&format!("includes('{RESTRICTING}')")));
     }
 }

@@ -21,7 +21,7 @@ fn unexported(major: i32, scope_names_slot: u64) -> Option<Unexported> {
     let old = Unexported { function_scope: 2, scope_flags: 12, function_data: 8, position_slot: None };
     match (major, scope_names_slot) {
         (10..=12, 3) => Some(old),
-        (12, 5) => Some(Unexported { function_scope: 4, scope_flags: 12, position_slot: Some(3), ..old }),
+        (12, 5) => Some(Unexported { function_scope: 4, scope_flags: 8, position_slot: Some(3), ..old }),
         (13 | 14, 5) => Some(Unexported { function_scope: 4, scope_flags: 8, position_slot: Some(3), ..old }),
         _ => None,
     }

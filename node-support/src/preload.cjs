@@ -19,3 +19,6 @@ if (last >= FLAG_COUNT - 1) {
     return spawn?.call(this, options);
   };
 }
+
+const allocations = process.env.STACKWEAVE_NODE_ALLOCATIONS;
+if (allocations) require('./allocations.cjs').sample(allocations);

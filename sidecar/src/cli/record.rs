@@ -82,6 +82,9 @@ pub struct Sampling {
     /// For alloc, only what is still alive at the end
     #[arg(long)]
     live: bool,
+    /// With -p, also the descendants that exist already
+    #[arg(long, requires = "pid")]
+    children: bool,
     /// Call graphs are always recorded
     #[arg(short = 'g', hide = true)]
     _call_graph: bool,
@@ -114,6 +117,7 @@ impl Sampling {
             waits: WaitFilter { states: self.state, shortest: self.min_block.unwrap_or_default() },
             runtimes: runtime::Settings::of(hotspot),
             live: self.live,
+            children: self.children,
             duration: self.duration,
             ..Options::default()
         }

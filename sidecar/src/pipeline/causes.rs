@@ -56,6 +56,8 @@ pub struct Circumstances {
     pub has_small_copy: bool,
     pub has_waits: bool,
     pub has_command_failed: bool,
+    /// Whether the target has such, that are not recorded.
+    pub has_busy_children: bool,
     pub remedies: Remedies,
 }
 

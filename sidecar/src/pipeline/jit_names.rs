@@ -20,6 +20,8 @@ const MIN_AGE: Duration = Duration::from_millis(250);
 #[derive(Default)]
 pub struct JitNames {
     feed: Feed,
+    /// They read into the store of `feed`.
+    ancestors: Vec<Feed>,
     /// The batch for which the files were last read.
     read_for: Option<u64>,
     has_new_jitdump: bool,
@@ -62,6 +64,7 @@ impl JitNames {
             Some(PerfMap::Growing { writer, root, path, started }) => {
                 if let Some(root) = root {
                     self.feed.look_for_map(writer, root, path, started);
+                    self.follow_ancestors(view, root, is_first);
                 }
                 self.feed.store.forget_before((time - LATENESS).nanos());
                 self.feed.read();
@@ -78,6 +81,22 @@ impl JitNames {
             }
             Some(PerfMap::Finished { .. }) if has_new_jitdump => self.feed.read_to_end(),
             _ => {}
+        }
+    }
+
+    /// A forked worker has its ancestors' code. Until it has a map of its own it goes on with theirs, to which PHP's
+    /// workers write too.
+    fn follow_ancestors(&mut self, view: &dyn ProcessView, root: &Root, is_first: bool) {
+        if is_first {
+            self.ancestors.resize_with(view.inherited_perf_maps().len(), Feed::default);
+        } else if self.feed.has_map() {
+            self.ancestors.clear();
+        }
+        for (feed, map) in self.ancestors.iter_mut().zip(view.inherited_perf_maps()) {
+            feed.look_for_map(map.writer, root, &map.path, map.started);
+            std::mem::swap(&mut feed.store, &mut self.feed.store);
+            feed.read();
+            std::mem::swap(&mut feed.store, &mut self.feed.store);
         }
     }
 

@@ -12,6 +12,7 @@ mod causes;
 mod detail;
 mod hold;
 mod jit_names;
+mod moved_code;
 mod named;
 mod process;
 mod processes;

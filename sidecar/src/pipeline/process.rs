@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::jit_names::{JitNames, LATENESS};
+use super::moved_code;
 use super::named::NameCache;
 use super::runtimes::Runtimes;
 use super::summary::Summary;
@@ -110,6 +111,13 @@ impl ProcessState {
     }
 
     pub fn map(&mut self, mapping: Mapping, shared: &mut Shared) {
+        let covers_file = self.space.at(mapping.range.start).is_some_and(|region| region.module.is_some());
+        let all = if covers_file && !mapping.is_ordinary_file() { self.view.mappings() } else { Vec::new() };
+        self.map_among(mapping, &all, shared);
+    }
+
+    /// `all` are the process's mappings, or none where they cannot matter.
+    fn map_among(&mut self, mapping: Mapping, all: &[Mapping], shared: &mut Shared) {
         if Feed::is_jitdump(&mapping) {
             if let Some(dump) = self.view.jitdump(&mapping) {
                 self.jit.add_jitdump(dump);
@@ -122,8 +130,10 @@ impl ProcessState {
             module = shared.modules.of(&mapping, &*self.view, own_library);
         }
         log::trace!("process {} maps {:x?} from {:?}", self.pid, mapping.range, mapping.path);
-        self.has_generated_code |= module.is_none() && !mapping.is_vsyscall();
-        let region = Region::new(mapping, module);
+        let moved =
+            if module.is_none() { moved_code::region(&mapping, all, &*self.view, &mut shared.modules) } else { None };
+        self.has_generated_code |= module.is_none() && moved.is_none() && !mapping.is_vsyscall();
+        let region = moved.unwrap_or_else(|| Region::new(mapping, module));
         if region.module.is_some() && self.unexamined.len() < MAX_UNEXAMINED {
             self.unexamined.push(region.clone());
         }
@@ -141,11 +151,12 @@ impl ProcessState {
             return false;
         }
         let mut has_grown = false;
-        for mapping in self.view.mappings() {
+        let all = self.view.mappings();
+        for mapping in &all {
             let is_known = [mapping.range.start, mapping.range.end - 1].iter().all(|end| self.space.at(*end).is_some());
-            if !is_known && (mapping.executable || Feed::is_jitdump(&mapping)) {
-                has_grown |= !Feed::is_jitdump(&mapping);
-                self.map(mapping, shared);
+            if !is_known && (mapping.executable || Feed::is_jitdump(mapping)) {
+                has_grown |= !Feed::is_jitdump(mapping);
+                self.map_among(mapping.clone(), &all, shared);
             }
         }
         // Fruitless readings take no more than a two-hundredth of the time.

@@ -104,7 +104,8 @@ impl Summary {
     pub fn lines(&self) -> Vec<String> {
         let mut text = vec![self.headline()];
         text.extend(self.shown_causes().iter().map(|(count, advice)| advice.render(count)));
-        if self.samples == 0 && self.lost.is_empty() && !self.circumstances.has_command_failed {
+        let Circumstances { has_command_failed, has_busy_children, .. } = self.circumstances;
+        if self.samples == 0 && self.lost.is_empty() && !has_command_failed && !has_busy_children {
             let advice = Advice::new("there was nothing to sample", "record for longer, or while there is work");
             text.push(advice.render("note"));
         }

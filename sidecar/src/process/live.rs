@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::SystemTime;
 
-use super::view::{FileOrigin, Jitdump, Machine, PerfMap, ProcessView, perf_map_path};
+use super::view::{FileOrigin, InheritedMap, Jitdump, Machine, PerfMap, ProcessView, perf_map_path};
 use super::{Process, ProcessMemory, Root};
 use crate::core::model::{Mapping, Memory, Pid, Timestamp};
+
+const MAX_FORKS: usize = 4;
 
 pub struct ThisMachine;
 
@@ -27,11 +29,20 @@ pub struct LiveProcess {
     inner_pid: Pid,
     map_path: PathBuf,
     started: Option<SystemTime>,
+    inherited_maps: Vec<InheritedMap>,
 }
 
 impl LiveProcess {
     pub fn new(process: Process, root: Option<Rc<Root>>) -> Self {
-        Self { process, root, memory: None, inner_pid: process.0, map_path: perf_map_path(process.0), started: None }
+        Self {
+            process,
+            root,
+            memory: None,
+            inner_pid: process.0,
+            map_path: perf_map_path(process.0),
+            started: None,
+            inherited_maps: Vec::new(),
+        }
     }
 }
 
@@ -58,6 +69,11 @@ impl ProcessView for LiveProcess {
             self.map_path = perf_map_path(status.inner_tid);
         }
         self.started = self.process.start_time();
+        for writer in std::iter::successors(self.process.forked_from(), |child| child.forked_from()).take(MAX_FORKS) {
+            let Ok(status) = writer.status() else { break };
+            let map = InheritedMap { writer, path: perf_map_path(status.inner_tid), started: writer.start_time() };
+            self.inherited_maps.insert(0, map);
+        }
         // It may have changed its root since its `exec`.
         if let Ok(root) = self.process.root() {
             self.root = Some(Rc::new(root));
@@ -95,6 +111,10 @@ impl ProcessView for LiveProcess {
     fn perf_map(&self) -> Option<PerfMap<'_>> {
         let root = self.root.as_deref();
         Some(PerfMap::Growing { writer: self.process, root, path: &self.map_path, started: self.started })
+    }
+
+    fn inherited_perf_maps(&self) -> &[InheritedMap] {
+        &self.inherited_maps
     }
 
     fn jitdump(&self, mapping: &Mapping) -> Option<Jitdump> {

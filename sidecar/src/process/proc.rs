@@ -212,6 +212,20 @@ impl Process {
         Some(uptime.saturating_sub(TICK.mul_f64(stat.starttime as f64)))
     }
 
+    /// The CPU time of all its threads, ended ones too.
+    pub(crate) fn cpu_time(self) -> Option<Duration> {
+        let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(self.0)).ok()?;
+        nix::time::clock_gettime(clock).ok().map(Duration::from)
+    }
+
+    /// Its parent, if it has been forked and still runs that one's program.
+    pub(crate) fn forked_from(self) -> Option<Self> {
+        let stat: Stat = self.parse("stat").ok()?;
+        let parent: Stat = Self(stat.ppid).parse("stat").ok()?;
+        // An `exec` lays the stack out anew, and so would another parent that has adopted it.
+        (stat.startstack != 0 && stat.startstack == parent.startstack).then_some(Self(stat.ppid))
+    }
+
     /// When it started, to the kernel's tick.
     pub fn start_time(self) -> Option<SystemTime> {
         SystemTime::now().checked_sub(self.age()?)

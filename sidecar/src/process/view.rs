@@ -31,6 +31,12 @@ pub enum PerfMap<'a> {
     Finished { path: &'a Path },
 }
 
+pub struct InheritedMap {
+    pub writer: Process,
+    pub path: PathBuf,
+    pub started: Option<SystemTime>,
+}
+
 pub struct Jitdump {
     pub file: File,
     /// Nanoseconds by which its writer's clock is ahead.
@@ -99,6 +105,11 @@ pub trait ProcessView {
 
     fn perf_map(&self) -> Option<PerfMap<'_>> {
         None
+    }
+
+    /// The maps of those from whom it has been forked, and whose generated code it has, oldest first.
+    fn inherited_perf_maps(&self) -> &[InheritedMap] {
+        &[]
     }
 
     fn jitdump(&self, _mapping: &Mapping) -> Option<Jitdump> {

@@ -47,6 +47,7 @@ impl Options {
         let Self { engine, max_depth, tiers, is_for_agent: is_started_by_agent, .. } = *self;
         let hotspot = hotspot::Settings { signatures: false, engine, max_depth, tiers, is_started_by_agent };
         session::Options {
+            children: false,
             target: self.target.clone(),
             events: self.events.clone(),
             frequency: self.frequency,

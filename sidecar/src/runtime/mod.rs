@@ -6,7 +6,9 @@
 //! | [`Instance`] | runtime in a process | walks and names its frames and threads |
 //! | [`Driver`] | recording, if the runtime has a source of its own | chooses and opens that source |
 
+mod bun;
 pub mod bundle;
+mod deno;
 mod driver;
 mod go;
 pub mod hotspot;
@@ -27,10 +29,10 @@ pub use self::unsupported::{cure_for_unmapped, starts_thread};
 use crate::core::model::{Frame, Kind, Mapping, Preferences};
 use crate::core::process::Process;
 use crate::core::process::launch::Launch;
-use crate::core::source::{Probes, Timed};
+use crate::core::source::{AllocationProbe, Probes, Source, Timed};
 
 /// Where two claim a frame, the earlier gets it.
-pub const RUNTIMES: &[&dyn Runtime] = &[&hotspot::HotSpot, &go::Go, &python::Python, &v8::V8];
+pub const RUNTIMES: &[&dyn Runtime] = &[&hotspot::HotSpot, &go::Go, &python::Python, &v8::V8, &deno::Deno, &bun::Bun];
 
 /// Picks the waits for locks out of all waits.
 pub const LOCK_WAITS: &dyn WaitSelector = &hotspot::locks::ParksForLocks;
@@ -68,6 +70,20 @@ pub trait Runtime: Sync {
     /// Gives a sample for each of a process's tasks that no thread carries now, and notes on those that it cannot.
     fn dump_tasks(&self, _process: Process, _take: &mut dyn FnMut(Timed)) {}
 
+    /// Whether it is the one to serve `-e alloc` for a command. If none is, the drivers are left to.
+    fn samples_allocations_of(&self, _command: &Launch) -> bool {
+        false
+    }
+
+    fn open_allocations(&self, _: &mut Launch, _: AllocationProbe, _: Preferences) -> Result<Option<Box<dyn Source>>> {
+        Ok(None)
+    }
+
+    /// What would give the allocations of a running process of its own, if that has to be started for it.
+    fn cure_for_allocations(&self, _process: Process) -> Option<&'static str> {
+        None
+    }
+
     fn driver(&self, _probes: &Probes, _settings: &Settings, _preferences: Preferences) -> Option<Box<dyn Driver>> {
         None
     }
@@ -88,6 +104,10 @@ pub trait WaitSelector: Sync {
 /// The name of the runtime whose own program a command is.
 pub fn of_command(command: &Launch) -> Option<&'static str> {
     RUNTIMES.iter().find(|runtime| runtime.is_command(command)).map(|runtime| runtime.name())
+}
+
+pub fn cure_for_allocations(process: Process) -> Option<&'static str> {
+    RUNTIMES.iter().find_map(|runtime| runtime.cure_for_allocations(process))
 }
 
 /// The frame for a name in a perf map or a jitdump file.

@@ -1,4 +1,4 @@
-//! The little that is known of the runtimes that have no folder.
+//! The little that is known of the runtimes whose memory is not read.
 
 /// Threads begin in these, which do not all say so in their unwind tables: the C library's, and Go's.
 const FIRST_FUNCTIONS: [&str; 10] = [
@@ -15,11 +15,16 @@ const FIRST_FUNCTIONS: [&str; 10] = [
 ];
 
 /// By the start of the program's name.
-const PERF_MAP_SWITCHES: [(&str, &str); 6] = [
+const PERF_MAP_SWITCHES: [(&str, &str); 8] = [
     ("python", "turn on the perf map of the JIT compiler that it has loaded"),
+    (
+        "deno",
+        "start it through `stackweave record`, or with --v8-flags=--perf-basic-prof,--interpreted-frames-native-stack",
+    ),
+    ("bun", "start it through `stackweave record`, or with BUN_JSC_useJITDump=1 if its version has that"),
     ("dotnet", "start it with DOTNET_PerfMapEnabled=3"),
     ("beam", "start it with `+JPperf map`"),
-    ("ruby", "start it with --yjit-perf"),
+    ("ruby", "start it with --yjit --yjit-perf"),
     ("php", "start it with opcache.jit_debug=0x10"),
     ("wasmtime", "start it with --profile=perfmap"),
 ];

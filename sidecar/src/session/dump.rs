@@ -17,7 +17,7 @@ use crate::core::source::perf_event::PerfEvent;
 use crate::core::source::{Event, Mark, PerCpu, Rate, Request, Scope, Source, Timed, blocked};
 use crate::core::symbol::KernelNames;
 
-/// The share of a CPU is measured over this long.
+/// The share of a CPU is measured over this long at least.
 const MEASURING_TIME: Duration = Duration::from_millis(200);
 /// On a busy machine a runnable thread may wait for a CPU.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
@@ -137,12 +137,12 @@ pub fn dump_threads(process: Process, detail: Detail, settings: Settings) -> Thr
     if !dumper.missing.is_empty() {
         dumper.sample_running(exact);
     }
+    for runtime in RUNTIMES {
+        runtime.dump_tasks(process, &mut |timed| dumper.pipeline.take(timed));
+    }
     std::thread::sleep(MEASURING_TIME.saturating_sub(start.elapsed()));
     for (thread, before) in dumper.threads.iter_mut().zip(&before) {
         thread.cpu = CpuReading::of(process, thread.tid).share_since(before);
-    }
-    for runtime in RUNTIMES {
-        runtime.dump_tasks(process, &mut |timed| dumper.pipeline.take(timed));
     }
     let (profile, summary) = dumper.pipeline.cut(Timestamp::now(), Mark::End, Circumstances::default());
     ThreadDump { profile, summary, threads: dumper.threads }

@@ -1,6 +1,7 @@
 //! A recording as a whole: a pure [`Plan`] from the options and the host's facts, then its sources, then the run.
 //! The reading of a file and the dump of a process's threads drive the same pipeline.
 
+mod children;
 mod dump;
 mod host;
 pub mod input;

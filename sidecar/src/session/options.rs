@@ -32,6 +32,8 @@ pub enum Capture {
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub target: Target,
+    /// Whether running processes bring the descendants that they have already.
+    pub children: bool,
     /// Empty for `cpu`.
     pub events: Vec<String>,
     pub frequency: Option<u64>,

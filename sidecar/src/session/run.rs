@@ -74,6 +74,7 @@ fn attach(words: &[String], sources: &mut Sources<'_>, pipeline: &mut Pipeline) 
     let mut distinct = FxHashSet::default();
     targets.retain(|target| distinct.insert(target.process));
     let processes: Vec<Process> = targets.iter().filter_map(|target| target.process).collect();
+    let processes = sources.with_children(&processes);
     for process in &processes {
         pipeline.warm_up(process.0);
     }
@@ -211,6 +212,7 @@ impl<'a> Session<'a> {
 
     fn deliver(&mut self, time: Timestamp, mark: Mark, sink: &mut dyn Sink) -> Result<()> {
         self.note_departures();
+        let busy_children = self.sources.left_out.note();
         let probes = &self.plan.probes;
         let (capture, largest_copy) =
             if probes.exact.is_some() { ("bpf", MAX_STACK) } else { ("perf", StackCopy::MAX_SIZE) };
@@ -221,8 +223,12 @@ impl<'a> Session<'a> {
             has_small_copy: probes.stack_size.is_some_and(|size| size < largest_copy),
             has_waits: probes.has_waits(),
             has_command_failed: self.watched.has_failed(),
+            has_busy_children: busy_children.is_some(),
             remedies: self.sources.remedies(),
         };
+        if let Some(note) = busy_children {
+            self.pipeline.note(note);
+        }
         let (profile, summary) = self.pipeline.cut(time, mark, circumstances);
         log::info!("{mark:?}: {}", summary.headline());
         sink.deliver(profile, summary, mark)

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::options::Options;
+use super::children::{LeftOut, descendants};
+use super::options::{Options, Target};
 use crate::core::process::Process;
 use crate::core::process::launch::{Child, Launch};
-use crate::core::runtime::{Driver, Opened, RUNTIMES, Remedies, Takeover};
+use crate::core::runtime::{Driver, Opened, RUNTIMES, Remedies, Runtime, Takeover};
 use crate::core::source::{Batch, Coverage, FrameSize, Probes, Scope};
 
 /// A command that has been forked, and waits before its `exec`.
@@ -19,18 +20,43 @@ pub struct HeldCommand {
 
 pub struct Sources<'a> {
     probes: &'a Probes,
+    options: &'a Options,
     drivers: Vec<Box<dyn Driver>>,
+    /// The runtime of the command, if that samples its own allocations.
+    allocator: Option<&'static dyn Runtime>,
+    pub left_out: LeftOut,
     pub opened: Opened,
 }
 
 impl<'a> Sources<'a> {
-    pub fn new(probes: &'a Probes, options: &Options) -> Self {
+    pub fn new(probes: &'a Probes, options: &'a Options) -> Self {
+        let command = match &options.target {
+            Target::Command(arguments) if probes.allocations.is_some() => Launch::new(arguments).ok(),
+            _ => None,
+        };
+        let allocator = command
+            .and_then(|command| RUNTIMES.iter().copied().find(|runtime| runtime.samples_allocations_of(&command)));
+        let rest = Probes { allocations: probes.allocations.filter(|_| allocator.is_none()), ..probes.clone() };
         let preferences = options.detail.preferences;
-        let drivers = RUNTIMES.iter().filter_map(|runtime| runtime.driver(probes, &options.runtimes, preferences));
-        Self { probes, drivers: drivers.collect(), opened: Opened::default() }
+        let drivers = RUNTIMES.iter().filter_map(|runtime| runtime.driver(&rest, &options.runtimes, preferences));
+        Self {
+            probes,
+            options,
+            drivers: drivers.collect(),
+            allocator,
+            left_out: LeftOut::default(),
+            opened: Opened::default(),
+        }
     }
 
     pub fn hold(&mut self, mut command: Launch) -> Result<HeldCommand> {
+        if let Some((runtime, probe)) = self.allocator.zip(self.probes.allocations) {
+            self.opened.sources.extend(runtime.open_allocations(
+                &mut command,
+                probe,
+                self.options.detail.preferences,
+            )?);
+        }
         let mut taker = None;
         for (index, driver) in self.drivers.iter_mut().enumerate() {
             if driver.prepare(&mut command, &mut self.opened)? == Takeover::Yes {
@@ -60,6 +86,15 @@ impl<'a> Sources<'a> {
             }
         }
         Ok(child)
+    }
+
+    /// All that is to be attached to for these targets.
+    pub fn with_children(&mut self, targets: &[Process]) -> Vec<Process> {
+        if self.options.children {
+            return [targets, &descendants(targets)].concat();
+        }
+        self.left_out.add(descendants(targets));
+        targets.to_vec()
     }
 
     pub fn attach(&mut self, processes: &[Process]) -> Result<()> {

@@ -35,7 +35,8 @@ impl NamedProcess {
             && self.may_return()
             && let Ok(found) = Self::find(&self.word)
         {
-            sources.all_or_none(|sources| sources.attach(found.process.as_slice()))?;
+            let processes = sources.with_children(found.process.as_slice());
+            sources.all_or_none(|sources| sources.attach(&processes))?;
             *self = found;
         }
         Ok(())

@@ -26,7 +26,7 @@ static TABLES: Budget = Budget::new(512 << 20);
 static DEBUG_INFO: Budget = Budget::new(1 << 30);
 
 /// `_start` has made its call within this many bytes.
-const START_SIZE: u64 = 0x22;
+const START_SIZE: u64 = 0x2f;
 /// A function is decoded no further than this to find an instruction.
 const MAX_DECODED: u64 = 64 << 10;
 

@@ -104,16 +104,17 @@ impl V8Instance {
     }
 
     /// Pushes a function's frame, after those that are inlined into it.
-    fn push_calls(&mut self, walk: &mut Walk<'_>, function: Rc<Function>, tier: Tier, slots: Slots, fp: Address) {
+    fn push_calls(&mut self, walk: &mut Walk<'_>, function: Rc<Function>, mut tier: Tier, slots: Slots, fp: Address) {
         let around = walk.around;
         let read = |address, buffer: &mut [u8]| around.memory.read(address, buffer);
         let memory = Snapshot { read: &read, time: around.memory_time.nanos() };
         let pc = slots.pc.map(|_| walk.cursor.address().due_to(around.has_skid).inside());
         let mut calls = Vec::new();
         if let (Some(reader), Some(codes)) = (&mut self.reader, &mut self.codes) {
-            if tier == Tier::Optimised {
-                calls = pc.and_then(|pc| codes.optimised_calls(reader, memory, pc, &function)).unwrap_or_default();
-            } else if self.preferences.lines {
+            // After an on-stack replacement, an optimised frame still has the interpreter's slots.
+            if let Some(optimised) = pc.and_then(|pc| codes.optimised_calls(reader, memory, pc, &function)) {
+                (calls, tier) = (optimised, Tier::Optimised);
+            } else if self.preferences.lines && tier != Tier::Optimised {
                 let position = walk.stack.word(fp.wrapping_add_signed(codes.layout().frame_position)).unwrap_or(0);
                 let place = codes.unoptimised_place(reader, memory, &function, [slots.bytecode, position], pc);
                 calls.push(Call { function: function.clone(), place });
@@ -139,14 +140,15 @@ impl V8Instance {
         })
     }
 
-    /// The tier that a perf map gives, if it names the same function.
-    fn tier_in_map(&mut self, function: &Function, mapped: &str) -> Option<Tier> {
+    /// The tier that a perf map gives, if it names the same function. Its lines have no times, so where it names another,
+    /// it yields to what was copied with the sample.
+    fn tier_in_map(&mut self, function: &Function, mapped: &str, otherwise: Option<Tier>) -> Option<Tier> {
         let Some(Name::Function(written, tier)) = parse(mapped) else { return None };
         let agrees = function.line == written.line && function.label() == written.label();
         if self.preferences.cross_check {
             self.findings.agreement.count(agrees);
         }
-        agrees.then(|| names::tier(tier))
+        if agrees { Some(names::tier(tier)) } else { otherwise }
     }
 
     /// `fp` is given if the frame at the cursor is whole.
@@ -157,14 +159,17 @@ impl V8Instance {
         let (found, slots) = fp.and_then(|fp| self.find(walk, fp, pc)).unzip();
         let has_context = slots.is_some_and(|slots| slots.context & 1 == 1);
         if let (Some(Found::Function(function, has_bytecode)), Some(slots), Some(fp)) = (&found, slots, fp) {
-            let tier = match (mapped, has_bytecode, pc) {
-                (Some(mapped), ..) => self.tier_in_map(function, mapped),
-                (None, true, Some(_)) => Some(Tier::Baseline),
-                (None, true, None) => Some(Tier::Interpreted),
-                (None, false, Some(_)) => Some(Tier::Optimised),
+            let mut tier = match (has_bytecode, pc) {
+                (true, Some(_)) => Some(Tier::Baseline),
+                (true, None) => Some(Tier::Interpreted),
+                (false, Some(_)) => Some(Tier::Optimised),
                 // A builtin that builds or tears down a function's frame.
-                (None, false, None) => None,
+                (false, None) => None,
             };
+            if let Some(mapped) = mapped {
+                let was_copied = around.answers.u8(slots.function).is_some();
+                tier = self.tier_in_map(function, mapped, tier.filter(|_| was_copied));
+            }
             if let Some(tier) = tier {
                 return self.push_calls(walk, function.clone(), tier, slots, fp);
             }

@@ -1,20 +1,39 @@
 //! The flags for a Node that we start, and the perf map that it then writes for us alone.
 
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::Result;
 use stackweave_node::launch::{self, PRELOAD, PRELOAD_NAME};
 
+use crate::core::model::Mapping;
 use crate::core::process::launch::{Launch, which};
 use crate::core::process::{LiveProcess, Process, ProcessView, perf_map_path};
 use crate::core::runtime::bundle::Bundle;
 use crate::core::symbol::jit::trim::trim;
 
 pub const MAP_FLAG: &str = "--perf-basic-prof";
+const MAX_FIRST_LINE: u64 = 256;
 
 pub fn is_node(command: &Launch) -> bool {
     command.is_binary_named(&launch::PROGRAMS)
+}
+
+/// Such as `npm`, `npx` and `tsx`.
+pub fn is_node_script(command: &Launch) -> bool {
+    let mut start = Vec::new();
+    let is_read =
+        File::open(&command.program).and_then(|file| file.take(MAX_FIRST_LINE).read_to_end(&mut start)).is_ok();
+    let text = String::from_utf8_lossy(&start);
+    let interpreter = text.lines().next().and_then(|line| line.strip_prefix("#!")).unwrap_or_default();
+    is_read && interpreter.split([' ', '/']).any(|word| launch::PROGRAMS.contains(&word))
+}
+
+pub fn runs_node(process: Process) -> bool {
+    let is_node = |mapping: &Mapping| launch::PROGRAMS.contains(&mapping.file_name().as_str());
+    process.mappings().is_ok_and(|mappings| mappings.iter().any(is_node))
 }
 
 /// Node takes `_` for `-` in its flags.
@@ -22,10 +41,14 @@ pub fn has_flag(word: &str, flag: &str) -> bool {
     word.replace('_', "-").contains(flag)
 }
 
+pub fn is_restricted(command: &Launch) -> bool {
+    let restricts = |word: &OsString| word.to_string_lossy().contains(launch::RESTRICTING);
+    command.arguments.iter().chain(&std::env::var_os("NODE_OPTIONS")).any(restricts)
+}
+
 /// Where the flags cannot be delivered, or Node would refuse to read the preload, its memory gives the names.
 pub fn prepare(command: &mut Launch) -> Result<()> {
-    let restricts = |word: &OsString| word.to_string_lossy().contains(launch::RESTRICTING);
-    if command.arguments.iter().chain(&std::env::var_os("NODE_OPTIONS")).any(restricts) {
+    if is_restricted(command) {
         return Ok(());
     }
     let is_on_path = which("node".as_ref()).is_some();

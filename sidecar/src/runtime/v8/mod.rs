@@ -1,7 +1,9 @@
 //! V8, as Node embeds it. What needs nothing of the sidecar's stands in the crate `node-support`.
 
+mod allocations;
 mod ask;
 mod detect;
+mod heap_profile;
 mod instance;
 mod launch;
 mod names;
@@ -11,9 +13,10 @@ use anyhow::Result;
 
 pub use self::instance::V8Instance;
 use super::{Host, Instance, Runtime};
-use crate::core::model::Frame;
+use crate::core::model::{Frame, Preferences};
 use crate::core::process::Process;
 use crate::core::process::launch::Launch;
+use crate::core::source::{AllocationProbe, Source};
 
 pub struct V8;
 
@@ -39,6 +42,26 @@ impl Runtime for V8 {
         for member in command.family() {
             launch::trim_our_map(member);
         }
+    }
+
+    fn samples_allocations_of(&self, command: &Launch) -> bool {
+        launch::is_node(command) || launch::is_node_script(command)
+    }
+
+    fn open_allocations(
+        &self,
+        command: &mut Launch,
+        probe: AllocationProbe,
+        preferences: Preferences,
+    ) -> Result<Option<Box<dyn Source>>> {
+        Ok(Some(Box::new(allocations::Allocations::open(command, probe, preferences)?)))
+    }
+
+    fn cure_for_allocations(&self, process: Process) -> Option<&'static str> {
+        launch::runs_node(process).then_some(
+            "start it with `stackweave record -e alloc -- node ...`; or send it SIGUSR1, which opens its inspector, and use \
+             the allocation sampling of Chrome's DevTools",
+        )
     }
 
     fn parse_jit_name(&self, name: &str) -> Option<Frame> {

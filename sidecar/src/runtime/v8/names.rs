@@ -18,7 +18,7 @@ pub fn set_apart(function: Function) -> Function {
         return function;
     }
     let name = if function.name.is_empty() { "<anonymous>" } else { &function.name };
-    Function { name: format!("{name}:{}", function.column), ..function }
+    Function { name: format!("{name}@{}", function.column), ..function }
 }
 
 pub fn tier(written: stackweave_node::Tier) -> Tier {

@@ -96,10 +96,11 @@ impl Feed {
         Self { store: self.store.clone(), ..Self::default() }
     }
 
-    /// A runtime announces its jitdump file by mapping it.
+    /// A runtime announces its jitdump file by mapping it. JavaScriptCore's name ends in random letters.
     pub fn is_jitdump(mapping: &Mapping) -> bool {
         let name = mapping.file_name();
-        name.starts_with("jit-") && name.ends_with(".dump")
+        let has_id = |rest: &str| rest.starts_with(|c: char| c.is_ascii_digit()) && !rest.contains('.');
+        name.strip_prefix("jit-").is_some_and(|rest| rest.ends_with(".dump") || has_id(rest))
     }
 
     pub fn add_jitdump(&mut self, file: File, clock_offset: i64) {
@@ -111,6 +112,10 @@ impl Feed {
     pub fn set_map(&mut self, file: File) {
         self.skipped_earlier +=
             self.map.replace(Tail::new(file, PerfMap::default())).map_or(0, |old| old.parser.skipped());
+    }
+
+    pub(crate) fn has_map(&self) -> bool {
+        self.map.is_some()
     }
 
     pub fn map_path(inner_pid: i32) -> PathBuf {

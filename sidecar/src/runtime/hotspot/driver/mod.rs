@@ -233,6 +233,11 @@ impl Driver for JvmDriver {
             processes.iter().partition(|process| Jvm::is_in(**process));
         if let Some(other) = rest.first() {
             let (pid, name) = (other.0, other.name().unwrap_or_default());
+            if self.connector.probes.allocations.is_some()
+                && let Some(cure) = runtime::cure_for_allocations(*other)
+            {
+                refuse!("the allocations of process {pid} ({name}) can be sampled only from its start", "{cure}");
+            }
             self.refuse_without_jvm(&format!("process {pid} ({name}) is none"))?;
             if jvms.is_empty() && self.connector.needs.engine == Engine::Asgct {
                 refuse!(
