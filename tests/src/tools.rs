@@ -5,7 +5,11 @@ use std::path::{Path, PathBuf};
 pub const JDKS: [u32; 5] = [8, 11, 17, 21, 25];
 /// Not every machine can get these. The tests of the walker's and the agent's accuracy add them.
 pub const NEWEST_JDKS: [u32; 2] = [26, 27];
-pub const NODES: [u32; 3] = [20, 22, 24];
+pub const NODES: [u32; 4] = [20, 22, 24, 26];
+/// The tests of what is read from its memory add it.
+pub const OLDEST_NODE: u32 = 18;
+/// The minor versions of Python 3.
+pub const PYTHONS: [u32; 4] = [11, 12, 13, 14];
 
 /// A program and its arguments.
 pub type Line = Vec<String>;
@@ -52,6 +56,12 @@ pub fn java(version: u32, arguments: &str) -> Line {
 
 pub fn node(version: u32, arguments: &str) -> Line {
     words(&format!("{} {arguments}", tool(&format!("node{version}/bin/node"))))
+}
+
+/// Only 3.13 has numpy and wasmtime.
+pub fn python(minor: u32, arguments: &str) -> Line {
+    let name = if minor == 13 { "python".into() } else { format!("python3.{minor}") };
+    words(&format!("{} {arguments}", tool(&format!("{name}/bin/python"))))
 }
 
 pub fn as_nobody(line: Line) -> Line {

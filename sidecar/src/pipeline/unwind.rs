@@ -108,7 +108,10 @@ impl SampleWalker<'_> {
         let ProcessState { view, space, jit, untabled, runtimes, threads, .. } = self.process;
         let memory = view.memory().unwrap_or(&NoMemory);
         let code = SpaceView { space, memory, jit: jit.store(), time: self.time.nanos() };
+        let cursor = Cursor::interrupted(snapshot.registers);
+        let stack = Stack { base: cursor.sp(), bytes: &snapshot.stack };
         let around = Surroundings {
+            first_segment: stack,
             code: &code,
             memory,
             memory_time: view.memory_time().max(self.time),
@@ -118,8 +121,6 @@ impl SampleWalker<'_> {
             has_skid: self.has_skid,
             is_blocked: self.sample.is_blocked(),
         };
-        let cursor = Cursor::interrupted(snapshot.registers);
-        let stack = Stack { base: cursor.sp(), bytes: &snapshot.stack };
         run(&mut Walk { cursor, stack, reach, around: &around, untabled, frames }, runtimes.instances())
     }
 

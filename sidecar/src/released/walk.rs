@@ -72,6 +72,7 @@ impl<'a> Surroundings<'a> {
             code,
             memory,
             memory_time: Timestamp::from_nanos(time),
+            first_segment: Stack { base: 0, bytes: &[] },
             answers: NO_ANSWERS.with(|answers| *answers),
             time: Timestamp::from_nanos(time),
             thread,

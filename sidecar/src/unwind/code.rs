@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::Rule;
-use crate::core::model::{Address, Answers, Memory, Pid, Timestamp};
+use crate::core::model::{Address, Answers, Memory, Pid, Stack, Timestamp};
 
 /// What lies at an address.
 pub enum Code {
@@ -28,6 +28,8 @@ pub struct Surroundings<'a> {
     pub memory: &'a dyn Memory,
     /// No byte of `memory` is older than this, nor is this before the sample.
     pub memory_time: Timestamp,
+    /// The sample's own copy of its stack.
+    pub first_segment: Stack<'a>,
     /// What was copied with the stack because a runtime had asked for it.
     pub answers: &'a Answers,
     /// When the sample was taken.
@@ -38,4 +40,14 @@ pub struct Surroundings<'a> {
     pub has_skid: bool,
     /// Whether the sample is that of a wait, and not of a preemption.
     pub is_blocked: bool,
+}
+
+impl<'a> Surroundings<'a> {
+    /// A copy that has a word at this address. A runtime that switches between stacks asks for the others.
+    pub fn segment_at(&self, address: Address) -> Option<Stack<'a>> {
+        if self.first_segment.word(address).is_ok() {
+            return Some(self.first_segment);
+        }
+        self.answers.rest_at(address).filter(|bytes| bytes.len() >= 8).map(|bytes| Stack { base: address, bytes })
+    }
 }

@@ -38,7 +38,7 @@ pub struct Walk<'a> {
     pub frames: &'a mut Vec<RawFrame>,
 }
 
-impl<'a> Walk<'a> {
+impl Walk<'_> {
     /// A frame goes to the first of `runtimes` that claims it. `chain` is the kernel's walk of the frame pointers.
     pub fn run<R: RuntimeUnwinder + ?Sized>(&mut self, runtimes: &mut [Box<R>], chain: &[Address]) {
         for runtime in runtimes.iter_mut() {
@@ -55,7 +55,7 @@ impl<'a> Walk<'a> {
     }
 
     fn run_to_root<R: RuntimeUnwinder + ?Sized>(&mut self, runtimes: &mut [Box<R>], chain: &[Address]) {
-        let (first_fp, first_stack) = (self.cursor.fp(), self.stack);
+        let first_fp = self.cursor.fp();
         for _ in 0..MAX_FRAMES {
             let step = match self.claimant(runtimes) {
                 Some(runtime) => runtime.step(self),
@@ -65,7 +65,9 @@ impl<'a> Walk<'a> {
                 Ok(Step::Root) => return,
                 Ok(Step::Caller(caller)) if self.frames.len() < MAX_FRAMES => {
                     self.cursor = caller;
-                    self.enter_segment(first_stack);
+                    if self.stack.word(caller.sp()).is_err() {
+                        self.stack = self.around.segment_at(caller.sp()).unwrap_or(self.stack);
+                    }
                     continue;
                 }
                 Ok(Step::Caller(_)) => break,
@@ -84,19 +86,6 @@ impl<'a> Walk<'a> {
             }
         }
         self.frames.push(RawFrame::Gap(Stop::TooDeep));
-    }
-
-    /// A runtime that switches between stacks asks for the others, and the walk goes on in whichever has the cursor.
-    fn enter_segment(&mut self, first: Stack<'a>) {
-        let sp = self.cursor.sp();
-        if self.stack.word(sp).is_ok() {
-            return;
-        }
-        if first.word(sp).is_ok() {
-            self.stack = first;
-        } else if let Some(bytes) = self.around.answers.rest_at(sp) {
-            self.stack = Stack { base: sp, bytes };
-        }
     }
 
     fn run_to_generated_code<R: RuntimeUnwinder + ?Sized>(&mut self, runtimes: &mut [Box<R>]) {

@@ -1,8 +1,8 @@
 //! Records the tapes in `tests/tapes`: all, or those whose names are given. Each shape is read off its workload's source.
 
-use stackweave::testing::tape::{Wanted, record};
+use stackweave::testing::tape::{Capture, Wanted, record};
 use stackweave_tests::process::Scratch;
-use stackweave_tests::tools::{JDKS, Line, NODES, checkout, java, node, workload};
+use stackweave_tests::tools::{JDKS, Line, NODES, PYTHONS, checkout, java, node, python, tool, words, workload};
 
 const ANY: &[u8] = &[];
 const PUSH_RBP: &[u8] = &[0x55];
@@ -11,9 +11,14 @@ const PUSH_RBX: &[u8] = &[0x53];
 /// `clone` and `start_thread`, which a stripped libc may not name.
 const THREAD_START: &str = r"(\[libc.so.6]|clone3?|__clone);(\[libc.so.6]|start_thread)(;ThreadJavaMain)?";
 
+const INLINING: &str = "function mix(x, i) { return (x * 31 + i) % 1000003; }
+function fold(turns) { let x = 0; for (let i = 0; i < turns; i++) x = mix(x, i); return x; }
+console.log('ready'); for (;;) fold(1000);";
+
 struct Recipe {
     name: String,
     line: Line,
+    capture: Capture,
     wanted: Vec<Wanted>,
 }
 
@@ -46,7 +51,12 @@ fn of_jdk(version: u32) -> Recipe {
             r"jni_SetByteArrayRegion(;.*)?",
         ),
     ];
-    Recipe { name: format!("jdk{version}"), line: java(version, &format!("{flags} Shapes")), wanted }
+    Recipe {
+        name: format!("jdk{version}"),
+        line: java(version, &format!("{flags} Shapes")),
+        capture: Capture::Perf,
+        wanted,
+    }
 }
 
 fn of_node(version: u32) -> Recipe {
@@ -59,11 +69,52 @@ fn of_node(version: u32) -> Recipe {
         wanted("interpreter", ANY, &in_hold(r";interpreted \S+_[0]"), r"interpretedLeaf \S+_\[0\];Builtins_\w+Handler"),
         wanted("baseline", ANY, &in_hold(""), r"baseline \S+_\[1\]"),
         wanted("optimised", ANY, &in_hold(r";optimised \S+_[j]"), r"tiny \S+_\[j\]"),
-        wanted("prologue", PUSH_RBP, &in_hold(""), r"optimised \S+_\[j\];\[unknown\]"),
+        wanted("prologue", PUSH_RBP, &in_hold(""), r"optimised \S+_\[j\];tiny \S+_\[j\]"),
         wanted("stub", ANY, &in_hold(r";searcher \S+_[0]"), r"Builtins_ArrayPrototypeLastIndexOf"),
         wanted("deoptimised", ANY, victim, r"hold \S+_\[0\];Builtins_\w+Handler"),
     ];
-    Recipe { name: format!("node{version}"), line, wanted }
+    Recipe { name: format!("node{version}"), line, capture: Capture::Perf, wanted }
+}
+
+fn of_inlining() -> Recipe {
+    let line = [node(26, "-e"), vec![INLINING.into()]].concat();
+    let wanted = vec![wanted("inlined", ANY, r"_start;.*;fold \S+", r"mix \S+_\[i\]")];
+    Recipe { name: "node26-inlined".into(), line, capture: Capture::Exact, wanted }
+}
+
+/// Go fetches the release, builds the workload with it and then becomes that.
+fn of_go(release: &str) -> Recipe {
+    let script = format!(
+        "PATH=$PATH:{} GOTOOLCHAIN=go{release} CGO_ENABLED=1 CC=cc go build -trimpath -ldflags=-w -o known {} && exec ./known switches 600",
+        tool("go/bin"),
+        checkout().join("tests/workloads/known.go").display()
+    );
+    let in_main = |rest: &str| format!("runtime.goexit;runtime.main;main.main;{rest}");
+    let callback = "[^;]*;main._Cfunc_c_relay;runtime.cgocall;runtime.asmcgocall;[^;]*;c_relay;inCallback;crosscall2;.*main.inCallback";
+    let wanted = vec![
+        wanted("inlined", ANY, &in_main(".*"), r"main.spin;main.step_\[i\]"),
+        wanted("callback", ANY, &in_main(&format!("{callback}.*{callback}.*")), "main.spin"),
+        wanted("C", ANY, &in_main(&format!("{callback}.*;runtime.asmcgocall;[^;]*")), "c_spin"),
+        wanted("vDSO", ANY, &in_main("main.tellTime;time.Now(;time.runtimeNow)?"), r"time.now;\[unknown\]"),
+        wanted(
+            "growth",
+            ANY,
+            "runtime.goexit;main.grow.func1(;main.descend)+;runtime.morestack;runtime.newstack",
+            "runtime.copystack;.*",
+        ),
+    ];
+    let name = format!("go{}", release[..4].replace('.', "_"));
+    Recipe { name, line: [words("sh -c"), vec![script]].concat(), capture: Capture::Exact, wanted }
+}
+
+fn of_python(minor: u32) -> Recipe {
+    let callers = r"_start;.*;<module> \S+;nested \S+;.*builtin_sorted.*;nested.<locals>.<lambda> \S+;.*;ranks \S+;(.*;)?Größe.__init__ \S+";
+    let wanted =
+        vec![wanted("interpreter", ANY, callers, r"spin \S+"), wanted("below C", ANY, callers, r"spin \S+;\w+;\w+")];
+    let script = "import sys; exec(compile(open(sys.argv.pop(1)).read(), 'frames.py', 'exec'))";
+    let line =
+        [python(minor, "-c"), vec![script.into()], words(&format!("{} nested 600", workload("frames.py")))].concat();
+    Recipe { name: format!("python{minor}"), line, capture: Capture::Exact, wanted }
 }
 
 fn of_native_code() -> Recipe {
@@ -73,23 +124,24 @@ fn of_native_code() -> Recipe {
         wanted("signal frame", ANY, &in_main(""), "interrupted;[^;]*;handler;in_handler"),
         wanted("PLT", ANY, &in_main(";caller;framed"), "labs@plt"),
     ];
-    Recipe { name: "native".into(), line: vec![workload("shapes")], wanted }
+    Recipe { name: "native".into(), line: vec![workload("shapes")], capture: Capture::Perf, wanted }
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let names: Vec<String> = std::env::args().skip(1).collect();
     let mut recipes: Vec<Recipe> = JDKS.map(of_jdk).into_iter().chain(NODES.map(of_node)).collect();
-    recipes.push(of_native_code());
+    recipes.extend(["1.21.13", "1.27.5"].map(of_go).into_iter().chain(PYTHONS.map(of_python)));
+    recipes.extend([of_inlining(), of_native_code()]);
     if let Some(unknown) = names.iter().find(|name| recipes.iter().all(|recipe| recipe.name != **name)) {
         return Err(format!("there is no recipe for `{unknown}`").into());
     }
-    for Recipe { name, line, wanted } in recipes {
+    for Recipe { name, line, capture, wanted } in recipes {
         if !names.is_empty() && !names.contains(&name) {
             continue;
         }
         let scratch = Scratch::default();
         let workload = scratch.ready(&line);
-        let (tape, stacks) = record(workload.pid(), &wanted).map_err(|error| format!("{name}: {error:#}"))?;
+        let (tape, stacks) = record(workload.pid(), capture, &wanted).map_err(|error| format!("{name}: {error:#}"))?;
         let path = checkout().join("tests/tapes").join(&name);
         let lines = wanted.iter().zip(stacks).map(|(wanted, stack)| format!("{}: {stack}\n", wanted.kind));
         std::fs::write(path.with_extension("tape"), tape.to_bytes()?)?;

@@ -51,7 +51,7 @@ code = mmap.mmap(-1, 4096, mmap.MAP_PRIVATE, 7)
 code.write(bytes.fromhex('b900000040ffc975fcc3'))
 ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(code)))()";
     let python = Recording::launch("-F 500", vec![tool("python/bin/python"), "-c".into(), script.into()]);
-    assert!(cure(&python, "unresolved", "generated code").contains("-X perf"));
+    assert!(cure(&python, "unresolved", "generated code").contains("JIT compiler"));
     if has_root() {
         let scratch = Scratch::default();
         let jvm = scratch.ready(&as_nobody(java(17, "Known split 600")));

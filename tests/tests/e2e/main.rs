@@ -7,6 +7,7 @@ mod continuous;
 mod events;
 mod exact;
 mod formats;
+mod go;
 mod install;
 mod java;
 mod javascript;
@@ -14,8 +15,10 @@ mod library;
 mod native;
 mod neighbours;
 mod push;
+mod python;
 mod replay;
 mod totals;
+mod v8;
 mod virtual_threads;
 mod walker;
 

@@ -119,3 +119,17 @@ fn what_cannot_work_is_refused_before_the_command_runs() {
     assert_eq!((run.wait().code(), run.stdout().as_str()), (Some(7), "out\n"));
     assert!(matches!(&scratch.names()[..], [only] if only.starts_with("stackweave-") && only.ends_with(".html")));
 }
+
+#[test]
+fn code_that_has_been_moved_into_anonymous_pages_keeps_its_names() {
+    let _machine = shared();
+    let (scratch, line) = (Scratch::default(), words(&format!("{} pages 600", workload("moved"))));
+    let attached = Recording::of_work(&scratch.ready(&line), "-F 1000", 0.2);
+    let mut launch = scratch.ready(&[stackweave(&format!("record {OUTPUTS} -F 1000 --")), line].concat());
+    launch.wait_for_work(0.2);
+    launch.signal(nix::sys::signal::Signal::SIGTERM);
+    launch.wait();
+    for recording in [attached, Recording::from(&scratch, launch)] {
+        recording.stacks.assert_share("^moved;_start;.*;main;move_and_spin;in_moved_page", 90.0..);
+    }
+}

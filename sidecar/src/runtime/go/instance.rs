@@ -87,7 +87,7 @@ fn role(name: &str, is_top_frame: bool, writes_sp: bool) -> Role {
 
 /// A word of either stack.
 fn word(walk: &Walk<'_>, address: Address) -> Result<u64, Stop> {
-    walk.stack.word(address).or_else(|stop| walk.around.answers.u64(address).ok_or(stop))
+    walk.stack.word(address).or_else(|stop| walk.around.segment_at(address).ok_or(stop)?.word(address))
 }
 
 /// The caller of a frame that has its `size` bytes from `sp` on. A frame keeps its caller's frame pointer at its top.
@@ -168,11 +168,12 @@ impl GoInstance {
         parked.map(|parked| (parked.sp, parked.pc)).ok_or(Stop::Frozen)
     }
 
-    /// On top of the C code's frames stand how deep the goroutine's stack was, which may have moved since, and its `g`.
+    /// Above the C code's frames stand how deep the goroutine's stack was, which may have moved since, and its `g`.
     /// Where no switch was needed, they are the old sp and 0.
     fn sp_before_c(&mut self, walk: &Walk<'_>) -> Result<Address, Stop> {
         let sp = walk.cursor.sp();
-        let (depth, g) = (word(walk, sp)?, word(walk, sp.wrapping_add(8))?);
+        let slot = sp.wrapping_add(self.scheduler.as_ref().ok_or(Stop::Unwalkable)?.saved_by_call);
+        let (depth, g) = (word(walk, slot.wrapping_sub(8))?, word(walk, slot)?);
         if g == 0 {
             return Ok(depth);
         }

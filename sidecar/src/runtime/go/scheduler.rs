@@ -48,6 +48,8 @@ pub struct Scheduler {
     /// The offsets of `m.curg` and `m.vdsoSP`.
     goroutine: u64,
     vdso_sp: u64,
+    /// Where `asmcgocall` keeps the goroutine's `g` while C code runs, from its sp.
+    pub saved_by_call: u64,
     /// The address of the first thread's `g0`.
     first_stack: Option<Address>,
     /// A copy here starts the answers.
@@ -108,6 +110,10 @@ impl Scheduler {
     pub fn read(table: &Table, bias: u64) -> Option<Self> {
         let switch = instructions(table, "runtime.systemstack", bias)?;
         let clock = instructions(table, "runtime.nanotime1", bias)?;
+        let call = instructions(table, "runtime.asmcgocall", bias)?;
+        let saves_g = |instruction: &&Instruction| {
+            instruction.memory_base() == Register::RSP && instruction.op1_register() == Register::RDI
+        };
         let start = instructions(table, "runtime.rt0_go", bias).unwrap_or_default();
         let is_global = |instruction: &&Instruction| {
             instruction.mnemonic() == Mnemonic::Lea && instruction.is_ip_rel_memory_operand()
@@ -117,6 +123,7 @@ impl Scheduler {
             // After `gsignal` and `vdsoPC`.
             goroutine: fields_read(&switch, Mnemonic::Cmp).nth(1)?,
             vdso_sp: fields_read(&clock, Mnemonic::Mov).nth(1)?,
+            saved_by_call: call.iter().find(saves_g)?.memory_displacement64(),
             first_stack: start.iter().find(is_global).map(Instruction::ip_rel_memory_address),
             mark: table.places.module.wrapping_add(bias),
         })

@@ -128,14 +128,15 @@ impl V8Instance {
     }
 
     /// For generated code that has no name in a map, and whose frame tells no function.
-    fn unframed(&mut self, around: &Surroundings<'_>, pc: Address, slots: Option<Slots>) -> Option<RawFrame> {
-        let (reader, codes) = (self.reader.as_mut()?, self.codes.as_mut()?);
+    fn unframed(&mut self, walk: &Walk<'_>, pc: Address, slots: Option<Slots>) -> Option<RawFrame> {
+        let (around, reader, codes) = (walk.around, self.reader.as_mut()?, self.codes.as_mut()?);
         if slots.is_some_and(|slots| codes.layout().is_wasm(slots.context)) {
             return Some(self.marker(WASM));
         }
         let read = |address, buffer: &mut [u8]| around.memory.read(address, buffer);
         Some(match codes.unframed(reader, Snapshot { read: &read, time: around.memory_time.nanos() }, pc)? {
             Unframed::RegularExpression => self.marker(REGULAR_EXPRESSION),
+            Unframed::Function(_) if !walk.cursor.interrupted => return None,
             Unframed::Function(function) => self.number(Call { function, place: None }, Tier::Optimised),
         })
     }
@@ -178,7 +179,7 @@ impl V8Instance {
         let frame = match pc {
             _ if mapped.is_some() => None,
             _ if is_lost => Some(self.marker(LOST)),
-            Some(pc) => self.unframed(around, pc, slots),
+            Some(pc) => self.unframed(walk, pc, slots),
             None => None,
         };
         if mapped.is_none() && (is_lost || frame.is_none() && pc.is_some() && has_context) {

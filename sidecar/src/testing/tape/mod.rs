@@ -17,7 +17,7 @@ use flate2::Compression;
 use serde::{Deserialize, Serialize};
 
 use self::player::{Code, Copied, Player, StillProcess};
-pub use self::record::{Wanted, record};
+pub use self::record::{Capture, Wanted, record};
 use self::sparse::Sparse;
 use crate::core::model::{Address, FileImage, Memory};
 

@@ -27,11 +27,13 @@ pub struct Code {
     pub file: Option<String>,
 }
 
-/// What perf has copied for a sample of a clock.
+/// What has been copied for a sample of a clock.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Copied {
     pub registers: [u64; 17],
     pub stack: Vec<u8>,
+    /// What its runtime has asked for, by address.
+    pub answers: Vec<(u64, Vec<u8>)>,
 }
 
 #[derive(Clone)]
@@ -89,7 +91,10 @@ impl Player {
     /// # Panics
     /// If a walker does.
     pub fn play(&mut self, copied: &Copied) -> String {
-        let snapshot = Snapshot::new(Registers::all(copied.registers), copied.stack.clone());
+        let mut snapshot = Snapshot::new(Registers::all(copied.registers), copied.stack.clone());
+        for (address, bytes) in &copied.answers {
+            snapshot.answers.push(*address, bytes);
+        }
         let sample = Sample { pid: PID, tid: PID, weight: 1, user: UserStack::Copied(snapshot), ..Sample::default() };
         self.0.take(Event::from(sample).at(TIME));
         let (profile, summary) = self.0.cut(TIME, Mark::Window, Circumstances::default());

@@ -10,7 +10,15 @@ use crate::core::model::Address;
 use crate::core::symbol::Elf;
 
 /// The starts of the names that a runtime looks for.
-const LOOKED_UP: [&str; 4] = ["gHotSpotVM", "_ZN12StubCodeDesc5_listE", "v8dbg_", "_ZN2v88internal7Version6major_E"];
+const LOOKED_UP: [&str; 7] = [
+    "_PyRuntime",
+    "_PyEval_EvalFrameDefault",
+    "Py_Version",
+    "gHotSpotVM",
+    "_ZN12StubCodeDesc5_listE",
+    "v8dbg_",
+    "_ZN2v88internal7Version6major_E",
+];
 /// A smaller table is kept whole.
 const SMALL: u64 = 2048;
 /// How far a symbol with no size is taken to reach.

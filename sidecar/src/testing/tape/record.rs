@@ -14,8 +14,10 @@ use super::player::{Code, Copied, Player, StillProcess};
 use super::sparse::Sparse;
 use super::{SparseFile, Tape, prune};
 use crate::core::arch::IP;
-use crate::core::model::{Address, FileImage, Memory, Pid};
+use crate::core::model::{Address, FileImage, Memory, Pid, Timestamp};
+use crate::core::pipeline::{Detail, Pipeline, Routes, World};
 use crate::core::process::{Process, ProcessMemory};
+use crate::core::source::exact::{Exact, MAX_STACK};
 use crate::core::source::perf_event::PerfEvent;
 use crate::core::source::{Event, PerCpu, Rate, Request, Scope, Source};
 use crate::core::symbol::Elf;
@@ -24,6 +26,8 @@ const SAMPLES: usize = 20_000;
 const RATE: Rate = Rate::Period(200_000);
 /// So many words on top of a stack are all kept: stale return addresses there are what misleads a walker.
 const DECOYS: usize = 16;
+/// A longer one is a part of a stack, and is left out if it makes no difference.
+const LONG_ANSWER: usize = 512;
 
 /// A sample to put on a tape.
 pub struct Wanted {
@@ -76,12 +80,28 @@ impl<T: FileImage> FileImage for Logged<T> {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Capture {
+    Perf,
+    /// With what the runtime asks for.
+    Exact,
+}
+
+/// One that the process's runtimes have given their asks to.
+fn exact_capture(process: Process) -> Result<Exact> {
+    let exact = Exact::load(5000, MAX_STACK)?;
+    let world = World { asks: Some(Box::new(exact.clone())), ..World::live() };
+    Pipeline::new(Routes::direct(Vec::new()), Detail::default(), world, Timestamp::now()).warm_up(process.0);
+    Ok(exact)
+}
+
 /// Leaves the process stopped.
-fn sample(process: Process) -> Result<Vec<Copied>> {
-    let request = Request::new(0, PerfEvent { exclude_kernel: true, ..PerfEvent::clock() }, RATE);
+fn sample(process: Process, capture: Capture) -> Result<Vec<Copied>> {
+    let exact = if capture == Capture::Exact { Some(exact_capture(process)?) } else { None };
+    let request = Request { exact, ..Request::new(0, PerfEvent { exclude_kernel: true, ..PerfEvent::clock() }, RATE) };
     let mut source = PerCpu::open(request, Scope::Processes(vec![process]))?;
     let mut samples = Vec::new();
-    while samples.len() < SAMPLES {
+    while samples.len() < if capture == Capture::Exact { SAMPLES / 8 } else { SAMPLES } {
         ensure!(process.is_alive(), "the workload has ended");
         std::thread::sleep(Duration::from_millis(5));
         let mut events = Vec::new();
@@ -91,7 +111,9 @@ fn sample(process: Process) -> Result<Vec<Copied>> {
                 && let Some(snapshot) = sample.snapshot()
             {
                 let registers = std::array::from_fn(|register| snapshot.registers.get(register as u16).unwrap_or(0));
-                samples.push(Copied { registers, stack: snapshot.stack.clone() });
+                let copy = |start| Some((start, snapshot.answers.rest_at(start)?.to_vec()));
+                let answers = snapshot.answers.starts().filter_map(copy).collect();
+                samples.push(Copied { registers, stack: snapshot.stack.clone(), answers });
             }
         }
     }
@@ -156,6 +178,14 @@ fn blank_unread(sample: &mut Copied, stack: &str, player: &mut Player) {
             sample.stack[at..at + 8].copy_from_slice(&word);
         }
     }
+    for index in
+        (0..sample.answers.len()).rev().filter(|index| sample.answers[*index].1.len() > LONG_ANSWER).collect::<Vec<_>>()
+    {
+        let answer = sample.answers.remove(index);
+        if player.play(sample) != stack {
+            sample.answers.insert(index, answer);
+        }
+    }
 }
 
 fn choose(wanted: &Wanted, samples: &[(Copied, String)], memory: &dyn Memory) -> Result<(Copied, String)> {
@@ -173,9 +203,9 @@ fn choose(wanted: &Wanted, samples: &[(Copied, String)], memory: &dyn Memory) ->
 }
 
 /// Returns the tape and its stacks, in the order of `wanted`. The process is left stopped.
-pub fn record(pid: Pid, wanted: &[Wanted]) -> Result<(Tape, Vec<String>)> {
+pub fn record(pid: Pid, capture: Capture, wanted: &[Wanted]) -> Result<(Tape, Vec<String>)> {
     let process = Process(pid);
-    let samples = sample(process)?;
+    let samples = sample(process, capture)?;
     let original = Original::read(process)?;
     let memory = Rc::new(ProcessMemory::open(process)?);
     let whole = StillProcess { code: original.code.clone(), files: images(&original.files), memory: memory.clone() };
@@ -186,8 +216,10 @@ pub fn record(pid: Pid, wanted: &[Wanted]) -> Result<(Tape, Vec<String>)> {
     for wanted in wanted {
         let (mut sample, stack) = choose(wanted, &played, &*memory).context(wanted.kind)?;
         blank_unread(&mut sample, &stack, &mut player);
-        addresses
-            .extend(sample.stack.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).chain(sample.registers));
+        for bytes in sample.answers.iter().map(|(_, bytes)| bytes).chain([&sample.stack]) {
+            addresses.extend(bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)));
+        }
+        addresses.extend(sample.registers);
         samples.push(sample);
         stacks.push(stack);
     }
@@ -199,8 +231,10 @@ pub fn record(pid: Pid, wanted: &[Wanted]) -> Result<(Tape, Vec<String>)> {
     code.retain(|code| code.file.as_ref().is_none_or(|name| files.contains_key(name)));
     let memory = Rc::new(Logged::new(ProcessMemory::open(process)?));
     let pruned = StillProcess { code: code.clone(), files: images(&files), memory: memory.clone() };
+    let mut warm = Player::new(pruned.clone());
     for sample in &samples {
         Player::new(pruned.clone()).play(sample);
+        warm.play(sample);
     }
     let sparse = |(name, file): (String, Arc<Logged<Vec<u8>>>)| {
         (name, SparseFile { length: file.length(), bytes: file.sparse(16) })

@@ -33,6 +33,11 @@ impl Sparse {
         Some(())
     }
 
+    #[cfg(test)]
+    pub fn runs_mut(&mut self) -> impl Iterator<Item = &mut Vec<u8>> {
+        self.0.values_mut()
+    }
+
     /// With zeros for those that it lacks.
     pub fn read_padded(&self, at: u64, buffer: &mut [u8]) {
         buffer.fill(0);
