@@ -2,7 +2,7 @@
 export STACKWEAVE_TOOLS ?= /var/tmp/stackweave-tools-$(shell id -u)
 TOOLS := $(STACKWEAVE_TOOLS)
 INSTALL := tests/tools/install
-RUNTIMES := jdk8 jdk11 jdk17 jdk21 jdk25 jdk26 jdk27 node18 node20 node22 node24 node26 python python3.11 python3.12 python3.14
+RUNTIMES := jdk8 jdk11 jdk17 jdk21 jdk25 jdk26 jdk27 node18 node20 node22 node24 node26 deno bun python python3.11 python3.12 python3.14
 WEB := PATH=$(TOOLS)/node22/bin:$(TOOLS)/web/node_modules/.bin:$$PATH NODE_PATH=$(TOOLS)/web/node_modules
 
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))

@@ -244,7 +244,7 @@ impl Reader {
 
     /// The text of such a function's script as V8 has it, if that ends in a source map. Each script gives it once.
     pub fn take_mapped_text(&self, function: &Rc<Function>) -> Option<String> {
-        self.origin(function)?.script.mapped_text.take()
+        self.origin(function)?.script.take_mapped_text()
     }
 
     /// Whether most of the functions that it has met make no sense in its layout. None of those has been named.

@@ -1,9 +1,14 @@
 //! What is kept of a script's source: where its lines and its functions start, and its source map if that is inline.
 
-use std::cell::RefCell;
+use std::sync::Mutex;
+
+use stackweave_limits::{Budget, Lease};
 
 use crate::line_starts;
 use crate::source_map::inline_map_comment;
+
+/// For the texts of all scripts together.
+static TEXTS: Budget = Budget::new(256 << 20);
 
 /// A line and a column, both from 1.
 pub type Place = (u32, u32);
@@ -16,7 +21,7 @@ pub struct Script {
     origin: (i32, i32),
     functions: FunctionMarks,
     /// All of its text, while it has a source map that nobody has taken.
-    pub mapped_text: RefCell<Option<String>>,
+    mapped_text: Mutex<Option<(String, Lease)>>,
 }
 
 /// The offsets of each `=>`, and of the parameters after each `function`. Strings and comments count too, which does no harm.
@@ -53,14 +58,19 @@ impl FunctionMarks {
 
 impl Script {
     pub fn new(name: String, text: &[u16], origin: (i32, i32)) -> Self {
+        let room = if inline_map_comment(text) { TEXTS.take(text.len() as u64) } else { None };
         Self {
             name,
             length: text.len() as u32,
             line_starts: line_starts(text),
             origin,
             functions: FunctionMarks::new(text),
-            mapped_text: inline_map_comment(text).then(|| String::from_utf16_lossy(text)).into(),
+            mapped_text: room.map(|room| (String::from_utf16_lossy(text), room)).into(),
         }
+    }
+
+    pub fn take_mapped_text(&self) -> Option<String> {
+        Some(self.mapped_text.lock().ok()?.take()?.0)
     }
 
     fn line_index(&self, position: u32) -> usize {

@@ -1,4 +1,4 @@
-//! A Linux profiler that shows Java, JavaScript, other JIT code, native code and the kernel in one stack.
+//! A Linux profiler that shows Java, JavaScript, Python, Go, other JIT code, native code and the kernel in one stack.
 //!
 //! [`Recording`] samples running processes. [`Profile`] holds the result, reads the files of stackweave, perf, pprof and
 //! jstack, and writes every format that the command does.

@@ -9,7 +9,7 @@ pub const OWN_EVENTS: [(&str, &str); crate::core::session::OWN_EVENTS.len()] = [
     ("cpu", "samples on a CPU (the default)"),
     ("offcpu", "microseconds blocked or waiting for a CPU"),
     ("wall", "microseconds on and off the CPU together"),
-    ("alloc", "bytes allocated, by class (JDK 11 and later)"),
+    ("alloc", "bytes allocated (JDK 11 and later, and a Node that is launched)"),
     ("lock", "microseconds waiting for monitors and java.util.concurrent locks"),
 ];
 

@@ -27,7 +27,7 @@ use clap::{Parser, Subcommand};
 
 use crate::core::advice::Advice;
 
-/// Shows Java, JavaScript, other JIT code, native code and the kernel in one stack.
+/// Shows Java, JavaScript, Python, Go, other JIT code, native code and the kernel in one stack.
 #[derive(Parser)]
 #[command(name = "stackweave", version, max_term_width = 110)]
 struct Cli {

@@ -105,7 +105,7 @@ fn allocated_bytes_are_counted_and_live_tells_a_leak_from_garbage() {
     }
     let scratch = Scratch::default();
     scratch.refuses(&[stackweave("record -e alloc -o - --"), java(8, "Events alloc 0")].concat(), "needs JDK 11");
-    scratch.refuses(&[stackweave("record -e alloc -o - --"), node(22, "-v")].concat(), "need a JVM");
+    scratch.refuses(&[stackweave("record -e lock -o - --"), node(22, "-v")].concat(), "need a JVM");
 }
 
 #[test]

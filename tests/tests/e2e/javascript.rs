@@ -148,3 +148,22 @@ fn a_minified_bundle_shows_its_typescript() {
     broken.stacks.assert_share(r"dist/shop\.js:1_\[j\]", 80.0..);
     assert_eq!(broken.run.stderr().matches("cannot use the source map").count(), 1);
 }
+
+#[test]
+fn deno_and_bun_get_their_flags_at_a_launch_and_a_hint_when_they_run_already() {
+    let _machine = shared();
+    let scratch = Scratch::default();
+    let script = "function spin() { let x = 0; for (let i = 0; i < 1e6; i++) x = (x * 31 + i) % 1000003; return x; }
+        console.log('ready'); for (const end = Date.now() + Number(process.argv[2]); Date.now() < end;) globalThis.x = spin();";
+    scratch.write("spin.js", script);
+    for (program, hint) in [("deno", "--v8-flags=--perf-basic-prof"), ("bun", "BUN_JSC_useJITDump=1")] {
+        let environment = words("env DENO_NO_UPDATE_CHECK=1 DENO_DIR=cache DO_NOT_TRACK=1");
+        let line = |millis: u32| words(&format!("{} run spin.js {millis}", tool(&format!("{program}/bin/{program}"))));
+        let run = scratch
+            .run(&[environment.clone(), stackweave(&format!("record {OUTPUTS} -F 1000 --")), line(700)].concat());
+        let stacks = Recording::from(&scratch, run).stacks.only(&format!("^{program};"));
+        stacks.only(r";spin( [^;]*)?_\[j\]").assert_share(&format!("^{program};_start;"), 99.0..);
+        let running = scratch.ready(&[environment, line(600_000)].concat());
+        Recording::of_work(&running, "-F 1000", 0.3).assert_says(hint);
+    }
+}

@@ -94,7 +94,8 @@ impl JvmDriver {
         if self.connector.needs.has_agent_events {
             refuse!(
                 "-e alloc and -e lock need a JVM, and {what}",
-                "-e page-faults shows where any program's memory grows, and -e offcpu where it waits"
+                "-e alloc also serves a Node that is launched; -e page-faults shows where any program's memory grows, \
+                 and -e offcpu where it waits"
             );
         }
         Ok(())
