@@ -1,17 +1,22 @@
 // @ts-check
 // Runs V8's sampling heap profiler, and writes its profiles to the recording's socket, a line of JSON each: when any byte
-// asks for one, and when the thread ends. Each profile costs a full collection.
+// asks for one, when the thread exits, and now and then, in case it is killed. A listener for signals would change how
+// the program ends. Each profile costs a full collection.
 'use strict';
 
 const fs = require('fs');
-const { isMainThread } = require('worker_threads');
+// A test may replace the global ones.
+const { setTimeout, clearTimeout } = require('timers');
 
-// V8 keeps each sample of a dead object until it is asked for them.
-const LONGEST_SAMPLING_MS = 60_000;
+// The time to the next report is so many times as long as the last has taken, within bounds. V8 keeps each sample of a
+// dead object until then.
+const PAUSE_FACTOR = 50;
+const SHORTEST_PAUSE_MS = 1000;
+const LONGEST_PAUSE_MS = 60_000;
 const LONGEST_WRITE_MS = 5000;
 
 /** @typedef {import('inspector').HeapProfiler.SamplingHeapProfileNode} Node */
-/** @typedef {[parent: number, name: string, file: string, line: number, column: number, bytes: number]} Row */
+/** @typedef {[parent: number, name: string, file: string, line: number, column: number, bytes: number, sourceLine: number]} Row */
 
 /**
  * @param {Node} node
@@ -20,7 +25,11 @@ const LONGEST_WRITE_MS = 5000;
  */
 function flatten(node, parent, rows) {
   const { functionName, url, lineNumber, columnNumber } = node.callFrame;
-  const own = rows.push([parent, functionName, url, lineNumber + 1, columnNumber + 1, Math.round(node.selfSize)]) - 1;
+  // Node has the maps of code that a loader has transpiled, if that has turned them on.
+  const map = url && !url.startsWith('node:') ? require('module').findSourceMap(url) : undefined;
+  const { originalLine = -1 } = /** @type {{originalLine?: number}} */ (map?.findEntry(lineNumber, columnNumber) ?? {});
+  const bytes = Math.round(node.selfSize);
+  const own = rows.push([parent, functionName, url, lineNumber + 1, columnNumber + 1, bytes, originalLine + 1]) - 1;
   for (const child of node.children) flatten(child, own, rows);
 }
 
@@ -56,29 +65,33 @@ exports.sample = function (settings) {
     includeObjectsCollectedByMinorGC: !isLive,
   };
   let isSampling = true;
+  /** @type {NodeJS.Timeout | undefined} */
+  let timer;
 
   /** @param {'asked' | 'due' | 'ending'} reason */
   function report(reason) {
     if (!isSampling) return;
+    const start = performance.now();
     /** @type {Row[]} */
     const rows = [];
     session.post(isLive ? 'HeapProfiler.getSamplingProfile' : 'HeapProfiler.stopSampling', (error, result) => {
       if (!error) flatten(/** @type {{profile: {head: Node}}} */ (result).profile.head, -1, rows);
     });
-    if (!write(descriptor, `${JSON.stringify({ reason, rows })}\n`)) stop();
-    else if (!isLive) session.post('HeapProfiler.startSampling', options);
+    const millis = Math.round(performance.now() - start);
+    // With no rows, the program has stopped the sampler for its own use.
+    if (!write(descriptor, `${JSON.stringify({ reason, millis, rows })}\n`) || rows.length === 0) return stop();
+    if (!isLive) session.post('HeapProfiler.startSampling', options);
+    schedule(PAUSE_FACTOR * millis);
+  }
+
+  /** @param {number} millis */
+  function schedule(millis) {
+    clearTimeout(timer);
+    timer = setTimeout(report, Math.min(Math.max(millis, SHORTEST_PAUSE_MS), LONGEST_PAUSE_MS), 'due').unref();
   }
 
   function onExit() {
     report('ending');
-  }
-
-  // It runs first and only once, so the program's own listeners do not see it. With none, the signal has its usual effect.
-  /** @param {NodeJS.Signals} signal */
-  function onSignal(signal) {
-    const isFatal = process.listenerCount(signal) === 0;
-    report('ending');
-    if (isFatal) process.kill(process.pid, signal);
   }
 
   function stop() {
@@ -87,14 +100,13 @@ exports.sample = function (settings) {
     session.post('HeapProfiler.stopSampling');
     session.disconnect();
     socket.destroy();
-    clearInterval(timer);
-    process.off('exit', onExit).off('SIGINT', onSignal).off('SIGTERM', onSignal);
+    clearTimeout(timer);
+    process.off('exit', onExit);
   }
 
-  const timer = isLive ? undefined : setInterval(report, LONGEST_SAMPLING_MS, 'due').unref();
   socket.on('data', () => report('asked')).on('error', stop).on('end', stop);
   process.on('exit', onExit);
-  if (isMainThread) process.prependOnceListener('SIGINT', onSignal).prependOnceListener('SIGTERM', onSignal);
   session.connect();
   session.post('HeapProfiler.startSampling', options);
+  schedule(0);
 };

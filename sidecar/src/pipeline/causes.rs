@@ -155,11 +155,11 @@ impl Circumstances {
             Stop::NoCaller => {
                 "none is needed while they are few; C and C++ get tables from -fasynchronous-unwind-tables"
             }
-            Stop::TooDeep => "none: no stack is followed past 65,535 frames",
+            Stop::TooDeep => "none: its innermost frames are shown, up to 65,535 or its runtime's own limit",
             Stop::NoStack => "none: a process has no stack during its exec and its exit",
             Stop::Unwalkable | Stop::CopyEnded | Stop::Frozen => FEW,
         });
-        Advice::new(self.remedies.cause(stop).unwrap_or(cause), cure)
+        Advice::new(self.remedies.cause(stop, engines).unwrap_or(cause), cure)
     }
 }
 

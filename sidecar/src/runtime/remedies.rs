@@ -9,7 +9,7 @@ use crate::core::model::Stop;
 /// One runtime's, for one recording. `engines` are those that have taken stacks.
 pub trait Remedy: Debug + Send + Sync {
     /// A more telling cause than the unwinder's.
-    fn cause(&self, stop: Stop) -> Option<&'static str>;
+    fn cause(&self, stop: Stop, engines: &BTreeSet<&str>) -> Option<&'static str>;
 
     /// Something that the user can do.
     fn cure(&self, stop: Stop, engines: &BTreeSet<&str>) -> Option<&'static str>;
@@ -23,8 +23,8 @@ pub trait Remedy: Debug + Send + Sync {
 pub struct Remedies(pub Vec<Arc<dyn Remedy>>);
 
 impl Remedies {
-    pub fn cause(&self, stop: Stop) -> Option<&'static str> {
-        self.0.iter().find_map(|remedy| remedy.cause(stop))
+    pub fn cause(&self, stop: Stop, engines: &BTreeSet<&str>) -> Option<&'static str> {
+        self.0.iter().find_map(|remedy| remedy.cause(stop, engines))
     }
 
     pub fn cure(&self, stop: Stop, engines: &BTreeSet<&str>) -> Option<&'static str> {

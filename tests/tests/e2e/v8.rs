@@ -93,16 +93,18 @@ fn a_leak_has_what_is_alive_and_garbage_most_of_what_is_allocated() {
 }
 
 #[test]
-fn a_node_that_is_ended_by_a_signal_tells_its_allocations_and_still_ends() {
+fn a_node_that_is_ended_by_a_signal_ends_at_once_and_has_its_earlier_allocations() {
     let _machine = shared();
     let scratch = Scratch::default();
     let mut run = scratch
         .ready(&[stackweave(&format!("record {OUTPUTS} -e alloc -c 16k --")), troubles(24, "", "leak 600")].concat());
     let program = nix::unistd::Pid::from_raw(run.innermost());
-    run.wait_for_work(0.3);
+    stackweave_tests::process::wait_for("its first report", || run.stdout().contains("timer").then_some(()));
     nix::sys::signal::kill(program, Signal::SIGTERM).unwrap();
     assert_eq!(run.wait().code(), Some(128 + 15), "{run}");
-    Recording::from(&scratch, run).stacks.assert_share(";(leak|churn) ", 50.0..);
+    let recording = Recording::from(&scratch, run);
+    recording.stacks.assert_share(";(leak|churn) ", 50.0..);
+    recording.assert_says("are missing");
 
     let running = warm(22, "", "leak");
     let mut refused = scratch.start(&stackweave(&format!("record -e alloc -p {}", running.pid())));

@@ -232,3 +232,14 @@ fn a_server_s_handlers_reach_their_root_and_its_starved_pool_is_found() {
     let wall = Stacks(scratch.run(&stackweave("convert --threads wall.pb.gz")).stdout()).only(r"Store\.doGet");
     wall.assert_share(&format!(r"^java;\[http-nio-[^;]*\];{UNMOUNTED}.*Store\.awaitConnection"), 60.0..);
 }
+
+#[test]
+fn a_dump_has_every_thread_though_their_table_is_moved_while_it_is_read() {
+    let _machine = shared();
+    for flags in ["-XX:+UseZGC", "-XX:+UseShenandoahGC"] {
+        let jvm = start_with_garbage(25, flags, "crowd");
+        for _ in 0..6 {
+            assert_eq!(dumped(&dump(&jvm), "Virtual.lambda$"), 6000, "{flags}");
+        }
+    }
+}

@@ -72,6 +72,7 @@ pub struct GoInstance {
 fn role(name: &str, is_top_frame: bool, writes_sp: bool) -> Role {
     match name.strip_prefix("runtime.").unwrap_or_default() {
         _ if is_top_frame => Role::Root,
+        "sigreturn" | "sigreturn__sigaction" => Role::Root,
         "asyncPreempt" | "sigpanic" | "sigpanic0" | "debugCallV2" => Role::Injected,
         "goschedImpl" | "preemptPark" | "schedule" => Role::Scheduling,
         _ if !writes_sp => Role::Plain,

@@ -15,8 +15,10 @@ pub struct Remedies {
 }
 
 impl Remedy for Remedies {
-    fn cause(&self, stop: Stop) -> Option<&'static str> {
-        (stop == Stop::Unwalkable).then_some("a Java frame was being replaced, or its code had changed")
+    fn cause(&self, stop: Stop, engines: &BTreeSet<&str>) -> Option<&'static str> {
+        let has_only_java = engines.iter().all(|engine| [AGENT_ENGINE, WALKER_ENGINE].contains(engine));
+        (stop == Stop::Unwalkable && has_only_java)
+            .then_some("a Java frame was being replaced, or its code had changed")
     }
 
     fn cure(&self, stop: Stop, engines: &BTreeSet<&str>) -> Option<&'static str> {

@@ -17,6 +17,8 @@ const SCRATCH: Variable = Variable(7);
 /// All that is read of a frame, and of a `_PyCFrame`, lies within so many bytes.
 const FRAME_START: u64 = 80;
 const RECORD: u64 = 24;
+/// The steps of an ask are enough for so many, whatever they are.
+pub const FEWEST_FRAMES: usize = 300;
 const TEXT_LENGTH_MASK: u64 = 0xff;
 /// From 3.14 on the low bits of a reference to an object tell who counts it.
 pub const ADDRESS_MASK: u64 = !7;

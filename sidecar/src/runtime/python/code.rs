@@ -12,6 +12,8 @@ use crate::core::model::{Address, Answers, Frame, Kind, Memory};
 
 const MAX_TEXT: u64 = 4096;
 const MAX_LINE_TABLE: u64 = 1 << 20;
+/// Of all code objects together.
+const MAX_LINE_RUNS: usize = 1 << 22;
 const MAX_CODES: usize = 1 << 15;
 /// Bits of a string's state.
 const IS_COMPACT: u8 = 1 << 5;
@@ -55,6 +57,8 @@ pub struct Codes {
     layout: Layout,
     wants_lines: bool,
     known: Cache<Identity, Rc<Code>, MAX_CODES>,
+    /// How many have gone into `known` since it was last emptied.
+    line_runs: usize,
     functions: IndexSet<Function, FxBuildHasher>,
 }
 
@@ -90,7 +94,7 @@ fn line_runs(table: &[u8], first_line: i32) -> Vec<(u32, u32)> {
 
 impl Codes {
     pub fn new(layout: Layout, wants_lines: bool) -> Self {
-        Self { layout, wants_lines, known: Cache::default(), functions: IndexSet::default() }
+        Self { layout, wants_lines, known: Cache::default(), line_runs: 0, functions: IndexSet::default() }
     }
 
     fn identity(&self, address: Address, memory: &dyn Memory) -> Option<Identity> {
@@ -156,6 +160,11 @@ impl Codes {
             return Some(known.clone());
         }
         let code = Rc::new(self.read(&identity, copied, memory)?);
+        self.line_runs += code.lines.len();
+        if self.line_runs > MAX_LINE_RUNS {
+            self.known.clear();
+            self.line_runs = 0;
+        }
         self.known.insert(identity, code.clone());
         Some(code)
     }

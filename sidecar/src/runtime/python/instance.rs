@@ -50,6 +50,8 @@ struct Counts {
     /// Of the samples in the interpreter: those that have got their frames, and those that have not.
     with_frames: u64,
     without_frames: u64,
+    /// Of the first, those that have not got them all.
+    too_deep: u64,
 }
 
 pub struct PythonInstance {
@@ -197,7 +199,11 @@ impl RuntimeUnwinder for PythonInstance {
             Some(run) if !has_trampoline && !run.frames.is_empty() => {
                 self.count(true);
                 walk.frames.extend(run.frames);
-                walk.frames.extend(run.anchor.is_none().then_some(RawFrame::Gap(Stop::Unwalkable)));
+                if run.anchor.is_none() {
+                    let is_too_deep = walk.frames.len() >= ask::FEWEST_FRAMES;
+                    self.counts.too_deep += u64::from(is_too_deep);
+                    walk.frames.push(RawFrame::Gap(if is_too_deep { Stop::TooDeep } else { Stop::Unwalkable }));
+                }
             }
             _ => {
                 // One that is starting or ending has no run of its own, but is followed by those of its callers.
@@ -251,19 +257,22 @@ impl Instance for PythonInstance {
     }
 
     fn findings(&mut self) -> Findings {
-        let Counts { with_frames, without_frames } = std::mem::take(&mut self.counts);
+        let Counts { with_frames, without_frames, too_deep } = std::mem::take(&mut self.counts);
         let note = match &self.reader {
             _ if without_frames == 0 && (with_frames > 0 || self.reader.is_ok()) => None,
             Err(note) => Some(note.clone()),
             Ok(_) if self.is_exact => Some(Advice::fact(
-                "Python's frames are missing from the first samples of a process, which show `_PyEval_EvalFrameDefault`",
+                "some samples have `_PyEval_EvalFrameDefault` in place of Python's frames: a process's first ones, and \
+                 those of a greenlet that is not running",
             )),
             Ok(_) => Some(Advice::new(
                 "Python's frames are missing, since they change too fast for anything but exact capture",
                 "use `--capture bpf`, for which `stackweave doctor` tells the needs; or from 3.12 on start it with `-X perf`",
             )),
         };
-        Findings { notes: Vec::from_iter(note), ..Findings::default() }
+        let on_depth =
+            (too_deep > 0).then(|| Advice::fact("only the innermost 500 or so of Python's frames are copied"));
+        Findings { notes: note.into_iter().chain(on_depth).collect(), ..Findings::default() }
     }
 
     fn evict(&mut self) {

@@ -1,5 +1,5 @@
 //! The source for `-e alloc` on a Node that we start. Each of its threads connects to a socket of ours, and reports there
-//! when it is asked and when it ends.
+//! now and then, when it is asked, and when it ends.
 
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -22,6 +22,7 @@ use crate::core::runtime::bundle::Bundle;
 use crate::core::source::{AllocationProbe, Event, Pace, Source, Timed};
 
 const MAX_THREADS: usize = 512;
+const NOTABLE_PAUSE_MILLIS: u64 = 100;
 const MAX_REPORT: u64 = 64 << 20;
 /// An answer takes a turn of the event loop, and a full collection.
 const LONGEST_ANSWER: Duration = Duration::from_secs(10);
@@ -39,6 +40,8 @@ struct Thread {
     is_awaited: bool,
     /// Whether its last report was made at its end, or at the recording's.
     has_ended_well: bool,
+    /// Or its start.
+    last_report: Timestamp,
 }
 
 pub struct Allocations {
@@ -51,6 +54,18 @@ pub struct Allocations {
     sources: Sources,
     /// When the last answers will no longer be waited for.
     deadline: Option<Timestamp>,
+}
+
+fn note_on(profile: &HeapProfile) -> Option<Advice> {
+    if !profile.has_tree() {
+        let cause =
+            "the program has used V8's one heap sampler itself, so its allocations since our last report are missing";
+        return Some(Advice::new(cause, "turn its own heap profiling off"));
+    }
+    let cause = format!(
+        "a report of allocations has held Node for over {NOTABLE_PAUSE_MILLIS} ms, as it takes a full collection"
+    );
+    (profile.millis > NOTABLE_PAUSE_MILLIS).then(|| Advice::fact(cause))
 }
 
 impl Allocations {
@@ -104,6 +119,7 @@ impl Allocations {
                 live: None,
                 is_awaited: false,
                 has_ended_well: false,
+                last_report: Timestamp::now(),
             });
         }
     }
@@ -132,7 +148,11 @@ impl Allocations {
             thread.is_awaited &= profile.reason != Reason::Asked;
             thread.has_ended_well |=
                 profile.reason == Reason::Ending || profile.reason == Reason::Asked && self.deadline.is_some();
-            if self.probe.is_live_only {
+            thread.last_report = Timestamp::now();
+            out.extend(note_on(&profile).map(|note| Event::Note(note).now()));
+            if !profile.has_tree() {
+                thread.has_ended_well = true;
+            } else if self.probe.is_live_only {
                 thread.live = Some(profile);
             } else {
                 self.pass_on(profile, thread, out);
@@ -147,13 +167,11 @@ impl Allocations {
         }
         if !thread.has_ended_well {
             let cause = format!(
-                "a thread of Node {} was killed or kept its event loop busy, so its last allocations are missing",
+                "the last {:.1} s of a thread of Node {} are missing, as it was ended from outside or its event loop was busy",
+                thread.last_report.elapsed().as_secs_f64(),
                 thread.process.0
             );
-            out.push(
-                Event::Note(Advice::new(cause, "let it end by itself, or end the recording while it is responsive"))
-                    .now(),
-            );
+            out.push(Event::Note(Advice::new(cause, "end the recording first, with -d")).now());
         }
     }
 

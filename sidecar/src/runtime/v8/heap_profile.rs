@@ -32,11 +32,15 @@ struct Row {
     line: u32,
     column: u32,
     bytes: u64,
+    /// By a map that only Node has, or 0.
+    source_line: u32,
 }
 
 #[derive(Deserialize)]
 pub struct HeapProfile {
     pub reason: Reason,
+    /// For how long it has held the thread.
+    pub millis: u64,
     rows: Vec<Row>,
 }
 
@@ -77,15 +81,24 @@ impl Trace for Allocation {
 }
 
 impl HeapProfile {
+    /// If not, V8 had none to give.
+    pub fn has_tree(&self) -> bool {
+        !self.rows.is_empty()
+    }
+
     /// Each stack with its bytes.
     pub fn stacks(self, sources: &mut Sources, root: Option<&Root>) -> Vec<(Arc<dyn Trace>, u64)> {
         let (mut tree, mut weights) = (Vec::new(), Vec::new());
-        for (index, Row { parent, name, file, line, column, bytes }) in self.rows.into_iter().enumerate() {
+        for (index, Row { parent, name, file, line, column, bytes, source_line }) in self.rows.into_iter().enumerate() {
             let function = Function { name, file, line, column };
             // A builtin, or one of V8's own states, such as `(PARSER)`.
             let frame = match line {
                 0 => Frame::new(function.name, Kind::Native),
-                _ => names::frame(&sources.original(&function, root).unwrap_or(function), Tier::Optimised),
+                _ => {
+                    let line = if source_line > 0 && root.is_some() { source_line } else { line };
+                    let original = sources.original(&function, root).unwrap_or(Function { line, ..function });
+                    names::frame(&original, Tier::Optimised)
+                }
             };
             let id = TracedFrame { function: FxBuildHasher.hash_one(&frame), position: 0 };
             tree.push(Node {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
+use stackweave_limits::Cache;
 use stackweave_node::Function;
 use stackweave_node::code::{Call, Codes, Snapshot, Unframed};
 use stackweave_node::frames::{Found, Reader, Slots};
@@ -44,6 +45,8 @@ pub struct V8Instance {
     /// Lines and columns. A frame's position is one more than its index here, or 0.
     places: IndexSet<(u32, u32), FxBuildHasher>,
     sources: Sources,
+    /// The builtins' pcs at which an interpreted frame has been seen. At any other, a frame with no function is their own.
+    interpreter_pcs: Cache<Address, (), MAX_FUNCTIONS>,
     /// `None` if source maps are not wanted.
     root: Option<Rc<Root>>,
     preferences: Preferences,
@@ -68,6 +71,7 @@ impl V8Instance {
             functions: IndexSet::default(),
             places: IndexSet::default(),
             sources: Sources::default(),
+            interpreter_pcs: Cache::default(),
             root: host.process.root().filter(|_| host.preferences.source_maps).cloned(),
             preferences: host.preferences,
             findings,
@@ -172,10 +176,14 @@ impl V8Instance {
                 tier = self.tier_in_map(function, mapped, tier.filter(|_| was_copied));
             }
             if let Some(tier) = tier {
+                if pc.is_none() {
+                    self.interpreter_pcs.insert(address.inside(), ());
+                }
                 return self.push_calls(walk, function.clone(), tier, slots, fp);
             }
         }
-        let is_lost = matches!(found, Some(Found::Lost));
+        let is_program_s = pc.is_some() || self.interpreter_pcs.get(&address.inside()).is_some();
+        let is_lost = matches!(found, Some(Found::Lost)) && is_program_s;
         let frame = match pc {
             _ if mapped.is_some() => None,
             _ if is_lost => Some(self.marker(LOST)),

@@ -96,7 +96,7 @@ impl Feed {
         Self { store: self.store.clone(), ..Self::default() }
     }
 
-    /// A runtime announces its jitdump file by mapping it. JavaScriptCore's name ends in random letters.
+    /// A runtime announces its jitdump file by mapping it. Bun's name ends in random letters.
     pub fn is_jitdump(mapping: &Mapping) -> bool {
         let name = mapping.file_name();
         let has_id = |rest: &str| rest.starts_with(|c: char| c.is_ascii_digit()) && !rest.contains('.');

@@ -5,7 +5,7 @@ pub mod ask;
 mod objects;
 mod zgc;
 
-pub use self::objects::{Age, Objects, Reference, View};
+pub use self::objects::{Age, Moving, Objects, Reference, View};
 use super::classes::Classes;
 use super::flags::Flags;
 use super::layout::names;

@@ -1,5 +1,9 @@
 //! Follows references under any collector, and tells an object's class. It serves JDK 21 and later.
 
+use std::cell::RefCell;
+
+use rustc_hash::FxHashSet;
+
 use super::zgc::Zgc;
 use super::{Encoding, Heap};
 use crate::core::model::{Address, Memory};
@@ -43,10 +47,14 @@ pub struct Reference {
     pub is_sure: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Age {
+/// The references that have led to objects which ZGC was about to move. It uses their pages again as soon as it has.
+#[derive(Default)]
+pub struct Moving(RefCell<FxHashSet<u64>>);
+
+#[derive(Clone, Copy)]
+pub enum Age<'a> {
     /// The heap as it is now, with all of the collector's tables.
-    Live,
+    Live(&'a Moving),
     /// The few objects that were copied with a sample.
     Copied,
 }
@@ -55,7 +63,7 @@ pub enum Age {
 pub struct View<'a> {
     pub objects: &'a Objects,
     pub memory: &'a dyn Memory,
-    pub age: Age,
+    pub age: Age<'a>,
 }
 
 impl Objects {
@@ -111,6 +119,16 @@ impl Objects {
 }
 
 impl View<'_> {
+    /// Whether an object that it has found has been moved since, within one epoch.
+    pub fn has_lost_object(&self) -> bool {
+        let (Collector::Z(zgc), Age::Live(moving)) = (&self.objects.collector, self.age) else { return false };
+        let stands = |pointer: &u64| {
+            let place = zgc.present_place(*pointer, self.objects.heap.uncoloured(*pointer), self.memory);
+            place.is_some_and(|place| place.is_about_to_move)
+        };
+        !moving.0.borrow().iter().all(stands)
+    }
+
     fn resolve(&self, pointer: u64) -> Option<Reference> {
         let address = self.objects.heap.uncoloured(pointer);
         let sure = |address| Some(Reference { address, is_sure: true });
@@ -118,13 +136,17 @@ impl View<'_> {
             _ if address == 0 => sure(0),
             (Collector::Stopping, _) => Some(Reference { address, is_sure: false }),
             (Collector::Shenandoah, Age::Copied) => sure(address),
-            (Collector::Shenandoah, Age::Live) => match self.memory.u64(address)? {
+            (Collector::Shenandoah, Age::Live(_)) => match self.memory.u64(address)? {
                 mark if mark & FORWARDED == FORWARDED && mark != FORWARDED => sure(mark & !FORWARDED),
                 _ => sure(address),
             },
             (Collector::Z(zgc), age) => {
                 let place = zgc.present_place(pointer, address, self.memory)?;
-                Some(Reference { address: place.address, is_sure: age == Age::Live || !place.is_about_to_move })
+                if let (Age::Live(moving), true) = (age, place.is_about_to_move) {
+                    moving.0.borrow_mut().insert(pointer);
+                    return sure(place.address);
+                }
+                Some(Reference { address: place.address, is_sure: !place.is_about_to_move })
             }
         }
     }
@@ -160,6 +182,13 @@ impl View<'_> {
 
     pub fn length(&self, array: Address) -> Option<u64> {
         self.memory.int(array, self.objects.heap.array_length)?.try_into().ok()
+    }
+
+    /// Whether an array that was found a while ago is still at its address. Shenandoah frees old copies within an epoch.
+    pub fn is_in_place(&self, array: Address, length: u64) -> bool {
+        let is_forwarded = matches!(self.objects.collector, Collector::Shenandoah)
+            && self.resolve(array).is_none_or(|now| now.address != array);
+        !is_forwarded && self.length(array) == Some(length)
     }
 
     pub fn element(&self, array: Address, index: u64) -> Option<Reference> {

@@ -36,6 +36,8 @@ struct Dump<'a> {
     /// A set that grows meanwhile moves some of its threads to buckets that are still to come.
     seen: FxHashSet<u64>,
     next_buckets: FxHashMap<Place, u64>,
+    /// Those whose buckets are being read, outermost first.
+    open_sets: Vec<Set>,
     /// What has been found since the last check.
     unchecked_threads: Vec<Address>,
     unchecked_buckets: Vec<(Place, u64)>,
@@ -46,7 +48,7 @@ impl Dump<'_> {
     fn check(&mut self, look: &Look<'_>) -> Option<()> {
         let stacks = look.stacks(&std::mem::take(&mut self.unchecked_threads));
         let buckets = std::mem::take(&mut self.unchecked_buckets);
-        if !look.is_valid() || self.deadline.has_come() {
+        if !look.is_valid() || !self.open_sets.iter().all(|set| look.is_in_place(*set)) || self.deadline.has_come() {
             return None;
         }
         self.next_buckets.extend(buckets);
@@ -68,6 +70,7 @@ impl Dump<'_> {
     }
 
     fn set(&mut self, look: &mut Look<'_>, place: Place, set: Set, nesting: usize) -> Option<()> {
+        self.open_sets.push(set);
         for bucket in self.next_buckets.get(&place).copied().unwrap_or(0)..set.buckets {
             for (index, member) in look.members(set, bucket).into_iter().enumerate() {
                 if place != Place::Registry {
@@ -83,6 +86,7 @@ impl Dump<'_> {
                 self.check(look)?;
             }
         }
+        self.open_sets.pop();
         Some(())
     }
 
@@ -130,6 +134,7 @@ pub fn dump(process: Process, take: &mut dyn FnMut(Timed)) {
         deadline: Timestamp::now() + LONGEST_DUMP,
         seen: FxHashSet::default(),
         next_buckets: FxHashMap::default(),
+        open_sets: Vec::new(),
         unchecked_threads: Vec::new(),
         unchecked_buckets: Vec::new(),
     };
@@ -140,6 +145,7 @@ pub fn dump(process: Process, take: &mut dyn FnMut(Timed)) {
             None if process.status().is_ok_and(|status| status.is_stopped()) => break,
             _ => std::thread::sleep(Duration::from_millis(1)),
         }
+        dump.open_sets.clear();
         dump.unchecked_threads.clear();
         dump.unchecked_buckets.clear();
     }

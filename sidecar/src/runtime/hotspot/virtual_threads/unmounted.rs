@@ -7,7 +7,7 @@ use super::registry::{FieldCache, Registry, Set};
 use super::trace::FrozenStack;
 use crate::core::model::{Address, Task};
 use crate::core::process::ProcessMemory;
-use crate::core::runtime::hotspot::heap::{Age, View};
+use crate::core::runtime::hotspot::heap::{Age, Moving, View};
 use crate::core::runtime::hotspot::threads::Threads;
 
 /// The states in which a thread lacks only a carrier. Their numbers differ between JDKs, and so do the names.
@@ -58,6 +58,7 @@ pub struct Memo {
     containers: Address,
     has_had_scopes: bool,
     states: States,
+    moving: Moving,
 }
 
 /// One look at the heap, between two collections.
@@ -89,7 +90,9 @@ impl Memo {
             }
         }
         memory.forget();
-        let (epoch, view) = (layout.objects.epoch(memory)?, View { objects: &layout.objects, memory, age: Age::Live });
+        self.moving = Moving::default();
+        let (epoch, view) =
+            (layout.objects.epoch(memory)?, View { objects: &layout.objects, memory, age: Age::Live(&self.moving) });
         let mut registry = Registry { classes, view, fields: &mut self.fields };
         if self.states.runnable.is_empty() {
             let mut number = |name| view.memory.i32(registry.place_of_static(layout.thread.class, name)?);
@@ -107,7 +110,12 @@ impl Look<'_> {
     /// Whether all that it has read so far holds.
     pub fn is_valid(&self) -> bool {
         self.memory.forget();
-        self.layout.objects.epoch(self.memory) == Some(self.epoch)
+        !self.registry.view.has_lost_object() && self.layout.objects.epoch(self.memory) == Some(self.epoch)
+    }
+
+    /// For one that was found before the last [`Self::is_valid`].
+    pub fn is_in_place(&self, set: Set) -> bool {
+        self.registry.view.is_in_place(set.table, set.buckets)
     }
 
     /// Whether the JDK keeps its threads in a way that we know.
