@@ -160,6 +160,10 @@ impl Reader {
         let layout = self.layout.clone();
         let (then, now) = (Heap { read: copied, layout: &layout }, Heap { read, layout: &layout });
         let shared = then.field(slots.function, layout.shared)?;
+        // A builtin has its number there.
+        if slots.pc.is_none() && !is_pointer(then.field(shared, layout.unexported.function_data)?) {
+            return Some(Found::Other);
+        }
         // After a collection another function can have the same addresses, but no script gets another's id.
         let identity = |heap: Heap<'_>| {
             let script = heap.field(shared, layout.script)?;

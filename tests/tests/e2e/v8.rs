@@ -125,3 +125,15 @@ fn busy_children_are_told_of_or_recorded() {
         .stacks
         .assert_share(r";main;.*made_by_parent_\[j\]", 90.0..);
 }
+
+#[test]
+fn the_builtin_that_resumes_an_async_function_is_never_taken_for_a_function() {
+    let _machine = shared();
+    for (version, capture) in by_turns([22, 24]) {
+        let stacks =
+            Recording::of_work(&warm(version, "--no-opt --no-maglev", "awaits"), &format!("{capture} -F 2000"), 0.5)
+                .stacks;
+        let resumed = stacks.only(";Builtins_PromiseFulfillReactionJob;.*;churn ");
+        resumed.assert_share("Job;Builtins_AsyncFunctionAwaitResolveClosure;", 100.0..);
+    }
+}

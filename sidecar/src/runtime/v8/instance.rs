@@ -27,6 +27,8 @@ const MAX_FUNCTIONS: usize = 1 << 16;
 const LOST: u32 = u32::MAX;
 const REGULAR_EXPRESSION: u32 = LOST - 1;
 const WASM: u32 = LOST - 2;
+/// `mov r12, [rbp - 32]`, which follows each call of the interpreter's entry that has a frame (builtins-x64.cc).
+const RELOAD_BYTECODE: [u8; 4] = [0x4c, 0x8b, 0x65, 0xe0];
 /// What Node calls its first thread from version 23 on, and with that its process.
 const FIRST_THREAD_NAMES: [&str; 2] = ["MainThread", "node-MainThread"];
 
@@ -45,8 +47,8 @@ pub struct V8Instance {
     /// Lines and columns. A frame's position is one more than its index here, or 0.
     places: IndexSet<(u32, u32), FxBuildHasher>,
     sources: Sources,
-    /// The builtins' pcs at which an interpreted frame has been seen. At any other, a frame with no function is their own.
-    interpreter_pcs: Cache<Address, (), MAX_FUNCTIONS>,
+    /// For return addresses in builtins, whether they are the interpreter's.
+    interpreter_returns: Cache<Address, bool, MAX_FUNCTIONS>,
     /// `None` if source maps are not wanted.
     root: Option<Rc<Root>>,
     preferences: Preferences,
@@ -71,7 +73,7 @@ impl V8Instance {
             functions: IndexSet::default(),
             places: IndexSet::default(),
             sources: Sources::default(),
-            interpreter_pcs: Cache::default(),
+            interpreter_returns: Cache::default(),
             root: host.process.root().filter(|_| host.preferences.source_maps).cloned(),
             preferences: host.preferences,
             findings,
@@ -156,11 +158,20 @@ impl V8Instance {
         if agrees { Some(names::tier(tier)) } else { otherwise }
     }
 
+    /// Any other builtin's frame can have a stale pointer to bytecode in the very slot where the interpreter's has its own.
+    fn returns_to_interpreter(&mut self, walk: &Walk<'_>) -> bool {
+        let pc = walk.cursor.pc();
+        *self
+            .interpreter_returns
+            .get_or_insert_with(pc, || walk.around.code.bytes().bytes(pc, 4).as_deref() == Some(&RELOAD_BYTECODE))
+    }
+
     /// `fp` is given if the frame at the cursor is whole.
     fn push_frames(&mut self, walk: &mut Walk<'_>, fp: Option<Address>) {
         let (around, address) = (walk.around, walk.cursor.address());
         let pc = Some(address.inside()).filter(|pc| around.code.is_generated(*pc));
         let mapped = pc.and_then(|pc| around.code.jit_name(pc)).filter(|name| !name.starts_with("Builtin:"));
+        let fp = fp.filter(|_| pc.is_some() || walk.cursor.interrupted || self.returns_to_interpreter(walk));
         let (found, slots) = fp.and_then(|fp| self.find(walk, fp, pc)).unzip();
         let has_context = slots.is_some_and(|slots| slots.context & 1 == 1);
         if let (Some(Found::Function(function, has_bytecode)), Some(slots), Some(fp)) = (&found, slots, fp) {
@@ -176,14 +187,10 @@ impl V8Instance {
                 tier = self.tier_in_map(function, mapped, tier.filter(|_| was_copied));
             }
             if let Some(tier) = tier {
-                if pc.is_none() {
-                    self.interpreter_pcs.insert(address.inside(), ());
-                }
                 return self.push_calls(walk, function.clone(), tier, slots, fp);
             }
         }
-        let is_program_s = pc.is_some() || self.interpreter_pcs.get(&address.inside()).is_some();
-        let is_lost = matches!(found, Some(Found::Lost)) && is_program_s;
+        let is_lost = matches!(found, Some(Found::Lost));
         let frame = match pc {
             _ if mapped.is_some() => None,
             _ if is_lost => Some(self.marker(LOST)),
