@@ -1,6 +1,7 @@
 //! All that is particular to V8 and Node: launch flags, frame names, frames read from memory, and source maps.
 
 pub mod code;
+mod code_layout;
 pub mod frames;
 mod heap;
 pub mod launch;

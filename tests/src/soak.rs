@@ -8,6 +8,10 @@ use crate::tools::{java, stackweave};
 
 pub const COLLECTORS: [&str; 4] = ["G1", "Parallel", "Z", "Shenandoah"];
 
+/// Where a method is inlined into itself, an instruction can be credited to the copy, which is one frame too many.
+const NO_RECURSIVE_INLINING: &str =
+    "-XX:+IgnoreUnrecognizedVMOptions -XX:MaxRecursiveInlineLevel=0 -XX:C1MaxRecursiveInlineLevel=0";
+
 fn flags(collector: &str) -> String {
     format!(
         "-XX:+UnlockExperimentalVMOptions -XX:+Use{collector}GC -Xmx256m -Xss400k -XX:ReservedCodeCacheSize=6m -XX:-PrintWarnings"
@@ -21,7 +25,8 @@ pub fn has_collector(jdk: u32, collector: &str) -> bool {
 /// Returns the samples of the recordings that were left to end. It panics if the JVM or the sidecar came to harm.
 pub fn round(jdk: u32, collector: &str, seconds: f64) -> u64 {
     let scratch = Scratch::default();
-    let mut jvm = scratch.ready(&java(jdk, &format!("{} Hostile {}", flags(collector), seconds + 6.0)));
+    let mut jvm =
+        scratch.ready(&java(jdk, &format!("{NO_RECURSIVE_INLINING} {} Hostile {}", flags(collector), seconds + 6.0)));
     let pid = jvm.pid();
     let record = |scratch: &Scratch, flags: &str| {
         let mut sidecar =

@@ -39,7 +39,8 @@ pub fn costs(rounds: usize) {
     jvm.wait_for_work(5.0);
     let variants =
         [("none", Profiler::None), ("stackweave", Profiler::Ours("")), ("-e wall", Profiler::Ours("-e wall"))];
-    compare("Virtual yield at 99 Hz", ["ns a switch"], &variants, rounds, |profiler| {
+    // Its goal is finer than the noise of a few rounds.
+    compare("Virtual yield at 99 Hz", ["ns a switch"], &variants, 4 * rounds, |profiler| {
         [profiler.during(&scratch, &jvm, 99, || (), || nanoseconds_a_switch(&jvm)).0]
     });
 }
