@@ -1,5 +1,5 @@
-//! A program may copy its code into anonymous or huge pages, and map those in the place of its file's. Node's
-//! `--use-largepages`, PHP's `opcache.huge_code_pages` and many databases do. The file still tells its names and tables.
+//! A program may copy its code into anonymous or huge pages, and map those in the place of its file's. PHP's
+//! `opcache.huge_code_pages` and many databases do. The file still tells its names and tables.
 
 use crate::core::model::Mapping;
 use crate::core::process::ProcessView;

@@ -12,6 +12,8 @@ use crate::core::model::Timestamp;
 
 /// Between looks at files that keep growing.
 const INTERVAL: Duration = Duration::from_millis(4);
+/// After so long without a write, the next one has woken the watcher, and is the first that it sees.
+const QUIET: Duration = Duration::from_millis(50);
 const MAX_STEPS: usize = 1 << 12;
 
 /// The file had grown to `length` by some time after `after`.
@@ -25,6 +27,8 @@ pub struct Step {
 struct Log {
     length: u64,
     last_look: Timestamp,
+    last_growth: Timestamp,
+    is_watched: bool,
     steps: Vec<Step>,
 }
 
@@ -71,6 +75,7 @@ impl Watcher {
         let path = format!("/proc/self/fd/{}", growth.file.as_raw_fd());
         if let Ok(watch) = self.changes.add_watch(path.as_str(), AddWatchFlags::IN_MODIFY) {
             files.push((watch, Arc::downgrade(growth)));
+            growth.log().is_watched = true;
         }
     }
 }
@@ -85,21 +90,53 @@ impl Growth {
         Some(growth)
     }
 
+    fn log(&self) -> MutexGuard<'_, Log> {
+        self.log.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn look(&self) {
-        let mut log = self.log.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut log = self.log();
         let time = Timestamp::now();
-        let length = self.file.metadata().map_or(0, |facts| facts.len());
-        if length > log.length && log.steps.len() < MAX_STEPS {
-            let after = log.last_look;
-            log.steps.push(Step { length, after });
+        let Ok(facts) = self.file.metadata() else { return };
+        if facts.len() > log.length && log.steps.len() < MAX_STEPS {
+            // The last look may lie far back, and until this write the old code at its addresses may have run.
+            let was_quiet = log.is_watched && log.length > 0 && time - log.last_growth > QUIET;
+            let age = facts.modified().ok().and_then(|written| written.elapsed().ok()).filter(|_| was_quiet);
+            let after = age.map_or(log.last_look, |age| log.last_look.max(time - age - INTERVAL / 2));
+            log.steps.push(Step { length: facts.len(), after });
+            log.last_growth = time;
         }
-        log.length = length;
+        log.length = facts.len();
         log.last_look = time;
     }
 
     /// The steps since the last call.
     pub fn steps(&self) -> Vec<Step> {
         self.look();
-        std::mem::take(&mut self.log.lock().unwrap_or_else(PoisonError::into_inner).steps)
+        std::mem::take(&mut self.log().steps)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn what_is_written_after_a_quiet_time_does_not_count_from_its_start() {
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        file.write_all(b"old").unwrap();
+        let growth = Growth::watch(file.as_file()).unwrap();
+        growth.steps();
+        let long_ago = Timestamp::now() - Duration::from_secs(5);
+        let mut log = growth.log();
+        log.last_look = long_ago;
+        log.last_growth = long_ago;
+        drop(log);
+        let before = Timestamp::now();
+        file.write_all(b"new").unwrap();
+        let [step] = growth.steps()[..] else { panic!("one step") };
+        assert!(step.after > before - QUIET && step.after < Timestamp::now());
     }
 }
