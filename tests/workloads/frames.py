@@ -89,6 +89,8 @@ def deep():
 
 
 work = globals()[sys.argv[1]]
+if work is multiply:
+    work()  # The import is slow.
 end = time.monotonic() + float(sys.argv[2])
 print("ready", flush=True)
 while time.monotonic() < end:

@@ -36,6 +36,10 @@ impl JitNames {
         Self { feed: self.feed.forked(), ..Self::default() }
     }
 
+    pub fn has_map(&self) -> bool {
+        self.feed.has_map()
+    }
+
     pub fn store(&self) -> &Store {
         &self.feed.store
     }

@@ -14,7 +14,7 @@ use crate::core::advice::Advice;
 use crate::core::model::{Asks, Clock, Mapping, NoMemory, Pid, Preferences, Timestamp};
 use crate::core::process::{PerfMap, ProcessMemory, ProcessView};
 use crate::core::profile::{Owner, OwnerId, Profile};
-use crate::core::runtime::{Durability, Runtime, Settings, cure_for_unmapped};
+use crate::core::runtime::{Durability, PerfMapUse, Runtime, Settings, cure_for_unmapped};
 use crate::core::symbol::jit::Feed;
 use crate::core::symbol::{AddressSpace, Modules, Region};
 use crate::core::unwind::Untabled;
@@ -230,7 +230,9 @@ impl ProcessState {
     /// Generated code of no known runtime may be replaced at any time. A process with neither may become anything,
     /// which only exact capture tells at once.
     pub fn durability(&self) -> Durability {
-        if self.has_generated_code && !self.runtimes.any_generates_code() {
+        // A map's lines get their times only from when it has been opened.
+        let awaits_map = self.runtimes.perf_map_use() == PerfMapUse::Ours && !self.jit.has_map();
+        if awaits_map || self.has_generated_code && !self.runtimes.any_generates_code() {
             return Durability::Fleeting;
         }
         self.runtimes.statuses().map(|status| status.durability).min().unwrap_or(Durability::WithAnswers)

@@ -166,6 +166,17 @@ impl V8Instance {
             .get_or_insert_with(pc, || walk.around.code.bytes().bytes(pc, 4).as_deref() == Some(&RELOAD_BYTECODE))
     }
 
+    /// For a frame whose function is gone: whether the map names the one that has taken its place. Lines that were written
+    /// before the map was first read have no times.
+    fn names_successor(&mut self, around: &Surroundings<'_>, slots: Option<Slots>, mapped: &str) -> bool {
+        let (Some(reader), Some(slots), Some(Name::Function(written, _))) = (&mut self.reader, slots, parse(mapped))
+        else {
+            return false;
+        };
+        let now = reader.find(slots, around.time.nanos(), &|address, buffer| around.memory.read(address, buffer));
+        matches!(now, Found::Function(successor, _) if successor.label() == written.label())
+    }
+
     /// `fp` is given if the frame at the cursor is whole.
     fn push_frames(&mut self, walk: &mut Walk<'_>, fp: Option<Address>) {
         let (around, address) = (walk.around, walk.cursor.address());
@@ -192,12 +203,13 @@ impl V8Instance {
         }
         let is_lost = matches!(found, Some(Found::Lost));
         let frame = match pc {
-            _ if mapped.is_some() => None,
+            _ if mapped.is_some_and(|mapped| !is_lost || !self.names_successor(around, slots, mapped)) => None,
             _ if is_lost => Some(self.marker(LOST)),
             Some(pc) => self.unframed(walk, pc, slots),
             None => None,
         };
-        if mapped.is_none() && (is_lost || frame.is_none() && pc.is_some() && has_context) {
+        // Around the time at which code is replaced, a map may name its successor or its predecessor.
+        if is_lost || mapped.is_none() && frame.is_none() && pc.is_some() && has_context {
             self.hurries_until = around.time + HURRY;
         }
         walk.frames.push(frame.unwrap_or(RawFrame::Code(address)));
