@@ -54,6 +54,8 @@ pub struct V8Instance {
     preferences: Preferences,
     findings: Findings,
     perf_map: PerfMapUse,
+    /// The lines from before then have no times.
+    map_first_read: Option<Timestamp>,
     last_walk: Timestamp,
     hurries_until: Timestamp,
 }
@@ -78,6 +80,7 @@ impl V8Instance {
             preferences: host.preferences,
             findings,
             perf_map,
+            map_first_read: None,
             last_walk: Timestamp::BOOT,
             hurries_until: Timestamp::BOOT,
         })
@@ -166,8 +169,7 @@ impl V8Instance {
             .get_or_insert_with(pc, || walk.around.code.bytes().bytes(pc, 4).as_deref() == Some(&RELOAD_BYTECODE))
     }
 
-    /// For a frame whose function is gone: whether the map names the one that has taken its place. Lines that were written
-    /// before the map was first read have no times.
+    /// For a frame whose function is gone: whether the map names the one that has taken its place.
     fn names_successor(&mut self, around: &Surroundings<'_>, slots: Option<Slots>, mapped: &str) -> bool {
         let (Some(reader), Some(slots), Some(Name::Function(written, _))) = (&mut self.reader, slots, parse(mapped))
         else {
@@ -182,6 +184,9 @@ impl V8Instance {
         let (around, address) = (walk.around, walk.cursor.address());
         let pc = Some(address.inside()).filter(|pc| around.code.is_generated(*pc));
         let mapped = pc.and_then(|pc| around.code.jit_name(pc)).filter(|name| !name.starts_with("Builtin:"));
+        if mapped.is_some() {
+            self.map_first_read.get_or_insert(around.memory_time);
+        }
         let fp = fp.filter(|_| pc.is_some() || walk.cursor.interrupted || self.returns_to_interpreter(walk));
         let (found, slots) = fp.and_then(|fp| self.find(walk, fp, pc)).unzip();
         let has_context = slots.is_some_and(|slots| slots.context & 1 == 1);
@@ -202,8 +207,11 @@ impl V8Instance {
             }
         }
         let is_lost = matches!(found, Some(Found::Lost));
+        let is_dated = self.map_first_read.is_some_and(|first| around.time > first);
         let frame = match pc {
-            _ if mapped.is_some_and(|mapped| !is_lost || !self.names_successor(around, slots, mapped)) => None,
+            _ if mapped.is_some_and(|mapped| !is_lost || is_dated && !self.names_successor(around, slots, mapped)) => {
+                None
+            }
             _ if is_lost => Some(self.marker(LOST)),
             Some(pc) => self.unframed(walk, pc, slots),
             None => None,
