@@ -10,6 +10,7 @@ use crate::core::process::Process;
 use crate::core::process::launch::{Child, Launch};
 use crate::core::runtime::{Driver, Opened, RUNTIMES, Remedies, Runtime, Takeover};
 use crate::core::source::{Batch, Coverage, FrameSize, Probes, Scope};
+use crate::core::symbol::jit::expect_maps;
 
 /// A command that has been forked, and waits before its `exec`.
 pub struct HeldCommand {
@@ -82,6 +83,7 @@ impl<'a> Sources<'a> {
             Some(index) => self.drivers[index].launch(&mut child, gives_up, &mut self.opened)?,
             None => {
                 self.open_scope(&Scope::FromExec(child.process()))?;
+                expect_maps();
                 child.release()?;
             }
         }

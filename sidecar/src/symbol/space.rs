@@ -83,6 +83,10 @@ impl CodeMap for SpaceView<'_> {
         self.jit.name(address, self.time).map(Rc::as_ref)
     }
 
+    fn is_jit_name_in_doubt(&self, address: u64) -> bool {
+        self.jit.is_in_doubt(address, self.time)
+    }
+
     fn bytes(&self) -> &dyn Memory {
         self
     }

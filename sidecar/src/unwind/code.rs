@@ -18,6 +18,10 @@ pub trait CodeMap {
     fn is_generated(&self, address: Address) -> bool;
     /// What a perf map or a jitdump file calls the code.
     fn jit_name(&self, address: Address) -> Option<&str>;
+    /// Whether other code has taken this code's place at about the sample's time, so that its name may be the other's.
+    fn is_jit_name_in_doubt(&self, _address: Address) -> bool {
+        false
+    }
     /// The instructions, from files where possible: those outlive the process.
     fn bytes(&self) -> &dyn Memory;
 }

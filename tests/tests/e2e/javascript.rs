@@ -58,7 +58,8 @@ fn reused_addresses_get_the_name_of_their_time() {
     for (stacks, has_map) in by_turns(NODES).flat_map(|turn| recordings(turn, "churn", "-F 2000", 1.2)) {
         let coloured = stacks.only(r"call(Red|Blue) [^;]*;(red|blue|\[unknown\])");
         coloured.assert_share("callRed.*;blue|callBlue.*;red", ..=1.0);
-        coloured.assert_share(r"\[unknown\]", ..=if has_map { 1.0 } else { 10.0 });
+        // A name that could be that of the code before or after is withheld.
+        coloured.assert_share(r"\[unknown\]", ..=if has_map { 5.0 } else { 10.0 });
     }
 }
 
@@ -160,7 +161,7 @@ fn deno_and_bun_get_their_flags_at_a_launch_and_a_hint_when_they_run_already() {
         let environment = words("env DENO_NO_UPDATE_CHECK=1 DENO_DIR=cache DO_NOT_TRACK=1");
         let line = |millis: u32| words(&format!("{} run spin.js {millis}", tool(&format!("{program}/bin/{program}"))));
         let run = scratch
-            .run(&[environment.clone(), stackweave(&format!("record {OUTPUTS} -F 1000 --")), line(700)].concat());
+            .run(&[environment.clone(), stackweave(&format!("record {OUTPUTS} -F 200 --")), line(1200)].concat());
         let stacks = Recording::from(&scratch, run).stacks.only(&format!("^{program};"));
         stacks.only(r";spin( [^;]*)?_\[j\]").assert_share(&format!("^{program};_start;"), 99.0..);
         let running = scratch.ready(&[environment, line(600_000)].concat());

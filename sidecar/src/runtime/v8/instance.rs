@@ -32,6 +32,8 @@ const RELOAD_BYTECODE: [u8; 4] = [0x4c, 0x8b, 0x65, 0xe0];
 /// What Node calls its first thread from version 23 on, and with that its process.
 const FIRST_THREAD_NAMES: [&str; 2] = ["MainThread", "node-MainThread"];
 
+/// Where code has just been replaced, so may its function have been, by the time of a read that is later than this.
+const STALE: Duration = Duration::from_millis(25);
 /// After a frame was read too late, samples are wanted at once for this long.
 const HURRY: Duration = Duration::from_secs(2);
 
@@ -54,8 +56,6 @@ pub struct V8Instance {
     preferences: Preferences,
     findings: Findings,
     perf_map: PerfMapUse,
-    /// The lines from before then have no times.
-    map_first_read: Option<Timestamp>,
     last_walk: Timestamp,
     hurries_until: Timestamp,
 }
@@ -80,7 +80,6 @@ impl V8Instance {
             preferences: host.preferences,
             findings,
             perf_map,
-            map_first_read: None,
             last_walk: Timestamp::BOOT,
             hurries_until: Timestamp::BOOT,
         })
@@ -169,54 +168,53 @@ impl V8Instance {
             .get_or_insert_with(pc, || walk.around.code.bytes().bytes(pc, 4).as_deref() == Some(&RELOAD_BYTECODE))
     }
 
-    /// For a frame whose function is gone: whether the map names the one that has taken its place.
-    fn names_successor(&mut self, around: &Surroundings<'_>, slots: Option<Slots>, mapped: &str) -> bool {
-        let (Some(reader), Some(slots), Some(Name::Function(written, _))) = (&mut self.reader, slots, parse(mapped))
-        else {
-            return false;
+    /// The tier of a frame whose function is known, or `None` if the frame is not to be taken for that function's.
+    fn tier(
+        &mut self,
+        function: &Function,
+        has_bytecode: bool,
+        slots: Slots,
+        mapped: Option<&str>,
+        was_copied: bool,
+    ) -> Option<Tier> {
+        let by_frame = match (has_bytecode, slots.pc) {
+            (true, Some(_)) => Some(Tier::Baseline),
+            (true, None) => Some(Tier::Interpreted),
+            (false, Some(_)) => Some(Tier::Optimised),
+            // A builtin that builds or tears down a function's frame.
+            (false, None) => None,
         };
-        let now = reader.find(slots, around.time.nanos(), &|address, buffer| around.memory.read(address, buffer));
-        matches!(now, Found::Function(successor, _) if successor.label() == written.label())
+        let Some(mapped) = mapped else { return by_frame };
+        self.tier_in_map(function, mapped, by_frame.filter(|_| was_copied))
     }
 
     /// `fp` is given if the frame at the cursor is whole.
     fn push_frames(&mut self, walk: &mut Walk<'_>, fp: Option<Address>) {
         let (around, address) = (walk.around, walk.cursor.address());
         let pc = Some(address.inside()).filter(|pc| around.code.is_generated(*pc));
-        let mapped = pc.and_then(|pc| around.code.jit_name(pc)).filter(|name| !name.starts_with("Builtin:"));
-        if mapped.is_some() {
-            self.map_first_read.get_or_insert(around.memory_time);
-        }
+        // The heap is a better witness than a line that may be that of the code before or after.
+        let is_in_doubt = self.reader.is_some() && pc.is_some_and(|pc| around.code.is_jit_name_in_doubt(pc));
+        let mapped =
+            pc.and_then(|pc| around.code.jit_name(pc)).filter(|name| !is_in_doubt && !name.starts_with("Builtin:"));
         let fp = fp.filter(|_| pc.is_some() || walk.cursor.interrupted || self.returns_to_interpreter(walk));
-        let (found, slots) = fp.and_then(|fp| self.find(walk, fp, pc)).unzip();
-        let has_context = slots.is_some_and(|slots| slots.context & 1 == 1);
-        if let (Some(Found::Function(function, has_bytecode)), Some(slots), Some(fp)) = (&found, slots, fp) {
-            let mut tier = match (has_bytecode, pc) {
-                (true, Some(_)) => Some(Tier::Baseline),
-                (true, None) => Some(Tier::Interpreted),
-                (false, Some(_)) => Some(Tier::Optimised),
-                // A builtin that builds or tears down a function's frame.
-                (false, None) => None,
-            };
-            if let Some(mapped) = mapped {
-                let was_copied = around.answers.u8(slots.function).is_some();
-                tier = self.tier_in_map(function, mapped, tier.filter(|_| was_copied));
-            }
-            if let Some(tier) = tier {
-                return self.push_calls(walk, function.clone(), tier, slots, fp);
-            }
+        let (mut found, slots) = fp.and_then(|fp| self.find(walk, fp, pc)).unzip();
+        let was_copied = slots.is_some_and(|slots| around.answers.u8(slots.function).is_some());
+        if is_in_doubt && !was_copied && around.memory_time - around.time > STALE {
+            found = Some(Found::Lost);
+        }
+        if let (Some(Found::Function(function, has_bytecode)), Some(slots), Some(fp)) = (&found, slots, fp)
+            && let Some(tier) = self.tier(function, *has_bytecode, slots, mapped, was_copied)
+        {
+            return self.push_calls(walk, function.clone(), tier, slots, fp);
         }
         let is_lost = matches!(found, Some(Found::Lost));
-        let is_dated = self.map_first_read.is_some_and(|first| around.time > first);
         let frame = match pc {
-            _ if mapped.is_some_and(|mapped| !is_lost || is_dated && !self.names_successor(around, slots, mapped)) => {
-                None
-            }
+            _ if mapped.is_some() => None,
             _ if is_lost => Some(self.marker(LOST)),
-            Some(pc) => self.unframed(walk, pc, slots),
+            Some(pc) => self.unframed(walk, pc, slots).or_else(|| is_in_doubt.then(|| self.marker(LOST))),
             None => None,
         };
-        // Around the time at which code is replaced, a map may name its successor or its predecessor.
+        let has_context = slots.is_some_and(|slots| slots.context & 1 == 1);
         if is_lost || mapped.is_none() && frame.is_none() && pc.is_some() && has_context {
             self.hurries_until = around.time + HURRY;
         }

@@ -17,11 +17,15 @@ use crate::core::process::{Process, Root, perf_map_path};
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 /// One file gets no longer than this at a time, so that a huge one cannot hold a recording up for good.
 const READ_TIME: Duration = Duration::from_secs(30);
+/// Code is not replaced this soon after it has run, since a collection lies in between.
+const TURNOVER: Duration = Duration::from_millis(6);
 const FINGERPRINT: u64 = 256;
 
 struct Tail {
     file: File,
     parser: Box<dyn Parser>,
+    /// Whether its entries carry their own.
+    has_times: bool,
     position: u64,
     /// The size and the time of change at the last read.
     stamp: (u64, i64, i64),
@@ -31,7 +35,7 @@ struct Tail {
 
 impl Tail {
     fn new(file: File, parser: impl Parser + 'static) -> Self {
-        Self { file, parser: Box::new(parser), position: 0, stamp: (0, 0, 0), last_bytes: Vec::new() }
+        Self { file, parser: Box::new(parser), has_times: false, position: 0, stamp: (0, 0, 0), last_bytes: Vec::new() }
     }
 
     fn bytes_before(&self, position: u64) -> Vec<u8> {
@@ -62,8 +66,11 @@ impl Tail {
         while self.position < stamp.0 && !deadline.has_come() {
             let data = nix::unistd::lseek(&self.file, self.position as i64, nix::unistd::Whence::SeekData);
             self.position = data.map_or(self.position, |data| data as u64);
-            let step = steps.iter().copied().find(|step| step.length > self.position);
-            let step = step.unwrap_or(Step { length: stamp.0, after: time });
+            let step = steps.iter().find(|step| step.length > self.position).cloned();
+            let step = step.unwrap_or_else(|| Step { length: stamp.0, during: time..Timestamp::now(), after: time });
+            store.set_written(
+                (!self.has_times).then_some(step.during.start.nanos()..(step.during.end - TURNOVER).nanos()),
+            );
             let wanted = step.length.saturating_sub(self.position).min(buffer.len() as u64) as usize;
             let Ok(length @ 1..) = self.file.read_at(&mut buffer[..wanted], self.position) else { break };
             self.parser.push(&buffer[..length], step.after.nanos(), store);
@@ -105,7 +112,7 @@ impl Feed {
 
     pub fn add_jitdump(&mut self, file: File, clock_offset: i64) {
         if self.dumps.len() < 16 && self.dumps.iter().all(|known| inode(&known.file) != inode(&file)) {
-            self.dumps.push(Tail::new(file, Jitdump::new(clock_offset)));
+            self.dumps.push(Tail { has_times: true, ..Tail::new(file, Jitdump::new(clock_offset)) });
         }
     }
 

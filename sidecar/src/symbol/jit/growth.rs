@@ -1,7 +1,11 @@
 //! When a file grew. A perf map's lines carry no times, and whoever reads them may be busy as they arrive.
 
+use std::ffi::OsStr;
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
@@ -9,17 +13,24 @@ use nix::errno::Errno;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 
 use crate::core::model::Timestamp;
+use crate::core::process::{Process, Root, perf_map_path};
 
 /// Between looks at files that keep growing.
 const INTERVAL: Duration = Duration::from_millis(4);
 /// After so long without a write, the next one has woken the watcher, and is the first that it sees.
 const QUIET: Duration = Duration::from_millis(50);
+const EARLY_TIME: Duration = Duration::from_secs(10);
+const EARLY_LOOKS: usize = 25;
+const MAX_EARLY: usize = 64;
 const MAX_STEPS: usize = 1 << 12;
 
-/// The file had grown to `length` by some time after `after`.
-#[derive(Clone, Copy)]
+/// The file has grown to `length`.
+#[derive(Clone)]
 pub struct Step {
     pub length: u64,
+    /// Between two looks.
+    pub during: Range<Timestamp>,
+    /// The likeliest time for its first new byte.
     pub after: Timestamp,
 }
 
@@ -41,11 +52,25 @@ pub struct Growth {
 struct Watcher {
     changes: Inotify,
     files: Mutex<Vec<(WatchDescriptor, Weak<Growth>)>>,
+    early: Mutex<Early>,
+}
+
+/// The maps that a command makes at its start, when the pipeline is too busy with its files to open them at once.
+#[derive(Default)]
+struct Early {
+    directory: Option<WatchDescriptor>,
+    until: Timestamp,
+    /// No reader has taken these over yet.
+    maps: Vec<Arc<Growth>>,
 }
 
 /// Without it, a file's steps are only as fine as its reader's looks.
 static WATCHER: LazyLock<Option<Arc<Watcher>>> = LazyLock::new(|| {
-    let watcher = Arc::new(Watcher { changes: Inotify::init(InitFlags::IN_CLOEXEC).ok()?, files: Mutex::default() });
+    let watcher = Arc::new(Watcher {
+        changes: Inotify::init(InitFlags::IN_CLOEXEC).ok()?,
+        files: Mutex::default(),
+        early: Mutex::default(),
+    });
     let own = watcher.clone();
     std::thread::Builder::new().name("maps".into()).spawn(move || own.run()).ok()?;
     Some(watcher)
@@ -56,12 +81,47 @@ impl Watcher {
         self.files.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn early(&self) -> MutexGuard<'_, Early> {
+        self.early.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn run(&self) {
-        while let Ok(_) | Err(Errno::EINTR) = self.changes.read_events() {
-            for growth in self.files().iter().filter_map(|(_, growth)| growth.upgrade()) {
-                growth.look();
+        loop {
+            match self.changes.read_events() {
+                Ok(events) => self.open_early(events.iter().filter_map(|event| event.name.as_deref())),
+                Err(Errno::EINTR) => {}
+                Err(_) => return,
             }
-            std::thread::sleep(INTERVAL);
+            // The closer the looks before a write, the less is in doubt. That counts most before the heap is copied.
+            let is_early = self.early().directory.is_some() && !self.files().is_empty();
+            for _ in 0..if is_early { EARLY_LOOKS } else { 1 } {
+                for growth in self.files().iter().filter_map(|(_, growth)| growth.upgrade()) {
+                    growth.look();
+                }
+                std::thread::sleep(INTERVAL);
+            }
+        }
+    }
+
+    fn open_early<'a>(&self, created: impl Iterator<Item = &'a OsStr>) {
+        let mut early = self.early();
+        if early.until.has_come() {
+            early.maps.clear();
+            if let Some(watch) = early.directory.take() {
+                let _ = self.changes.rm_watch(watch);
+            }
+            return;
+        }
+        for name in created.filter(|name| name.as_encoded_bytes().ends_with(b".map")) {
+            let mut paths = Process::current().family().into_iter().map(|member| perf_map_path(member.0));
+            if early.maps.len() < MAX_EARLY
+                && let Some(path) = paths.find(|path| path.file_name() == Some(name))
+                && let Ok(file) = Root::open_own_file(&path)
+            {
+                let growth = Arc::new(Growth { file, log: Mutex::default() });
+                self.add(&growth);
+                early.maps.push(growth);
+            }
         }
     }
 
@@ -80,8 +140,25 @@ impl Watcher {
     }
 }
 
+/// For a while, follows the maps of the processes that we start from the moment at which they are made.
+pub fn expect_maps() {
+    let (Some(watcher), Some(directory)) = (&*WATCHER, perf_map_path(0).parent().map(Path::to_owned)) else { return };
+    let mut early = watcher.early();
+    early.until = Timestamp::now() + EARLY_TIME;
+    early.directory = watcher.changes.add_watch(&directory, AddWatchFlags::IN_CREATE).ok();
+}
+
+fn identity(file: &File) -> Option<(u64, u64)> {
+    file.metadata().ok().map(|facts| (facts.dev(), facts.ino()))
+}
+
 impl Growth {
     pub fn watch(file: &File) -> Option<Arc<Self>> {
+        if let Some(watcher) = &*WATCHER
+            && let Some(early) = watcher.early().maps.extract_if(.., |map| identity(&map.file) == identity(file)).next()
+        {
+            return Some(early);
+        }
         let growth = Arc::new(Self { file: file.try_clone().ok()?, log: Mutex::default() });
         if let Some(watcher) = &*WATCHER {
             watcher.add(&growth);
@@ -103,7 +180,9 @@ impl Growth {
             let was_quiet = log.is_watched && log.length > 0 && time - log.last_growth > QUIET;
             let age = facts.modified().ok().and_then(|written| written.elapsed().ok()).filter(|_| was_quiet);
             let after = age.map_or(log.last_look, |age| log.last_look.max(time - age - INTERVAL / 2));
-            log.steps.push(Step { length: facts.len(), after });
+            // What the first look finds is as old as the file.
+            let during = log.last_look..Timestamp::now();
+            log.steps.push(Step { length: facts.len(), during, after });
             log.last_growth = time;
         }
         log.length = facts.len();
@@ -136,7 +215,7 @@ mod tests {
         drop(log);
         let before = Timestamp::now();
         file.write_all(b"new").unwrap();
-        let [step] = growth.steps()[..] else { panic!("one step") };
+        let [step] = &growth.steps()[..] else { panic!("one step") };
         assert!(step.after > before - QUIET && step.after < Timestamp::now());
     }
 }

@@ -8,6 +8,7 @@ mod store;
 pub(crate) mod trim;
 
 pub use feed::Feed;
+pub(crate) use growth::expect_maps;
 pub use jitdump::Jitdump;
 pub use perf_map::PerfMap;
 pub use store::Store;

@@ -14,6 +14,8 @@ struct Entry {
     range: Range<u64>,
     name: Rc<str>,
     since: u64,
+    /// If it has replaced other code: the times at which either may have been there.
+    doubt: Option<Rc<Range<u64>>>,
 }
 
 #[derive(Clone, Default)]
@@ -25,11 +27,19 @@ pub struct Store {
     /// Nothing is known of the time before this.
     horizon: u64,
     latest: u64,
+    /// For the next entries, if they carry no times: when the code that they replace may or may not have been there.
+    written: Option<Rc<Range<u64>>>,
+    /// No entry is in doubt from then on.
+    doubts_end: u64,
 }
 
 impl Store {
     pub fn is_empty(&self) -> bool {
         self.live.is_empty()
+    }
+
+    pub(crate) fn set_written(&mut self, during: Option<Range<u64>>) {
+        self.written = during.map(Rc::new);
     }
 
     /// Code at `range` has this name from `time` on. Time does not go back: an earlier one counts as the latest.
@@ -38,10 +48,12 @@ impl Store {
             return;
         }
         self.latest = self.latest.max(time);
+        let mut doubt = None;
         while let Some((&start, _)) =
             self.live.range(..range.end).next_back().filter(|(_, old)| old.range.end > range.start)
             && let Some(old) = self.live.remove(&start)
         {
+            doubt = self.written.clone();
             // Code that starts where other code did has replaced it. Any other overlap may be a part of it.
             let end = if start == range.start { old.range.end.max(range.end) } else { range.end };
             for rest in [start..range.start, end..old.range.end].into_iter().filter(|rest| !rest.is_empty()) {
@@ -52,8 +64,11 @@ impl Store {
                 self.retired.push_back((self.latest, Entry { range: covered, ..old }));
             }
         }
+        if let Some(doubt) = &doubt {
+            self.doubts_end = self.doubts_end.max(doubt.end);
+        }
         if self.live.len() < MAX_LIVE {
-            self.live.insert(range.start, Entry { range, name: name.into(), since: self.latest });
+            self.live.insert(range.start, Entry { range, name: name.into(), since: self.latest, doubt });
         }
         if self.retired.len() > MAX_RETIRED {
             self.forget_before(self.retired[0].0);
@@ -76,15 +91,30 @@ impl Store {
             .retain(|_, entry| entry.since >= time || Rc::strong_count(&entry.name) > 1 || !is_needless(&entry.name));
     }
 
+    fn live_at(&self, address: u64) -> Option<&Entry> {
+        self.live.range(..=address).next_back().map(|(_, entry)| entry).filter(|entry| entry.range.contains(&address))
+    }
+
+    /// What was at an address and was overwritten after `time`, oldest first.
+    fn retired_at(&self, address: u64, time: u64) -> impl Iterator<Item = &Entry> {
+        let later = self.retired.range(self.retired.partition_point(|(until, _)| *until <= time)..);
+        later.map(|(_, entry)| entry).filter(move |entry| entry.range.contains(&address))
+    }
+
+    /// Whether the code at an address was replaced so near to `time` that [`Self::name`] is only the likelier name.
+    pub(crate) fn is_in_doubt(&self, address: u64, time: u64) -> bool {
+        let is_doubtful = |entry: &Entry| entry.doubt.as_ref().is_some_and(|doubt| doubt.contains(&time));
+        time < self.doubts_end
+            && self.live_at(address).into_iter().chain(self.retired_at(address, time)).any(is_doubtful)
+    }
+
     /// Code can run before its name is written, so an address that had no name yet gets its first one.
     pub fn name(&self, address: u64, time: u64) -> Option<&Rc<str>> {
-        let live = self.live.range(..=address).next_back().map(|(_, entry)| entry);
-        let live = live.filter(|entry| entry.range.contains(&address));
+        let live = self.live_at(address);
         if let Some(live) = live.filter(|live| live.since <= time) {
             return Some(&live.name);
         }
-        let later = self.retired.range(self.retired.partition_point(|(until, _)| *until <= time)..);
-        let then = later.map(|(_, entry)| entry).find(|entry| entry.range.contains(&address)).or(live)?;
+        let then = self.retired_at(address, time).next().or(live)?;
         (time >= self.horizon || then.since <= time).then_some(&then.name)
     }
 }
@@ -119,6 +149,21 @@ mod tests {
                 prop_assert!(found == expected || time < horizon && found.is_none());
             }
         }
+    }
+
+    #[test]
+    fn only_replaced_code_is_in_doubt_and_only_around_its_replacement() {
+        let mut store = Store::default();
+        store.set_written(Some(0..10));
+        store.insert(0..8, "first", 0);
+        store.set_written(Some(20..30));
+        store.insert(0..8, "second", 25);
+        store.insert(8..16, "other", 25);
+        store.set_written(Some(40..50));
+        store.insert(0..8, "third", 40);
+        let doubtful: Vec<u64> = (0..60).filter(|time| store.is_in_doubt(4, *time)).collect();
+        assert_eq!(doubtful, (20..30).chain(40..50).collect::<Vec<_>>());
+        assert!(!store.is_in_doubt(12, 25));
     }
 
     #[test]
