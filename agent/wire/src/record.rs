@@ -71,3 +71,7 @@ impl<'a> Record<'a> {
         self.frames.chunks_exact(size_of::<Frame>()).filter_map(|bytes| Frame::read_from_bytes(bytes).ok())
     }
 }
+
+/// While the signal handler runs, one word of its frame holds this, XORed with that word's own address.
+#[doc(hidden)]
+pub const IN_HANDLER: u64 = 0x5357_6861_6e64_6c72;

@@ -7,14 +7,17 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+use stackweave_wire::record::IN_HANDLER;
 
-use crate::core::arch::IP;
 use crate::core::arch::thread::is_at_signal_frame;
+use crate::core::arch::{IP, SP};
 use crate::core::model::{Pid, Registers, Snapshot, Timestamp};
 use crate::core::source::{Event, Timed};
 
-/// A signal's delivery, its handler and its return lie within this time of the handler's start.
+/// A signal's delivery and its return lie within this time of the handler's start.
 const REACH: Duration = Duration::from_micros(250);
+/// The most bytes of stack that the handler uses.
+const HANDLER_FRAMES: usize = 32 << 10;
 
 struct Signal {
     time: Timestamp,
@@ -28,6 +31,13 @@ impl Signal {
         (0..=IP).all(|register| snapshot.registers.get(register) == self.interrupted.get(register))
             || is_at_signal_frame(&snapshot.stack, &self.interrupted)
     }
+}
+
+/// The handler itself enters the kernel, to read the heap and to touch new pages, and may be preempted for any time.
+fn is_in_handler(snapshot: &Snapshot) -> bool {
+    let addresses = (snapshot.registers.get(SP).unwrap_or(0)..=u64::MAX).step_by(8);
+    let mut words = snapshot.stack.as_chunks().0.iter().zip(addresses).take(HANDLER_FRAMES / 8);
+    words.any(|(word, address)| u64::from_le_bytes(*word) == IN_HANDLER ^ address)
 }
 
 #[derive(Default)]
@@ -45,7 +55,11 @@ impl Echoes {
 
     fn is_echo(&self, timed: &Timed) -> bool {
         let Event::Sample(sample) = &timed.event else { return false };
-        let (Some(signals), Some(snapshot)) = (self.signals.get(&sample.tid), sample.snapshot()) else { return false };
+        let Some(snapshot) = sample.snapshot() else { return false };
+        if is_in_handler(snapshot) {
+            return true;
+        }
+        let Some(signals) = self.signals.get(&sample.tid) else { return false };
         let later = signals.range(signals.partition_point(|signal| signal.time + REACH < timed.time)..);
         later.take_while(|signal| signal.time <= timed.time + REACH).any(|signal| signal.has_caused(snapshot))
     }
@@ -89,6 +103,7 @@ mod tests {
             sample(2, 10_009, at(8, 3000), &[&[0; 20][..], &[4000, 7]].concat()),
             sample(3, 10_009, at(8, 3000), &[&[0; 500][..], &[4000, 7]].concat()),
             sample(4, 11_000, at(7, 4000), &[]),
+            sample(5, 50_000, at(9, 2000), &[0, IN_HANDLER ^ 2008]),
         ];
         echoes.filter(events, time(9999), &mut out);
         echoes.add_signal(0, time(10_000), at(7, 4000));
