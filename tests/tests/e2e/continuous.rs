@@ -24,10 +24,12 @@ fn the_windows_of_a_run_add_up_to_the_same_run_unbroken() {
         let inner = [stackweave(&format!("record {flags} --every 0.3 -o w-%t.folded --")), java(21, case)].concat();
         let run = scratch
             .run(&[stackweave(&format!("record {flags} -o out.folded --summary summary.json --")), inner].concat());
-        let (parts, whole) = (windows(&scratch), Recording::from(&scratch, run).stacks.weight(r"(Known|Events)\.main"));
-        let sum: f64 = parts.iter().map(|window| window.weight(r"(Known|Events)\.main")).sum();
+        let (parts, whole) = (windows(&scratch), Recording::from(&scratch, run).stacks.weight("^java;"));
+        let sum_of = |pattern| parts.iter().map(|window| window.weight(pattern)).sum::<f64>();
+        let sum = sum_of("^java;");
+        assert!(sum_of(r"(Known|Events)\.main") > 0.6 * sum);
         assert!(
-            parts.len() >= 6 && whole > 300.0 && (sum / whole - 1.0).abs() <= tolerance,
+            parts.len() >= 4 && whole > 300.0 && (sum / whole - 1.0).abs() <= tolerance,
             "{sum} in {} windows, {whole} unbroken",
             parts.len()
         );

@@ -205,7 +205,9 @@ fn waits_for_locks_count_whether_they_unmount_or_pin() {
         assert_near(wall.weight("enterMonitor"), 6e6, 0.1);
         let pinned = if jdk < 24 { 97.0..=100.0 } else { 0.0..=3.0 };
         lock.only("enterMonitor").assert_share(r"\[pinned\]", pinned.clone());
-        wall.only("enterMonitor").assert_share(r"enterSpecial_\[j\];\[pinned\];[^;]*Continuation\.enter_", pinned);
+        // Between its turns a thread spins, and is not blocked.
+        let blocked = if jdk < 24 { "enterMonitor.*futex_wait" } else { "enterMonitor" };
+        wall.only(blocked).assert_share(r"enterSpecial_\[j\];\[pinned\];[^;]*Continuation\.enter_", pinned);
         wall.only("takeLock").assert_share(r"\[pinned\]", ..3.0);
     }
 }
