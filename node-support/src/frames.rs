@@ -64,6 +64,7 @@ pub struct Reader {
 struct Origin {
     _function: Rc<Function>,
     script: Rc<Script>,
+    script_id: u64,
     position: u32,
 }
 
@@ -229,7 +230,10 @@ impl Reader {
         let (line, column) = script.place(position);
         let function = Rc::new(Function { name, file: script.name.clone(), line, column });
         self.functions.insert((shared, scope, key), function.clone());
-        self.origins.insert(Rc::as_ptr(&function).addr(), Origin { _function: function.clone(), script, position });
+        self.origins.insert(
+            Rc::as_ptr(&function).addr(),
+            Origin { _function: function.clone(), script, script_id: key[1], position },
+        );
         Some(function)
     }
 
@@ -239,6 +243,11 @@ impl Reader {
 
     pub(crate) fn script_of(&self, function: &Rc<Function>) -> Option<Rc<Script>> {
         Some(self.origin(function)?.script.clone())
+    }
+
+    /// For a function that this reader has given. A script that is made later has a greater one.
+    pub fn script_id(&self, function: &Rc<Function>) -> Option<u64> {
+        Some(self.origin(function)?.script_id)
     }
 
     /// Whether another function starts earlier on the line of one that this reader has given.

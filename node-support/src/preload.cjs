@@ -22,3 +22,14 @@ if (last >= FLAG_COUNT - 1) {
 
 const allocations = process.env.STACKWEAVE_NODE_ALLOCATIONS;
 if (allocations) require('./allocations.cjs').sample(allocations);
+
+// Node frees all that the program has kept as it ends. The hooks on the allocator take this path as the sign to look first.
+if (process.env.STACKWEAVE_NATIVEMEM && require('worker_threads').isMainThread) {
+  process.on('exit', () => {
+    try {
+      process.dlopen({}, '/stackweave/ending');
+    } catch {
+      // There is no such file.
+    }
+  });
+}

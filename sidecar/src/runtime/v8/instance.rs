@@ -11,6 +11,7 @@ use stackweave_node::code::{Call, Codes, Snapshot, Unframed};
 use stackweave_node::frames::{Found, Reader, Slots};
 use stackweave_node::names::{Name, parse};
 
+use super::ages::ScriptAges;
 use super::sources::Sources;
 use super::{ask, detect, launch, names};
 use crate::core::advice::Advice;
@@ -32,8 +33,8 @@ const RELOAD_BYTECODE: [u8; 4] = [0x4c, 0x8b, 0x65, 0xe0];
 /// What Node calls its first thread from version 23 on, and with that its process.
 const FIRST_THREAD_NAMES: [&str; 2] = ["MainThread", "node-MainThread"];
 
-/// Where code has just been replaced, so may its function have been, by the time of a read that is later than this.
-const STALE: Duration = Duration::from_millis(25);
+/// Within this time of a sample, no function takes the place of one that ran in it.
+const STALE: Duration = Duration::from_millis(15);
 /// After a frame was read too late, samples are wanted at once for this long.
 const HURRY: Duration = Duration::from_secs(2);
 
@@ -56,6 +57,7 @@ pub struct V8Instance {
     preferences: Preferences,
     findings: Findings,
     perf_map: PerfMapUse,
+    script_ages: ScriptAges,
     last_walk: Timestamp,
     hurries_until: Timestamp,
 }
@@ -80,6 +82,7 @@ impl V8Instance {
             preferences: host.preferences,
             findings,
             perf_map,
+            script_ages: ScriptAges::default(),
             last_walk: Timestamp::BOOT,
             hurries_until: Timestamp::BOOT,
         })
@@ -188,6 +191,13 @@ impl V8Instance {
         self.tier_in_map(function, mapped, by_frame.filter(|_| was_copied))
     }
 
+    /// Whether a function may have been made since the sample, in the place of the one that ran then. Even exact capture
+    /// leaves it to a late read where native code has used the frame pointer for something else.
+    fn may_be_successor(&mut self, function: &Rc<Function>, was_copied: bool, around: &Surroundings<'_>) -> bool {
+        let Some(id) = self.reader.as_ref().and_then(|reader| reader.script_id(function)) else { return false };
+        self.script_ages.see(id, if was_copied { around.time } else { around.memory_time }) - around.time > STALE
+    }
+
     /// `fp` is given if the frame at the cursor is whole.
     fn push_frames(&mut self, walk: &mut Walk<'_>, fp: Option<Address>) {
         let (around, address) = (walk.around, walk.cursor.address());
@@ -199,7 +209,12 @@ impl V8Instance {
         let fp = fp.filter(|_| pc.is_some() || walk.cursor.interrupted || self.returns_to_interpreter(walk));
         let (mut found, slots) = fp.and_then(|fp| self.find(walk, fp, pc)).unzip();
         let was_copied = slots.is_some_and(|slots| around.answers.u8(slots.function).is_some());
-        if is_in_doubt && !was_copied && around.memory_time - around.time > STALE {
+        // As a rule a file's functions stay for good, and it is those of `eval` that come and go.
+        if let Some(Found::Function(function, _)) = &found
+            && self.may_be_successor(function, was_copied, around)
+            && mapped.is_none()
+            && (function.file.is_empty() || is_in_doubt || around.time < self.hurries_until)
+        {
             found = Some(Found::Lost);
         }
         if let (Some(Found::Function(function, has_bytecode)), Some(slots), Some(fp)) = (&found, slots, fp)

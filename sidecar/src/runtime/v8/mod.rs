@@ -1,5 +1,6 @@
 //! V8, as Node embeds it. What needs nothing of the sidecar's stands in the crate `node-support`.
 
+mod ages;
 mod allocations;
 mod ask;
 mod detect;

@@ -68,12 +68,12 @@ impl Tail {
             self.position = data.map_or(self.position, |data| data as u64);
             let step = steps.iter().find(|step| step.length > self.position).cloned();
             let step = step.unwrap_or_else(|| Step { length: stamp.0, during: time..Timestamp::now(), after: time });
-            store.set_written(
-                (!self.has_times).then_some(step.during.start.nanos()..(step.during.end - TURNOVER).nanos()),
-            );
+            let doubt = step.during.start..step.during.end - TURNOVER;
+            store.set_written((!self.has_times).then_some(doubt.start.nanos()..doubt.end.nanos()));
+            let since = step.after.min(doubt.end.max(doubt.start));
             let wanted = step.length.saturating_sub(self.position).min(buffer.len() as u64) as usize;
             let Ok(length @ 1..) = self.file.read_at(&mut buffer[..wanted], self.position) else { break };
-            self.parser.push(&buffer[..length], step.after.nanos(), store);
+            self.parser.push(&buffer[..length], since.nanos(), store);
             self.position += length as u64;
         }
         self.last_bytes = self.bytes_before(self.position);
