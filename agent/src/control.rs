@@ -53,6 +53,11 @@ impl Connection {
         }
     }
 
+    /// Waits for so many milliseconds at most, and tells whether the sidecar has hung up.
+    pub fn is_closed_within(&self, timeout: u16) -> bool {
+        readable([self.0.as_fd()], Some(timeout)) == [true]
+    }
+
     /// Drops the notice if the sidecar is behind.
     pub fn try_send(&self, notice: &Notice) {
         let _ = socket::send(self.0.as_raw_fd(), &encode(notice), MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT);
@@ -135,7 +140,7 @@ impl Server {
         }
     }
 
-    /// Only root and the JVM's own user get an answer.
+    /// Only root and the JVM's own user get an answer. Hooks on the allocator get a thread of their own.
     fn accept(&self) -> Option<(Connection, Purpose, File)> {
         let Ok(fd) = socket::accept4(self.listener.as_raw_fd(), SockFlag::SOCK_CLOEXEC) else {
             // With no descriptor to spare the listener stays readable, and this thread must not spin.
@@ -160,7 +165,14 @@ impl Server {
             }
         }
         let length = message.bytes;
-        let hello: Hello = decode(packet.get(..length)?)?;
+        let packet = packet.get(..length)?;
+        if let Some(Supplement::HookAllocator { secret, settings }) = Supplement::decode(packet) {
+            if secret == self.secret {
+                crate::malloc::attached::serve(Connection(peer), settings, files.pop()?);
+            }
+            return None;
+        }
+        let hello: Hello = decode(packet)?;
         (hello.secret == self.secret).then_some((Connection(peer), hello.purpose, files.pop()?))
     }
 

@@ -68,7 +68,7 @@ static HINTS: OnceLock<VmHints> = OnceLock::new();
 static CONTINUATION_ENTRY: AtomicUsize = AtomicUsize::new(usize::MAX);
 static LACKS_METHOD_IDS: AtomicBool = AtomicBool::new(false);
 
-fn now() -> u64 {
+pub fn now() -> u64 {
     let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the call is async-signal-safe, and `now` is writable.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };

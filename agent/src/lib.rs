@@ -2,7 +2,7 @@
 //!
 //! It keeps a perf map, and while a sidecar is connected it copies stacks into that sidecar's ring. It parses,
 //! unwinds and renders nothing, and no thread of the application ever waits for the sidecar, apart from a
-//! bounded wait at the VM's start and at its exit.
+//! bounded wait at the VM's start and at its exit. Its hooks on the allocator serve any program that preloads it.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::print_stderr, clippy::print_stdout))]
 
 mod agent;
@@ -13,6 +13,7 @@ mod control;
 mod handler;
 mod history;
 mod launcher;
+mod malloc;
 mod map_file;
 mod map_lines;
 mod options;

@@ -20,11 +20,10 @@ pub struct StackBounds {
 }
 
 impl StackBounds {
-    /// Call it on a thread that `pthread_create` made.
     pub fn discover() -> Self {
         let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
         Self {
-            block_word: find_block_word(),
+            block_word: find_block_word_of_first_thread().or_else(find_block_word),
             first_stack: find_first_stack(),
             may_ask_kernel: status.contains("Seccomp:\t0"),
         }
@@ -81,6 +80,21 @@ fn find_first_stack() -> Option<[usize; 2]> {
     let end = unsafe { libc::getauxval(libc::AT_RANDOM) } as usize;
     let (limit, _) = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_STACK).ok()?;
     Some([end.checked_sub(limit.min(FIRST_STACK_GAP / 2) as usize)?, end])
+}
+
+/// glibc gives the first thread a block that starts at 0 and ends with its stack (`__tls_init_tp`).
+fn find_block_word_of_first_thread() -> Option<usize> {
+    /// No version's descriptor is shorter.
+    const WORDS: usize = 2048 / 8;
+    if nix::unistd::gettid() != nix::unistd::getpid() {
+        return None;
+    }
+    // SAFETY: the symbol is a pointer's, and the words lie in this thread's own descriptor.
+    unsafe {
+        let end = *libc::dlsym(libc::RTLD_DEFAULT, c"__libc_stack_end".as_ptr()).cast::<usize>().as_ref()?;
+        let descriptor = libc::pthread_self() as *const usize;
+        (0..WORDS - 1).find(|word| descriptor.add(*word).cast::<[usize; 2]>().read_volatile() == [0, end])
+    }
 }
 
 fn find_block_word() -> Option<usize> {

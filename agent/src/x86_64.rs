@@ -1,4 +1,4 @@
-//! The registers of a signal's context on x86-64, and the stack that its handler runs on.
+//! All that is particular to x86-64: registers, the stack that a handler runs on, and relocations.
 
 use stackweave_wire::record::REGISTERS;
 
@@ -15,6 +15,70 @@ pub fn registers(context: &libc::ucontext_t) -> [u64; REGISTERS] {
     ];
     order.map(|register| context.uc_mcontext.gregs.get(register as usize).map_or(0, |value| *value as u64))
 }
+
+/// The registers at this very place, as far as a call preserves them.
+#[inline(always)]
+pub fn present_registers() -> [u64; REGISTERS] {
+    let mut registers = [0; REGISTERS];
+    // SAFETY: it writes only inside the array.
+    unsafe {
+        std::arch::asm!(
+            "mov [rax + 3 * 8], rbx",
+            "mov [rax + 6 * 8], rbp",
+            "mov [rax + 7 * 8], rsp",
+            "mov [rax + 12 * 8], r12",
+            "mov [rax + 13 * 8], r13",
+            "mov [rax + 14 * 8], r14",
+            "mov [rax + 15 * 8], r15",
+            "lea rcx, [rip]",
+            "mov [rax + 16 * 8], rcx",
+            in("rax") &raw mut registers,
+            out("rcx") _,
+            options(nostack, preserves_flags),
+        );
+    }
+    registers
+}
+
+/// As `pthread_self`, with no call.
+#[inline(always)]
+pub fn thread_pointer() -> u64 {
+    let pointer;
+    // SAFETY: the ABI has every thread's descriptor start with its own address.
+    unsafe { std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, preserves_flags, pure, readonly)) };
+    pointer
+}
+
+/// The relocations that bind a call, a pointer in the GOT, and one in data.
+pub const JUMP_SLOT: u32 = 7;
+pub const POINTERS: [u32; 2] = [6, 1];
+
+/// Defines a function that passes its two arguments to `$choose`, and then jumps to what that returns. The callee so
+/// gets the return address of our caller, by which the dynamic linker tells who is asking.
+macro_rules! forwarder {
+    ($name:ident, $choose:path) => {
+        #[unsafe(naked)]
+        extern "C" fn $name() {
+            std::arch::naked_asm!(
+                ".cfi_startproc",
+                "endbr64",
+                "sub rsp, 24",
+                ".cfi_adjust_cfa_offset 24",
+                "mov [rsp], rdi",
+                "mov [rsp + 8], rsi",
+                "call {choose}",
+                "mov rdi, [rsp]",
+                "mov rsi, [rsp + 8]",
+                "add rsp, 24",
+                ".cfi_adjust_cfa_offset -24",
+                "jmp rax",
+                ".cfi_endproc",
+                choose = sym $choose,
+            )
+        }
+    };
+}
+pub(crate) use forwarder;
 
 pub fn set_ip(context: &mut libc::ucontext_t, ip: u64) {
     context.uc_mcontext.gregs[libc::REG_RIP as usize] = ip as i64;

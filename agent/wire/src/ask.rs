@@ -3,6 +3,7 @@
 #![deny(clippy::indexing_slicing, clippy::panic)]
 
 use serde::{Deserialize, Serialize};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// For each sample.
 const MAX_STEPS_RUN: usize = 8192;
@@ -13,7 +14,7 @@ const HEADER: usize = 16;
 const COPIES_SEARCHED: usize = 4;
 
 /// Its operand is `offset` plus the register `base`: one of eleven variables, zero, or one of the thread's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Step {
     operation: u8,

@@ -120,6 +120,9 @@ pub enum Supplement {
     Ask(Vec<Step>),
     /// From the agent, before the [`Notice::Methods`] that has this id.
     Method { id: u64, descriptor: String, inlined: Vec<InlinedLine> },
+    /// To the agent, in the place of a [`Hello`]: hook the allocator for as long as this connection lasts. The
+    /// descriptor is a [`Channel`](crate::malloc::Channel)'s.
+    HookAllocator { secret: u64, settings: crate::malloc::Settings },
 }
 
 impl Supplement {

@@ -4,6 +4,7 @@
 pub mod ask;
 pub mod beacon;
 pub mod control;
+pub mod malloc;
 pub mod map_style;
 pub mod memfd;
 pub mod record;

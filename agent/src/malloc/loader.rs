@@ -1,0 +1,229 @@
+//! Puts the hooks into the libraries that are loaded, and into those that come later. None of it runs inside the allocator.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+
+use stackweave_wire::malloc::{ENDING, Effect, FUNCTIONS};
+
+use super::calls::{HOOKS, ORIGINALS};
+use super::imports::{Library, each_library};
+use super::journal::{self, Import, Journal};
+use super::{keeping_errno, session};
+use crate::x86_64::forwarder;
+
+/// They are numbered after [`FUNCTIONS`].
+const OF_LINKER: [&CStr; 3] = [c"dlopen", c"dlsym", c"dlclose"];
+const RTLD_DL_SYMENT: c_int = 1;
+
+static LINKER_ORIGINALS: [AtomicUsize; OF_LINKER.len()] = [const { AtomicUsize::new(0) }; _];
+/// An address in an allocator that is not the C library's, or 0. Its own calls are its business.
+static OTHER_ALLOCATOR: AtomicUsize = AtomicUsize::new(0);
+static IS_BUILT_IN: AtomicBool = AtomicBool::new(false);
+/// The sum of the loads and unloads up to which the libraries are hooked.
+static HOOKED_GENERATION: AtomicU64 = AtomicU64::new(0);
+/// Whether a `dlopen` has been passed on in a way that does not return to us.
+static HAS_UNSEEN_LOAD: AtomicBool = AtomicBool::new(false);
+
+/// The start of the library at an address, and whether that only lends a stub to another's function.
+fn describe(address: usize) -> Option<(usize, bool)> {
+    // SAFETY: the call fills in both, and a symbol that it gives lies in a library that is never unloaded.
+    unsafe {
+        let (mut info, mut symbol) = (std::mem::zeroed::<libc::Dl_info>(), std::ptr::null_mut::<libc::Elf64_Sym>());
+        let is_found = libc::dladdr1(address as *const _, &mut info, (&raw mut symbol).cast(), RTLD_DL_SYMENT) != 0;
+        is_found.then(|| (info.dli_fbase as usize, symbol.as_ref().is_some_and(|symbol| symbol.st_shndx == 0)))
+    }
+}
+
+/// The definition that calls are bound to, and the start of its library.
+///
+/// A program that is not position-independent exports a stub of its own for a function whose address it takes. That
+/// jumps through its table of imports, and so would lead back to the hook. If we are preloaded, the next is the true one.
+fn definition(name: &CStr, is_preloaded: bool) -> Option<(usize, usize)> {
+    // SAFETY: the name is a C string.
+    let find = |scope| unsafe { libc::dlsym(scope, name.as_ptr()) } as usize;
+    let mut address = find(libc::RTLD_DEFAULT);
+    if describe(address)?.1 {
+        address = if is_preloaded { find(libc::RTLD_NEXT) } else { 0 };
+    }
+    Some((address, describe(address)?.0))
+}
+
+/// Finds the functions to hook, once for the process.
+pub fn find_originals(is_preloaded: bool) -> Result<(), &'static str> {
+    if LINKER_ORIGINALS.iter().all(|original| original.load(SeqCst) != 0) {
+        return Ok(());
+    }
+    let unknown = "its program has stubs of its own for the allocator's functions";
+    let (malloc, allocator) = definition(c"malloc", is_preloaded).ok_or(unknown)?;
+    definition(c"free", is_preloaded).and(definition(c"realloc", is_preloaded)).ok_or(unknown)?;
+    let is_c_library = definition(c"gnu_get_libc_version", is_preloaded).is_some_and(|(_, start)| start == allocator);
+    let mut is_built_in = false;
+    each_library(&mut |program| {
+        is_built_in = program.extent().contains(&malloc);
+        false
+    });
+    IS_BUILT_IN.store(is_built_in, SeqCst);
+    OTHER_ALLOCATOR.store(if is_c_library || is_built_in { 0 } else { malloc }, SeqCst);
+    for (function, original) in FUNCTIONS.iter().zip(&ORIGINALS) {
+        if let Some((address, library)) = definition(function.symbol, is_preloaded)
+            && (!function.is_wrapper || library == allocator && !is_c_library)
+            // Its own frees would not be seen.
+            && (!is_built_in || function.effect.is_on_mappings())
+        {
+            original.store(address, SeqCst);
+        }
+    }
+    for (name, original) in OF_LINKER.iter().zip(&LINKER_ORIGINALS) {
+        original.store(definition(name, is_preloaded).ok_or(unknown)?.0, SeqCst);
+    }
+    // SAFETY: the call takes nothing. It clears the error of the last search, which is not the program's.
+    unsafe { libc::dlerror() };
+    Ok(())
+}
+
+fn number_of(name: &CStr) -> Option<usize> {
+    FUNCTIONS.iter().map(|function| function.symbol).chain(OF_LINKER).position(|symbol| symbol == name)
+}
+
+/// A function's original and its hook, if it is one to hook.
+fn replacement(number: usize) -> Option<(usize, usize)> {
+    let original = ORIGINALS.iter().chain(&LINKER_ORIGINALS).nth(number)?.load(Relaxed);
+    let of_linker = [dlopen as *const (), dlsym as *const (), dlclose as *const ()];
+    let hook = HOOKS.iter().map(|hook| *hook as *const ()).chain(of_linker).nth(number)?;
+    (original != 0).then_some((original, hook as usize))
+}
+
+/// Whether a library's `malloc` or `free` is another than the process's. To give it a half of ours would be its end.
+fn is_foreign(library: &Library<'_>) -> bool {
+    let is_of_blocks = |number: usize| FUNCTIONS.get(number).is_some_and(|function| !function.effect.is_on_mappings());
+    library.bindings(number_of).any(|(number, binding)| {
+        let is_other = |(original, hook)| binding.value != original && binding.value != hook;
+        binding.is_call && !binding.is_lazy && is_of_blocks(number) && replacement(number).is_some_and(is_other)
+    })
+}
+
+/// Tells whether all of its imports are hooked.
+fn hook_library(library: &Library<'_>, follows_frees: bool, journal: &Journal) -> bool {
+    if is_foreign(library) {
+        return false;
+    }
+    for (number, binding) in library.bindings(number_of) {
+        let Some((original, hook)) = replacement(number) else { continue };
+        if !binding.is_lazy && binding.value != original && binding.value != hook {
+            continue;
+        }
+        let effect = FUNCTIONS.get(number).map(|function| function.effect);
+        let is_needed = follows_frees || !matches!(effect, Some(Effect::Free | Effect::Unmap | Effect::Remap));
+        let import = Import { place: binding.place, is_protected: binding.is_protected, original, hook };
+        if is_needed && !journal.add(import) {
+            return false;
+        }
+        // One that is needless is bound all the same, so that it goes to the allocator that the others go to.
+        let value = if is_needed { hook } else { original };
+        if binding.value != value {
+            // SAFETY: it cannot be unloaded during the visit, and `hook_all` has waited for its relocation.
+            unsafe { import.set(value, journal) };
+        }
+    }
+    true
+}
+
+fn generation() -> u64 {
+    let mut generation = 0;
+    each_library(&mut |library| {
+        generation = library.generation.iter().sum();
+        false
+    });
+    generation
+}
+
+/// Tells whether no library has come or gone meanwhile.
+fn try_to_hook_all(expected: u64, session: &session::Session) -> bool {
+    // A library is listed before it is relocated. This takes the lock that `dlopen` holds until then.
+    describe(0);
+    let Some(journal) = Journal::hold().filter(|_| session::is_active()) else { return true };
+    let (mut is_settled, mut is_first, mut foreign) = (true, true, 0);
+    each_library(&mut |library| {
+        is_settled = library.generation.iter().sum::<u64>() == expected;
+        if !is_settled {
+            return false;
+        }
+        if std::mem::take(&mut is_first) {
+            journal.clear();
+        }
+        let extent = library.extent();
+        if extent.contains(&(dlopen as *const () as usize)) {
+            session::set_own_code(extent);
+        } else if !extent.contains(&OTHER_ALLOCATOR.load(Relaxed)) {
+            foreign += u64::from(!hook_library(library, session.follows_frees(), &journal));
+        }
+        true
+    });
+    session.shared().foreign_libraries.fetch_max(foreign, Relaxed);
+    session.shared().has_builtin_allocator.store(IS_BUILT_IN.load(Relaxed).into(), Relaxed);
+    is_settled
+}
+
+pub fn hook_all() {
+    session::with(|session| {
+        for _ in 0..8 {
+            let expected = generation();
+            if try_to_hook_all(expected, session) {
+                return HOOKED_GENERATION.store(expected, SeqCst);
+            }
+        }
+    });
+}
+
+pub fn hook_new_libraries() {
+    if session::is_active() && keeping_errno(generation) != HOOKED_GENERATION.load(SeqCst) {
+        hook_all();
+    }
+}
+
+fn linker_original(index: usize) -> usize {
+    LINKER_ORIGINALS.get(index).map_or(0, |original| original.load(Relaxed))
+}
+
+forwarder!(dlopen, choose_dlopen);
+forwarder!(dlsym, choose_dlsym);
+
+/// A bare name is searched for in the caller's paths, and `$ORIGIN` is the caller's directory (`dl_open_worker`). Such
+/// a library is hooked only at the next `dlsym`, which as a rule comes before its first call.
+extern "C" fn choose_dlopen(path: *const c_char) -> usize {
+    // SAFETY: the caller of `dlopen` passes null or a C string.
+    let path = if path.is_null() { c"" } else { unsafe { CStr::from_ptr(path) } };
+    if path == ENDING {
+        session::with(session::Session::await_sidecar);
+    }
+    if path.to_bytes().contains(&b'/') && !path.to_bytes().contains(&b'$') {
+        return dlopen_and_hook as *const () as usize;
+    }
+    HAS_UNSEEN_LOAD.store(true, SeqCst);
+    linker_original(0)
+}
+
+extern "C-unwind" fn dlopen_and_hook(path: *const c_char, flags: c_int) -> *mut c_void {
+    type Open = extern "C-unwind" fn(*const c_char, c_int) -> *mut c_void;
+    // SAFETY: it is `dlopen`.
+    let handle = unsafe { std::mem::transmute::<usize, Open>(linker_original(0)) }(path, flags);
+    hook_new_libraries();
+    handle
+}
+
+extern "C" fn choose_dlsym() -> usize {
+    if HAS_UNSEEN_LOAD.load(SeqCst) {
+        hook_new_libraries();
+    }
+    linker_original(1)
+}
+
+extern "C-unwind" fn dlclose(handle: *mut c_void) -> c_int {
+    // SAFETY: it is `dlclose`.
+    let close = unsafe { std::mem::transmute::<usize, extern "C-unwind" fn(*mut c_void) -> c_int>(linker_original(2)) };
+    let status = journal::while_unloading(|| close(handle));
+    session::with(session::Session::tell_of_unloading);
+    hook_new_libraries();
+    status
+}
