@@ -13,3 +13,23 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     }
     text.chars().map(|c| if is_unprintable(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
+
+/// The few names that are a slip away from `wanted`, or that hold it, best first. A name's last part counts as the name.
+pub fn nearest<'a>(wanted: &str, names: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
+    const MAX_SHOWN: usize = 5;
+    let wanted = wanted.to_lowercase();
+    let most_slips = 1 + wanted.len() / 6;
+    let distance = |name: &str| {
+        let name = name.to_lowercase();
+        let parts = [&name, name.rsplit([':', '.']).next()?];
+        let alike = parts.into_iter().filter(|part| part.len().abs_diff(wanted.len()) <= most_slips);
+        let slips = alike.map(|part| strsim::damerau_levenshtein(&wanted, part)).min();
+        let holds = || (wanted.len() > 3 && name.contains(&wanted)).then_some(most_slips + name.len());
+        slips.filter(|slips| *slips <= most_slips).or_else(holds)
+    };
+    let mut near: Vec<(usize, usize, &str)> =
+        names.filter_map(|name| Some((distance(name)?, name.len(), name))).collect();
+    near.sort_unstable();
+    near.dedup();
+    near.into_iter().take(MAX_SHOWN).map(|(.., name)| name).collect()
+}

@@ -4,4 +4,7 @@ mod cursor;
 pub mod x86_64;
 
 pub use cursor::Cursor;
-pub use x86_64::{CALLEE_SAVED, Caller, FP, IP, SP, SYSCALL_LENGTH, SavedRegisters, perf_mask, plt, prologue, thread};
+pub use x86_64::{
+    CALLEE_SAVED, Caller, ELF_MACHINE, FP, IP, SP, SYSCALL_LENGTH, SavedRegisters, is_in_system_call, perf_mask, plt,
+    prologue, thread,
+};

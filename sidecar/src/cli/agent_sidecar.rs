@@ -21,7 +21,7 @@ use crate::core::source::perf_event::PerfEvent;
 const MEMORY_NEEDED: u64 = 100 << 20;
 
 /// async-profiler's, which ask for what we do anyway or spell names otherwise.
-const WITHOUT_EFFECT: [&str; 8] = ["start", "sidecar", "dot", "norm", "total", "cstack", "simple", "lib"];
+const WITHOUT_EFFECT: [&str; 9] = ["start", "nofree", "sidecar", "dot", "norm", "total", "cstack", "simple", "lib"];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -54,7 +54,12 @@ impl Wishes {
         let (options, view) = (&mut self.options, &mut self.style.view);
         let text = || value.filter(|value| !value.is_empty()).ok_or("it needs a value".to_owned());
         match key {
-            "event" => options.events.push(if matches!(text()?, "itimer" | "ctimer") { "cpu" } else { text()? }.into()),
+            "event" => options.events.push(text()?.into()),
+            "nativemem" => {
+                options.events.push(key.into());
+                options.native_interval =
+                    value.map(|value| if value == "0" { Ok(1) } else { period(value) }).transpose()?;
+            }
             "alloc" | "lock" | "wall" => {
                 options.events.push(key.into());
                 match value.filter(|value| *value != "0").map(period).transpose()? {
@@ -128,9 +133,7 @@ fn understand(arguments: &Arguments) -> Result<(Wishes, Vec<Output>)> {
         wishes.files.push("-".into());
     }
     // A tracepoint or a PMU's event may be there on one host and not on the next.
-    for name in
-        wishes.options.events.iter().filter(|name| !OWN_EVENTS.contains(&name.as_str()) && !name.contains([':', '/']))
-    {
+    for name in wishes.options.events.iter().filter(|name| !session::is_own_event(name) && !name.contains([':', '/'])) {
         PerfEvent::parse(name, &OWN_EVENTS)?;
     }
     let outputs = wishes.files.iter().map(|file| wishes.output(file)).collect::<Result<_>>()?;

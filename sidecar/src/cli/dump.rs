@@ -1,16 +1,18 @@
 //! `stackweave dump`: top -H, jstack and pstack in one. Nothing is stopped, signalled or loaded.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use indexmap::IndexMap;
+use nix::sys::signal::Signal;
 use rustc_hash::FxHashMap;
 
 use super::arguments::Naming;
 use crate::core::process::find;
 use crate::core::profile::{Labeller, Profile, View};
 use crate::core::runtime::Settings;
-use crate::core::session::{ThreadDump, ThreadState, dump_threads};
+use crate::core::session::{ThreadDump, ThreadState, dump_core, dump_threads};
 use crate::core::text::printable;
 
 const MAX_LISTED: usize = 8;
@@ -18,8 +20,11 @@ const MAX_LISTED: usize = 8;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// A pid, or a name that matches one process
-    #[arg(short, long, value_name = "PID")]
-    pid: String,
+    #[arg(short, long, value_name = "PID", required_unless_present = "core")]
+    pid: Option<String>,
+    /// A core file, of the kernel or of gcore; with --symfs, that of another machine
+    #[arg(long, value_name = "FILE", conflicts_with = "pid")]
+    core: Option<PathBuf>,
     /// Give each frame's source line
     #[arg(long)]
     lines: bool,
@@ -71,12 +76,17 @@ fn group(profile: &Profile, threads: &[ThreadState], labeller: &Labeller<'_>) ->
     for thread in threads {
         let (key, owner) = of_thread.get(&thread.tid).copied().unzip();
         let name = printable(owner.map_or(&thread.name, |owner| &owner.thread));
-        let mut heading =
-            format!("\"{name}\" tid={} {} cpu={:.0}%", thread.tid, state(thread.state), thread.cpu * 100.0);
+        let mut heading = format!("\"{name}\" tid={} {}", thread.tid, state(thread.state));
+        if let Some(cpu) = thread.cpu {
+            heading += &format!(" cpu={:.0}%", cpu * 100.0);
+        }
+        if let Some(signal) = thread.signal {
+            heading += &format!(" got {}", Signal::try_from(signal).map_or("a signal", Signal::as_str));
+        }
         if let Some(task) = owner.and_then(|owner| owner.task()) {
             heading += &format!(" carrying \"{}\"", printable(&task));
         }
-        add(key, Some((heading, thread.cpu)), 1);
+        add(key, Some((heading, thread.signal.map(|_| 1.0).or(thread.cpu).unwrap_or(0.0))), 1);
     }
     for (key, owner, count) in rows().filter(|(_, owner, _)| owner.tid == 0) {
         let heading =
@@ -128,8 +138,11 @@ fn write(
 pub fn run(arguments: Arguments) -> Result<u8> {
     let mut settings = Settings::default();
     arguments.naming.apply(&mut settings);
-    let ThreadDump { profile, summary, threads } =
-        dump_threads(find::process(&arguments.pid)?, arguments.naming.detail(arguments.lines)?, settings);
+    let detail = arguments.naming.detail(arguments.lines)?;
+    let ThreadDump { profile, summary, threads } = match (&arguments.core, arguments.pid) {
+        (Some(core), _) => dump_core(core, detail, settings)?,
+        (None, pid) => dump_threads(find::process(&pid.unwrap_or_default())?, detail, settings),
+    };
     for note in &summary.notes {
         note.print("note");
     }

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use crate::core::source::function_probes;
 use crate::core::source::perf::{self, Access};
 use crate::core::source::perf_event::PerfEvent;
 
@@ -11,6 +12,12 @@ pub const OWN_EVENTS: [(&str, &str); crate::core::session::OWN_EVENTS.len()] = [
     ("wall", "microseconds on and off the CPU together"),
     ("alloc", "bytes allocated (JDK 11 and later, and a Node that is launched)"),
     ("lock", "microseconds waiting for monitors and java.util.concurrent locks"),
+    ("nativemem", "bytes from malloc, operator new and mmap"),
+];
+
+const PROBES: [(&str, &str, bool); 2] = [
+    ("uprobe:FILE:FUNCTION", "calls of a function of a program or library", false),
+    ("kprobe:FUNCTION", "calls of a function of the kernel", true),
 ];
 
 #[derive(clap::Args)]
@@ -28,8 +35,14 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let (hardware, software): (Vec<_>, Vec<_>) =
         PerfEvent::all().into_iter().filter(works).partition(PerfEvent::needs_pmu);
     let names = |events: Vec<PerfEvent>| events.into_iter().map(|event| event.name).collect::<Vec<_>>();
+    let probes = PROBES.iter().filter(|(.., is_in_kernel)| function_probes::check(*is_in_kernel).is_ok());
     let groups = [
-        ("Events of stackweave", OWN_EVENTS.iter().map(|(name, what)| format!("{name:<8} {what}")).collect(), ""),
+        ("Events of stackweave", OWN_EVENTS.iter().map(|(name, what)| format!("{name:<9} {what}")).collect(), ""),
+        (
+            "Probes",
+            probes.map(|(name, what, _)| format!("{name:<20} {what}")).collect(),
+            "they need root, and a kernel that has them",
+        ),
         ("Software events", names(software), "perf events are forbidden; see `stackweave doctor`"),
         ("Hardware events", names(hardware), "this machine has no PMU, or it is not ours to use"),
         (

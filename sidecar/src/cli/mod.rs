@@ -44,7 +44,7 @@ enum Command {
     Record(Box<record::Arguments>),
     /// Show the busiest functions, live, until Ctrl-C
     Top(top::Arguments),
-    /// Print every thread's state and stack now, with no safepoint
+    /// Print every thread's state and stack now, with no safepoint, or from a core file
     Dump(dump::Arguments),
     /// Count events, as `perf stat` does
     Stat(stat::Arguments),

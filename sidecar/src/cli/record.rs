@@ -43,7 +43,8 @@ fn window(text: &str) -> Result<Duration, String> {
 #[derive(clap::Args)]
 #[command(next_help_heading = "What to measure")]
 pub struct Sampling {
-    /// cpu, wall, offcpu, alloc, lock, or a perf event or tracepoint (repeatable) [default: cpu]
+    /// cpu, wall, offcpu, alloc, lock, nativemem, uprobe:FILE:FUNCTION, kprobe:FUNCTION, or a perf event or tracepoint
+    /// (repeatable) [default: cpu]
     #[arg(short, long, value_name = "EVENT")]
     event: Vec<String>,
     /// Samples a second [default: 99; for counted events, at most 2000]
@@ -79,7 +80,10 @@ pub struct Sampling {
     /// For offcpu, drop shorter waits, such as 1ms
     #[arg(long, value_name = "TIME", value_parser = duration)]
     min_block: Option<Duration>,
-    /// For alloc, only what is still alive at the end
+    /// For offcpu, put the stack of whoever ended each wait on top of it
+    #[arg(long)]
+    wakers: bool,
+    /// For alloc, only what is still alive at the end; for nativemem, only what has not been freed
     #[arg(long)]
     live: bool,
     /// With -p, also the descendants that exist already
@@ -95,7 +99,7 @@ pub fn event_names(lists: &[String]) -> Vec<String> {
     let mut is_inside = false;
     let names = lists.iter().flat_map(|list| {
         let splits = |c: char| {
-            is_inside ^= c == '/';
+            is_inside ^= c == '/' && !list.contains("uprobe:");
             c == ',' && !is_inside
         };
         list.split(splits).map(|name| name.trim().to_owned()).collect::<Vec<_>>()
@@ -114,7 +118,7 @@ impl Sampling {
             capture: self.capture,
             stack_size: self.stack_size,
             tracepoint_filter: self.filter,
-            waits: WaitFilter { states: self.state, shortest: self.min_block.unwrap_or_default() },
+            waits: WaitFilter { states: self.state, shortest: self.min_block.unwrap_or_default(), wakers: self.wakers },
             runtimes: runtime::Settings::of(hotspot),
             live: self.live,
             children: self.children,
@@ -129,6 +133,7 @@ impl Sampling {
   stackweave record -o app.html -- java App
   stackweave record -p 4711 -d 30s -o app.svg
   stackweave record -p shop.jar -e offcpu -d 10s
+  stackweave record -p 4711 -e nativemem --live -d 60s -o leak.html
   stackweave record --cgroup system.slice/shop.service --every 60s --keep 1440 -o shop-%t.pb.gz
 
 SIGUSR1 writes the profile so far, and the recording goes on.")]

@@ -6,9 +6,12 @@ use anyhow::Result;
 
 use super::arguments::{Reading, Showing};
 use super::convert::write_files;
+use crate::core::advice::refuse;
 use crate::core::format::Format;
-use crate::core::format::output::Output;
+use crate::core::format::annotation::Annotation;
+use crate::core::format::output::{self, Output};
 use crate::core::format::report::{self, Layout, Table};
+use crate::core::format::sources::SourceFiles;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Order {
@@ -28,6 +31,12 @@ pub struct Arguments {
     /// Only the call tree, or with --by that too
     #[arg(long)]
     tree: bool,
+    /// In the place of all that, the source lines of this function, with their shares
+    #[arg(long, value_name = "FUNCTION", conflicts_with_all = ["by", "tree"])]
+    annotate: Option<String>,
+    /// For --annotate, look for source files below this directory (repeatable) [default: the working one]
+    #[arg(long, value_name = "DIR", requires = "annotate")]
+    source_dir: Vec<PathBuf>,
     /// The order of a table
     #[arg(long, value_enum, default_value = "self", value_name = "COLUMN")]
     sort: Order,
@@ -52,6 +61,18 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let mut style = arguments.showing.style();
     let profile = arguments.reading.read(&arguments.inputs, &mut style)?;
     let metric = arguments.reading.metric(&profile)?;
+    if let Some(function) = &arguments.annotate {
+        if let Some(dir) = arguments.source_dir.iter().find(|dir| !dir.is_dir()).map(|dir| dir.display()) {
+            refuse!("{dir} is not a directory", "--source-dir takes the directory that the sources lie below");
+        }
+        let annotation = Annotation::new(&profile, metric.unwrap_or(0), &style.view, function)?;
+        let sources =
+            SourceFiles::new(if arguments.source_dir.is_empty() { vec![".".into()] } else { arguments.source_dir });
+        for name in &arguments.output {
+            output::write(name.as_ref(), |out| annotation.write(&sources, out))?;
+        }
+        return Ok(0);
+    }
     let mut layout = Layout {
         by_total: arguments.sort == Order::Total,
         limit: arguments.limit.checked_sub(1).map_or(usize::MAX, |limit| limit + 1),

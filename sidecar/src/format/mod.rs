@@ -1,5 +1,6 @@
 //! The files that a profile is read from and written to, one module for each.
 
+pub mod annotation;
 mod encoding;
 pub mod firefox;
 pub mod folded;
@@ -11,6 +12,7 @@ pub mod output;
 pub mod perf_script;
 pub mod pprof;
 pub mod report;
+pub mod sources;
 pub mod svg;
 
 use std::io::{self, Write};

@@ -17,7 +17,7 @@ pub use frame::{Frame, FrameAddress, Kind, Library, RawFrame, RuntimeFrame, Runt
 pub use mapping::Mapping;
 pub use memory::{FileImage, Memory, NoMemory};
 pub use registers::Registers;
-pub use sample::{Extent, KernelStack, Probe, Sample, Snapshot, State, Token, UserStack};
+pub use sample::{Extent, Interrupt, KernelStack, Probe, Sample, Snapshot, State, Token, UserStack, Waker, Wakeup};
 pub use stack::{Reach, Stack, Stop};
 pub use time::{Clock, SystemClock, Timestamp, nanos};
 pub use trace::{Preferences, Task, Trace, TraceReport, Walker};

@@ -132,3 +132,31 @@ impl Sample {
         size_of::<Self>() + copied + self.trace.as_ref().map_or(0, |trace| trace.size())
     }
 }
+
+/// Whether the kernel was serving an interrupt, and not the thread that it ran on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interrupt {
+    None,
+    /// The deferred part of one, which a thread's own system call may also cause and run.
+    Soft,
+    Hard,
+}
+
+/// The moment at which a thread was made runnable.
+pub struct Wakeup {
+    pub woken: Pid,
+    /// Of whatever ran on the CPU.
+    pub sample: Sample,
+    pub interrupt: Interrupt,
+    /// Its name, if it is no part of the recording. Then only the kernel's frames are shown.
+    pub outsider: Option<String>,
+}
+
+/// What has ended a wait.
+pub enum Waker {
+    Seen(Box<Wakeup>),
+    NotSampled,
+    /// The thread was runnable all along.
+    Needless,
+    NotYet,
+}

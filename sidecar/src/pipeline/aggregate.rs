@@ -35,12 +35,18 @@ impl Route {
 pub struct Routes {
     pub metrics: Vec<Metric>,
     pub by_probe: Vec<Vec<Route>>,
+    /// Its held samples stand: each counts in every profile that is cut before its release.
+    pub standing: Option<Probe>,
 }
 
 impl Routes {
     /// Each probe's weights go as they are to the metric of its own number.
     pub fn direct(metrics: Vec<Metric>) -> Self {
-        Self { by_probe: (0..metrics.len() as u16).map(|metric| vec![Route::to(metric)]).collect(), metrics }
+        Self {
+            by_probe: (0..metrics.len() as u16).map(|metric| vec![Route::to(metric)]).collect(),
+            metrics,
+            standing: None,
+        }
     }
 }
 
@@ -74,7 +80,7 @@ fn select(selector: &dyn WaitSelector, frames: &[FrameId], profile: &mut Profile
 
 impl Aggregator {
     pub fn new(routes: Routes, has_timeline: bool, start: Timestamp, date: SystemTime) -> Self {
-        let Routes { metrics, by_probe } = routes;
+        let Routes { metrics, by_probe, .. } = routes;
         let skids = |route: &Route| metrics.get(usize::from(route.metric)).is_some_and(|metric| has_skid(&metric.name));
         let skids = by_probe.iter().map(|routes| routes.iter().any(skids)).collect();
         let timeline = has_timeline.then(Timeline::default);

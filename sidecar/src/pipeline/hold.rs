@@ -5,7 +5,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::aggregate::Tally;
 use super::named::{Entry, Flaws, NamedStack};
-use crate::core::model::{Timestamp, Token};
+use crate::core::model::{Probe, Timestamp, Token};
 use crate::core::profile::{StackId, Stacks};
 
 #[derive(Clone, Copy)]
@@ -53,6 +53,24 @@ impl Hold {
         kept.tally.is_in_summary = true;
         self.read(&held, stack);
         Some(Tally { weight, ..held.tally })
+    }
+
+    /// Reads a held sample into `stack`.
+    pub fn get(&mut self, token: Token, stack: &mut NamedStack) -> Option<Tally> {
+        let held = *self.by_token.get(&token)?;
+        self.read(&held, stack);
+        Some(held.tally)
+    }
+
+    /// Gives a held sample of this probe a new weight, and tells whether it was one.
+    pub fn reweigh(&mut self, token: Token, probe: Probe, weight: u64) -> bool {
+        let Some(held) = self.by_token.get_mut(&token).filter(|held| held.tally.probe == probe) else { return false };
+        held.tally.weight = weight;
+        true
+    }
+
+    pub fn all_of(&self, probe: Probe) -> Vec<Held> {
+        self.by_token.values().filter(|held| held.tally.probe == probe).copied().collect()
     }
 
     pub fn release(&mut self, token: Token) {

@@ -24,6 +24,7 @@ mod tasks;
 mod tests;
 mod threads;
 mod unwind;
+mod wakers;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
@@ -40,8 +41,11 @@ pub use self::summary::Summary;
 use self::symbolize::Symbolizer;
 use self::tasks::Tasks;
 use self::unwind::Unwinder;
+use self::wakers::Cause;
 use crate::core::advice::Advice;
-use crate::core::model::{Asks, Clock, Pid, Sample, Stop, SystemClock, Timestamp, Token, UserStack};
+use crate::core::model::{
+    Asks, Clock, KernelStack, Pid, Probe, Sample, Stop, SystemClock, Timestamp, Token, UserStack, Waker, Wakeup,
+};
 use crate::core::process::{Machine, ThisMachine};
 use crate::core::profile::{FrameId, Profile};
 use crate::core::runtime::{Agreement, RUNTIMES, Runtime, Settings, Status};
@@ -92,6 +96,7 @@ pub struct Pipeline {
     tasks: Tasks,
     hold: Hold,
     aggregator: Aggregator,
+    standing: Option<Probe>,
     clock: Rc<dyn Clock>,
     next_sweep: Timestamp,
     /// The stack that is on its way, and its frames once all have names. They are kept for their memory.
@@ -106,6 +111,7 @@ impl Pipeline {
             symbolizer: Symbolizer::new(world.kernel, detail.preferences),
             tasks: Tasks::default(),
             hold: Hold::default(),
+            standing: routes.standing,
             aggregator: Aggregator::new(routes, detail.timeline, start, world.clock.date()),
             processes: Processes::new(
                 world.machine,
@@ -172,6 +178,7 @@ impl Pipeline {
     fn follow(&mut self, event: Event, time: Timestamp) {
         match event {
             Event::Settle { token, weight } => self.settle(token, weight, time),
+            Event::Woken { token, waker } => self.add_waker(token, waker, time),
             Event::Release(token) => self.hold.release(token),
             Event::Lost { loss, count } => *self.aggregator.summary.lost.entry(loss).or_default() += count,
             Event::Note(note) => self.note(note),
@@ -214,7 +221,69 @@ impl Pipeline {
         }
     }
 
+    /// Fills `stack` with a wake-up's frames, and returns the name of who has caused it.
+    fn name_waker(&mut self, wakeup: Wakeup, time: Timestamp, stack: &mut NamedStack) -> String {
+        let Wakeup { mut sample, interrupt, outsider, .. } = wakeup;
+        let names = self.symbolizer.kernel_names(&sample.kernel);
+        let cause = wakers::cause(interrupt, &names);
+        if let KernelStack::Addresses(addresses) = &mut sample.kernel {
+            if let Cause::Interrupt { frames, .. } = cause {
+                addresses.truncate(frames);
+            }
+            addresses.drain(..wakers::tracing_frames(&names));
+        }
+        let Aggregator { profile, summary, .. } = &mut self.aggregator;
+        let name = match (cause, outsider) {
+            (Cause::Interrupt { name, .. }, _) => name.into(),
+            (Cause::Thread, Some(name)) => format!("[process {name}]").replace(" ]", "]"),
+            (Cause::Thread, None) => {
+                let (process, _) = self.processes.prepare(&sample, time, summary);
+                let unwound = self.unwinder.unwind(process, &sample, time, false);
+                self.symbolizer.symbolize(&unwound, process, profile, stack);
+                return process.thread_name(sample.tid, time);
+            }
+        };
+        self.symbolizer.kernel_stack(&sample.kernel, profile, stack);
+        name
+    }
+
+    fn add_waker(&mut self, token: Token, waker: Waker, time: Timestamp) {
+        let Some(tally) = self.hold.get(token, &mut self.stack) else { return };
+        let mut stack = NamedStack::default();
+        let name = match waker {
+            Waker::Seen(wakeup) => self.name_waker(*wakeup, time, &mut stack),
+            Waker::NotSampled => "[waker not sampled]".into(),
+            Waker::Needless => "[preempted]".into(),
+            Waker::NotYet => "[still waiting]".into(),
+        };
+        wakers::join(&mut self.stack, &stack, &name, &mut self.aggregator.profile);
+        self.hold.until_settled(token, tally, &self.stack);
+    }
+
+    fn count_those_that_stand(&mut self, time: Timestamp) {
+        for held in self.standing.map(|probe| self.hold.all_of(probe)).unwrap_or_default() {
+            self.hold.read(&held, &mut self.stack);
+            self.guarded(|this| this.count(held.tally, time, IfPending::Wait));
+        }
+    }
+
+    /// The profile so far. What stands is taken out of the running one again.
+    fn snapshot(&mut self, time: Timestamp) -> (Profile, Summary) {
+        let Aggregator { profile, summary, .. } = &self.aggregator;
+        let before = self.standing.map(|_| (profile.weights.clone(), profile.timeline.clone(), summary.clone()));
+        self.count_those_that_stand(time);
+        let Aggregator { profile, summary, .. } = &mut self.aggregator;
+        let snapshot = (profile.clone(), summary.clone());
+        if let Some(before) = before {
+            (profile.weights, profile.timeline, *summary) = before;
+        }
+        snapshot
+    }
+
     fn settle(&mut self, token: Token, weight: u64, time: Timestamp) {
+        if self.standing.is_some_and(|probe| self.hold.reweigh(token, probe, weight)) {
+            return;
+        }
         if let Some(tally) = self.hold.settle(token, weight, &mut self.stack) {
             self.count(tally, time, IfPending::Hold);
         }
@@ -268,8 +337,11 @@ impl Pipeline {
         self.aggregator.extend_to(time);
         self.aggregator.summary.circumstances = circumstances;
         let (mut profile, summary) = match mark {
-            Mark::Snapshot => (self.aggregator.profile.clone(), self.aggregator.summary.clone()),
-            Mark::Window | Mark::End => self.aggregator.start_over(time, self.clock.date()),
+            Mark::Snapshot => self.snapshot(time),
+            Mark::Window | Mark::End => {
+                self.count_those_that_stand(time);
+                self.aggregator.start_over(time, self.clock.date())
+            }
         };
         if mark == Mark::Window {
             self.begin_window(&mut profile);

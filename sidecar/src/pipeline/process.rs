@@ -295,6 +295,14 @@ impl ProcessState {
         })
     }
 
+    pub fn thread_name(&mut self, tid: Pid, time: Timestamp) -> String {
+        if time >= self.threads.seen(tid, time).next_naming {
+            self.update_thread_name(tid, time);
+        }
+        let thread = self.threads.seen(tid, time);
+        thread.given_name.as_ref().or(thread.name.as_ref()).unwrap_or(&self.name).clone()
+    }
+
     pub fn rename(&mut self, tid: Pid, name: String, time: Timestamp) {
         if tid == self.pid {
             self.name = name.clone();

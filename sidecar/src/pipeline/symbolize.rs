@@ -116,7 +116,14 @@ impl Symbolizer {
         stack.push(resolved.unwrap_or(named));
     }
 
-    fn kernel_stack(&mut self, kernel: &KernelStack, profile: &mut Profile, stack: &mut NamedStack) {
+    /// It waits for the kernel's symbols, if need be.
+    pub fn kernel_names(&mut self, kernel: &KernelStack) -> Vec<String> {
+        let KernelStack::Addresses(addresses) = kernel else { return Vec::new() };
+        let name = |address: &Address| self.kernel.frame(address.wrapping_sub(1)).map(|frame| frame.name);
+        addresses.iter().map(name).map(Option::unwrap_or_default).collect()
+    }
+
+    pub fn kernel_stack(&mut self, kernel: &KernelStack, profile: &mut Profile, stack: &mut NamedStack) {
         match kernel {
             KernelStack::None => {}
             KernelStack::Addresses(addresses) => {

@@ -4,22 +4,29 @@ use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::{Process, kernel_setting};
 use crate::core::advice::Right;
-use crate::core::model::{Address, Memory, Timestamp};
+use crate::core::model::{Address, FileImage, Memory, Timestamp};
 
 const USUAL_BLOCK: usize = 512;
 const PAGE: usize = 4096;
 const MAX_CACHED: usize = 2 << 20;
 
+enum Origin {
+    Living(File),
+    /// Its offsets are addresses.
+    Image(Arc<dyn FileImage>),
+}
+
 /// Memory through `/proc/PID/mem`, which stays bound to one address space even if the pid is used again.
 ///
 /// Small reads are cached. A block that was read after a sample was taken is as good for that sample as a new read.
 pub struct ProcessMemory {
-    file: File,
+    origin: Origin,
     block_size: Cell<usize>,
     /// Where each block starts in `blocks`.
     index: RefCell<FxHashMap<Address, usize>>,
@@ -29,14 +36,21 @@ pub struct ProcessMemory {
 
 impl ProcessMemory {
     pub fn open(process: Process) -> io::Result<Self> {
-        let file = File::open(process.path("mem"))?;
-        Ok(Self {
-            file,
+        Ok(Self::new(Origin::Living(File::open(process.path("mem"))?)))
+    }
+
+    pub(crate) fn of_image(image: Arc<dyn FileImage>) -> Self {
+        Self::new(Origin::Image(image))
+    }
+
+    fn new(origin: Origin) -> Self {
+        Self {
+            origin,
             block_size: USUAL_BLOCK.into(),
             index: RefCell::default(),
             blocks: RefCell::default(),
             cached_since: Cell::default(),
-        })
+        }
     }
 
     /// What would let [`Self::open`] succeed.
@@ -73,7 +87,10 @@ impl ProcessMemory {
 
     /// Reads past the cache, up to the first page that is not there.
     pub fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
-        self.file.read_at(buffer, address).unwrap_or(0)
+        match &self.origin {
+            Origin::Living(file) => file.read_at(buffer, address).unwrap_or(0),
+            Origin::Image(image) => image.read_at(address, buffer).map_or(0, |()| buffer.len()),
+        }
     }
 }
 
@@ -99,7 +116,7 @@ impl Memory for ProcessMemory {
                 None => {
                     let slot = blocks.len();
                     blocks.resize(slot + block_size, 0);
-                    if self.file.read_exact_at(&mut blocks[slot..], start).is_err() {
+                    if self.read_once(start, &mut blocks[slot..]).is_none() {
                         blocks.truncate(slot);
                         return None;
                     }

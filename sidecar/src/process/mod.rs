@@ -1,6 +1,7 @@
 //! Processes: finding and launching them, and a view of each, live or recorded, for the later stages.
 
 pub mod cgroup;
+pub mod core_file;
 pub mod find;
 mod identity;
 pub mod launch;

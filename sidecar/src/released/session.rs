@@ -48,6 +48,7 @@ impl Options {
         let hotspot = hotspot::Settings { signatures: false, engine, max_depth, tiers, is_started_by_agent };
         session::Options {
             children: false,
+            native_interval: None,
             target: self.target.clone(),
             events: self.events.clone(),
             frequency: self.frequency,
@@ -110,6 +111,8 @@ impl Plan {
             access: self.access,
             stack_size: options.stack_size,
             exact: None,
+            native_memory: None,
+            functions: Vec::new(),
             cpu: self.cpu.map(|(probe, period)| ClockProbe { probe, period: Duration::from_nanos(period) }),
             counted: self
                 .counted

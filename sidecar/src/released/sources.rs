@@ -48,7 +48,18 @@ impl Request {
     fn into_core(self) -> source::Request {
         let Self { probe, event, rate, stack_size, side_band, switches, state_field, is_spare: is_standby } = self;
         let copy = StackCopy::fixed(stack_size);
-        source::Request { probe, event, rate, copy, exact: None, side_band, switches, state_field, is_standby }
+        source::Request {
+            probe,
+            event,
+            rate,
+            copy,
+            exact: None,
+            side_band,
+            switches,
+            state_field,
+            woken_field: None,
+            is_standby,
+        }
     }
 }
 
@@ -66,7 +77,7 @@ impl Filter {
     }
 
     pub(super) fn to_core(&self) -> WaitFilter {
-        WaitFilter { states: self.states.clone(), shortest: Duration::from_nanos(self.shortest) }
+        WaitFilter { states: self.states.clone(), shortest: Duration::from_nanos(self.shortest), wakers: false }
     }
 }
 

@@ -13,6 +13,7 @@ mod driver;
 mod go;
 pub mod hotspot;
 mod instance;
+pub mod malloc;
 mod options;
 mod python;
 mod remedies;
@@ -28,6 +29,7 @@ pub use self::remedies::{Remedies, Remedy};
 pub use self::unsupported::{cure_for_unmapped, starts_thread};
 use crate::core::model::{Frame, Kind, Mapping, Preferences};
 use crate::core::process::Process;
+use crate::core::process::core_file::CoreProcess;
 use crate::core::process::launch::Launch;
 use crate::core::source::{AllocationProbe, Probes, Source, Timed};
 
@@ -69,6 +71,9 @@ pub trait Runtime: Sync {
 
     /// Gives a sample for each of a process's tasks that no thread carries now, and notes on those that it cannot.
     fn dump_tasks(&self, _process: Process, _take: &mut dyn FnMut(Timed)) {}
+
+    /// The same for a core file.
+    fn dump_tasks_of_core(&self, _core: &CoreProcess, _take: &mut dyn FnMut(Timed)) {}
 
     /// Whether it is the one to serve `-e alloc` for a command. If none is, the drivers are left to.
     fn samples_allocations_of(&self, _command: &Launch) -> bool {

@@ -29,8 +29,10 @@ pub struct ThreadState {
     pub name: String,
     /// The letter that `ps` shows.
     pub state: char,
-    /// Its share of a CPU.
-    pub cpu: f64,
+    /// Its share of a CPU, if it lives.
+    pub cpu: Option<f64>,
+    /// The one that has ended its process.
+    pub signal: Option<i32>,
 }
 
 pub struct ThreadDump {
@@ -116,7 +118,7 @@ impl Dumper {
     }
 }
 
-fn stacks_only(detail: Detail, world: World) -> Pipeline {
+pub(super) fn stacks_only(detail: Detail, world: World) -> Pipeline {
     Pipeline::new(Routes::direct(vec![Metric::unnamed()]), detail, world, Timestamp::now())
 }
 
@@ -128,7 +130,13 @@ pub fn dump_threads(process: Process, detail: Detail, settings: Settings) -> Thr
     pipeline.tell_all_tasks_apart();
     pipeline.warm_up(process.0);
     let tids = process.threads();
-    let running = |&tid| ThreadState { tid, name: process.thread_name(tid).unwrap_or_default(), state: 'R', cpu: 0.0 };
+    let running = |&tid| ThreadState {
+        tid,
+        name: process.thread_name(tid).unwrap_or_default(),
+        state: 'R',
+        cpu: None,
+        signal: None,
+    };
     let threads = tids.iter().map(running).collect();
     let before: Vec<CpuReading> = tids.iter().map(|tid| CpuReading::of(process, *tid)).collect();
     let start = Timestamp::now();
@@ -142,7 +150,7 @@ pub fn dump_threads(process: Process, detail: Detail, settings: Settings) -> Thr
     }
     std::thread::sleep(MEASURING_TIME.saturating_sub(start.elapsed()));
     for (thread, before) in dumper.threads.iter_mut().zip(&before) {
-        thread.cpu = CpuReading::of(process, thread.tid).share_since(before);
+        thread.cpu = Some(CpuReading::of(process, thread.tid).share_since(before));
     }
     let (profile, summary) = dumper.pipeline.cut(Timestamp::now(), Mark::End, Circumstances::default());
     ThreadDump { profile, summary, threads: dumper.threads }

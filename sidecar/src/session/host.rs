@@ -4,7 +4,8 @@ use anyhow::Result;
 
 use crate::core::advice::Advice;
 use crate::core::process::kernel_setting;
-use crate::core::source::exact::Exact;
+use crate::core::source::exact::{Exact, Programs};
+use crate::core::source::function_probes;
 use crate::core::source::perf::{self, Access};
 use crate::core::source::perf_event::PerfEvent;
 
@@ -20,8 +21,13 @@ pub trait Host {
     /// Refuses an event that the kernel would not sample.
     fn check(&self, event: &PerfEvent) -> Result<(), Advice>;
 
+    /// Refuses a host that has no uprobes, or no kprobes.
+    fn check_probes(&self, is_in_kernel: bool) -> Result<(), Advice> {
+        function_probes::check(is_in_kernel)
+    }
+
     /// For so many samples a second on each CPU.
-    fn exact_capture(&self, hertz: u64, stack_limit: u32) -> Result<Exact, Advice>;
+    fn exact_capture(&self, hertz: u64, stack_limit: u32, programs: Programs) -> Result<Exact, Advice>;
 }
 
 pub struct ThisHost;
@@ -43,7 +49,7 @@ impl Host for ThisHost {
         perf::check(event, true)
     }
 
-    fn exact_capture(&self, hertz: u64, stack_limit: u32) -> Result<Exact, Advice> {
-        Exact::load(hertz.saturating_mul(perf::online_cpus().len() as u64), stack_limit)
+    fn exact_capture(&self, hertz: u64, stack_limit: u32, programs: Programs) -> Result<Exact, Advice> {
+        Exact::load_programs(hertz.saturating_mul(perf::online_cpus().len() as u64), stack_limit, programs)
     }
 }

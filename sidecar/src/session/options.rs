@@ -41,6 +41,8 @@ pub struct Options {
     pub period: Option<u64>,
     /// Bytes between allocation samples, where `period` is another event's.
     pub alloc_interval: Option<u64>,
+    /// The same for native memory.
+    pub native_interval: Option<u64>,
     pub user_only: bool,
     pub capture: Capture,
     pub stack_size: Option<u32>,

@@ -12,7 +12,7 @@ use super::signals::Relay;
 use super::sources::Sources;
 use super::watched::{NamedProcess, Watched};
 use crate::core::advice::{Advice, refuse};
-use crate::core::model::{Asks, Pid, Timestamp};
+use crate::core::model::{Pid, Timestamp};
 use crate::core::pipeline::{Circumstances, Pipeline, Summary, World};
 use crate::core::process::launch::Launch;
 use crate::core::process::{Process, cgroup, raise_descriptor_limit};
@@ -97,8 +97,7 @@ impl<'a> Session<'a> {
             SignalHandling::Install => Relay::install(&controls, command.is_some())?,
             SignalHandling::Leave => Relay::default(),
         };
-        let asks = plan.probes.exact.clone().map(|exact| Box::new(exact) as Box<dyn Asks>);
-        let world = World { asks, settings: options.runtimes.clone(), ..World::live() };
+        let world = World { asks: sources.calls.asks(), settings: options.runtimes.clone(), ..World::live() };
         let mut pipeline = Pipeline::new(plan.routes.clone(), options.detail.clone(), world, Timestamp::now());
         let watched = match (command, &options.target) {
             (Some(command), _) => Watched::Command(sources.launch(command, &|| controls.stop.load(SeqCst))?),

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::calls::Calls;
 use super::children::{LeftOut, descendants};
 use super::options::{Options, Target};
 use crate::core::process::Process;
@@ -25,6 +26,7 @@ pub struct Sources<'a> {
     drivers: Vec<Box<dyn Driver>>,
     /// The runtime of the command, if that samples its own allocations.
     allocator: Option<&'static dyn Runtime>,
+    pub calls: Calls<'a>,
     pub left_out: LeftOut,
     pub opened: Opened,
 }
@@ -45,6 +47,7 @@ impl<'a> Sources<'a> {
             options,
             drivers: drivers.collect(),
             allocator,
+            calls: Calls::new(probes, options),
             left_out: LeftOut::default(),
             opened: Opened::default(),
         }
@@ -58,6 +61,7 @@ impl<'a> Sources<'a> {
                 self.options.detail.preferences,
             )?);
         }
+        self.calls.prepare(&mut command, &mut self.opened)?;
         let mut taker = None;
         for (index, driver) in self.drivers.iter_mut().enumerate() {
             if driver.prepare(&mut command, &mut self.opened)? == Takeover::Yes {
@@ -79,10 +83,12 @@ impl<'a> Sources<'a> {
         HeldCommand { mut child, driver }: HeldCommand,
         gives_up: &dyn Fn() -> bool,
     ) -> Result<Child> {
+        let scope = Scope::FromExec(child.process());
+        self.calls.open(&scope, &mut self.opened)?;
         match driver {
             Some(index) => self.drivers[index].launch(&mut child, gives_up, &mut self.opened)?,
             None => {
-                self.open_scope(&Scope::FromExec(child.process()))?;
+                self.open_copies(&scope)?;
                 expect_maps();
                 child.release()?;
             }
@@ -100,18 +106,24 @@ impl<'a> Sources<'a> {
     }
 
     pub fn attach(&mut self, processes: &[Process]) -> Result<()> {
+        self.calls.open(&Scope::Processes(processes.to_vec()), &mut self.opened)?;
         let mut rest = processes.to_vec();
         for driver in &mut self.drivers {
             rest = driver.attach(&rest, &mut self.opened)?;
         }
         if !rest.is_empty() {
-            self.open_scope(&Scope::Processes(rest.clone()))?;
+            self.open_copies(&Scope::Processes(rest.clone()))?;
             self.opened.present.append(&mut rest);
         }
         Ok(())
     }
 
     pub fn open_scope(&mut self, scope: &Scope) -> Result<()> {
+        self.calls.open(scope, &mut self.opened)?;
+        self.open_copies(scope)
+    }
+
+    fn open_copies(&mut self, scope: &Scope) -> Result<()> {
         let mut frames = FrameSize::Any;
         for driver in &mut self.drivers {
             if driver.review(scope, &mut self.opened)? == FrameSize::Small {

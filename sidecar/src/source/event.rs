@@ -3,17 +3,23 @@
 use std::any::Any;
 
 use crate::core::advice::Advice;
-use crate::core::model::{Mapping, Pid, Sample, State, Timestamp, Token};
+use crate::core::model::{Mapping, Pid, Sample, State, Timestamp, Token, Waker, Wakeup};
 
 pub enum Event {
     Sample(Box<Sample>),
-    /// Counts a held sample with this weight. It may be settled again.
+    /// Counts a held sample with this weight. It may be settled again. One that stands only gets the new weight.
     Settle {
         token: Token,
         weight: u64,
     },
     /// A held sample will not be settled again.
     Release(Token),
+    Wakeup(Box<Wakeup>),
+    /// From now on a held sample counts with this on top of its stack.
+    Woken {
+        token: Token,
+        waker: Waker,
+    },
     /// A thread has left a CPU.
     SwitchOut {
         pid: Pid,
@@ -82,6 +88,15 @@ pub struct Timed {
 }
 
 impl Event {
+    /// The sample that it carries.
+    pub fn sample(&self) -> Option<&Sample> {
+        match self {
+            Self::Sample(sample) => Some(sample),
+            Self::Wakeup(wakeup) | Self::Woken { waker: Waker::Seen(wakeup), .. } => Some(&wakeup.sample),
+            _ => None,
+        }
+    }
+
     pub fn at(self, time: Timestamp) -> Timed {
         Timed { time, event: self }
     }

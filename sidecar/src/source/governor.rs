@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::brief_tasks::BriefTasks;
 use super::period::{Thinner, out_of_step, samples_in};
 use super::{Event, Rate, Request};
+use crate::core::advice::Advice;
 use crate::core::model::{Timestamp, nanos};
 
 /// While there are brief tasks a clock runs at this period, and the surplus samples are dropped at random.
@@ -200,12 +201,12 @@ impl Governor {
         }
     }
 
-    /// The longest period that a budget has forced, if it has left any event without a sample.
-    pub fn longest_forced_period(&self) -> Option<u64> {
-        match &self.policy {
-            Policy::Budget(budget) if budget.longest_period > 1 => Some(budget.longest_period),
-            _ => None,
-        }
+    /// Tells if a budget has left any event without a sample.
+    pub fn note_on_period(&self, name: &str) -> Option<Advice> {
+        let Policy::Budget(Budget { longest_period: period @ 2.., .. }) = self.policy else { return None };
+        let cause =
+            format!("`{name}` was frequent, so as few as 1 in {period} gave a stack; the weights make up for that");
+        Some(Advice::new(cause, "pass -F for more stacks a second, or -c 1 for all"))
     }
 }
 

@@ -7,6 +7,7 @@ mod cpu_rings;
 pub mod decode;
 mod event;
 pub mod exact;
+pub mod function_probes;
 mod governor;
 mod ledger;
 mod off_cpu;
@@ -22,6 +23,7 @@ mod request;
 mod ring;
 mod signals;
 mod tracefs;
+pub mod wakeups;
 
 use std::os::fd::BorrowedFd;
 
@@ -33,7 +35,7 @@ pub use pace::{Pace, Sleep};
 pub use per_cpu::PerCpu;
 #[cfg(test)]
 pub use probes::SourcePlan;
-pub use probes::{AllocationProbe, ClockProbe, CountedProbe, Coverage, Probes};
+pub use probes::{AllocationProbe, ClockProbe, CountedProbe, Coverage, FunctionProbe, NativeMemoryProbe, Probes};
 pub use pump::{Batch, Bell, Controls, Demands, Mark, Pump, Timing};
 pub use request::{FrameSize, Rate, Request, Scope, StackCopy};
 pub use signals::Signals;

@@ -11,7 +11,7 @@ use anyhow::Result;
 use super::ledger::{Entries, Ledger, Pause, Thread, WaitFilter};
 use super::perf::Access;
 use super::perf_event::PerfEvent;
-use super::{Event, Pace, PerCpu, Rate, Request, Scope, Sleep, Source, Timed, blocked, tracefs};
+use super::{Event, Pace, PerCpu, Rate, Request, Scope, Sleep, Source, Timed, blocked, tracefs, wakeups};
 use crate::core::advice::{Advice, Right};
 use crate::core::model::{KernelStack, Sample, State, Timestamp, Token};
 use crate::core::process::Process;
@@ -32,6 +32,7 @@ const SWITCH_TRACEPOINT: &str = "sched:sched_switch";
 
 pub struct OffCpu {
     switches: PerCpu,
+    wakeups: Option<PerCpu>,
     ledger: Ledger,
     /// Events that a slower ring may still have earlier ones than.
     ahead: Vec<Timed>,
@@ -66,6 +67,8 @@ impl OffCpu {
             let fields = tracefs::fields(SWITCH_TRACEPOINT);
             request.state_field = fields.iter().find(|(name, _)| name == "prev_state").map(|(_, offset)| *offset);
         }
+        let wakeups =
+            if filter.wakers { Some(PerCpu::open(wakeups::request(&request)?, scope.clone())?) } else { None };
         let mut ledger = Ledger::new(&request, filter);
         let may_pause = matches!(request.rate, Rate::AtMost(_));
         let switches = PerCpu::open(request, scope)?;
@@ -77,6 +80,7 @@ impl OffCpu {
         }
         Ok(Self {
             switches,
+            wakeups,
             ledger,
             ahead,
             polled_after: if has_samples { WORTH_POLLING } else { Duration::ZERO },
@@ -98,6 +102,15 @@ impl OffCpu {
             }
             self.ledger.take(timed, out);
         }
+    }
+
+    /// It comes after the switches are read, so that no wait's end is known before its wake-up.
+    fn read_wakeups(&mut self, read: fn(&mut PerCpu, &mut Vec<Timed>)) {
+        let Some(wakeups) = &mut self.wakeups else { return };
+        let mut events = Vec::new();
+        read(wakeups, &mut events);
+        events.retain(|timed| matches!(timed.event, Event::Wakeup(_) | Event::Lost { .. } | Event::Note(_)));
+        self.ahead.append(&mut events);
     }
 
     /// Pauses the restless threads that have had their turn.
@@ -156,6 +169,7 @@ impl Source for OffCpu {
     fn drain(&mut self, out: &mut Vec<Timed>) {
         let now = Timestamp::now();
         self.switches.drain(&mut self.ahead);
+        self.read_wakeups(PerCpu::drain);
         self.take_until(now, out);
         self.end_turns();
         self.end_pauses(Timestamp::now() - PAUSE, out);
@@ -164,17 +178,22 @@ impl Source for OffCpu {
             self.poll(Timestamp::now() + POLL_TIME);
         }
         if now >= self.next_flush {
-            self.next_flush = now + FLUSH_INTERVAL * (1 + self.ledger.threads.len() as u32 / 500);
+            let interval = FLUSH_INTERVAL * (1 + self.ledger.threads.len() as u32 / 500);
+            // A wait's waker is known only at its end.
+            self.next_flush = if self.wakeups.is_some() { Timestamp::NEVER } else { now + interval };
             self.ledger.flush(now, out);
         }
     }
 
     fn wakers(&self) -> Vec<BorrowedFd<'_>> {
-        self.switches.wakers()
+        [&self.switches].into_iter().chain(&self.wakeups).flat_map(PerCpu::wakers).collect()
     }
 
     fn pace(&self) -> Pace {
-        if !self.switches.samples_all() || self.ledger.threads.values().any(Thread::needs_watching) {
+        if self.wakeups.is_some()
+            || !self.switches.samples_all()
+            || self.ledger.threads.values().any(Thread::needs_watching)
+        {
             return Pace::default();
         }
         // A wait that goes on is accounted for all the while.
@@ -195,6 +214,7 @@ impl Source for OffCpu {
         let end = Timestamp::now();
         self.poll(end + LAST_POLL_TIME);
         self.switches.finish(&mut self.ahead);
+        self.read_wakeups(PerCpu::finish);
         self.ahead.retain_mut(|timed| {
             let is_late = timed.time > end;
             timed.time = timed.time.min(end);

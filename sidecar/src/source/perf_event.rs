@@ -7,12 +7,17 @@ use linux_perf_event_reader::constants as perf;
 
 use super::tracefs;
 use crate::core::advice::{Right, refuse};
+use crate::core::text::nearest;
 
 pub const HARDWARE: u32 = perf::PERF_TYPE_HARDWARE;
 pub const SOFTWARE: u32 = perf::PERF_TYPE_SOFTWARE;
 pub const TRACEPOINT: u32 = perf::PERF_TYPE_TRACEPOINT;
 const CACHE: u32 = perf::PERF_TYPE_HW_CACHE;
 const RAW: u32 = perf::PERF_TYPE_RAW;
+
+/// As an event, each of these is a uprobe on the function of that name.
+pub const PROBED_BY_NAME: [&str; 8] =
+    ["malloc", "calloc", "realloc", "free", "posix_memalign", "aligned_alloc", "mmap", "munmap"];
 
 const DEVICES: &str = "/sys/bus/event_source/devices";
 
@@ -77,8 +82,14 @@ fn fixed() -> impl Iterator<Item = (String, u32, u64)> {
 /// due to. A fault, a probe and a precise counter stop at that very instruction.
 pub(crate) fn has_skid(name: &str) -> bool {
     let (event, modifiers) = name.split_once(':').unwrap_or((name, ""));
-    let is_exact = event.contains("faults") || !modifiers.chars().all(|modifier| "ukhHG".contains(modifier));
+    let is_probe = ["nativemem", "uprobe", "kprobe"].contains(&event) || PROBED_BY_NAME.contains(&event);
+    let is_exact =
+        is_probe || event.contains("faults") || !modifiers.chars().all(|modifier| "ukhHG".contains(modifier));
     !is_exact
+}
+
+pub fn pmu_number(pmu: &str) -> Option<u32> {
+    fs::read_to_string(format!("{DEVICES}/{pmu}/type")).ok()?.trim().parse().ok()
 }
 
 /// Reads `cpu/event=0x3c,umask=1/` and `msr/tsc/` by the PMU's description of itself.
@@ -100,7 +111,7 @@ fn of_pmu(pmu: &str, terms: &str) -> Option<(u32, [u64; 3])> {
             }
         }
     }
-    Some((read("type".into())?.parse().ok()?, config))
+    Some((pmu_number(pmu)?, config))
 }
 
 impl PerfEvent {
@@ -179,14 +190,16 @@ impl PerfEvent {
             refuse!("cannot use the tracepoint `{name}`: tracefs cannot be read", "{cure}");
         }
         let names = Self::all().into_iter().map(|event| event.name).chain(tracepoints.unwrap_or_default());
-        let distance = |known: &String| {
-            known.split(':').chain([&**known]).map(|part| strsim::damerau_levenshtein(name, part)).min()
+        let all: Vec<String> = others.iter().chain(&PROBED_BY_NAME).map(|name| name.to_string()).chain(names).collect();
+        let list = "`stackweave list` shows all that this machine has";
+        let cure = match nearest(name, all.iter().map(String::as_str)).first() {
+            Some(nearest) => format!("the nearest is `{nearest}`; {list}"),
+            None if name.contains("::") || name.contains('_') && !name.contains(':') => {
+                format!("for the calls of a function, pass uprobe:FILE:{name} or kprobe:{name}; {list}")
+            }
+            None => list.into(),
         };
-        let nearest = others.iter().map(|name| name.to_string()).chain(names).min_by_key(distance).unwrap_or_default();
-        refuse!(
-            "there is no event `{name}`",
-            "the nearest is `{nearest}`; `stackweave list` shows all that this machine has"
-        )
+        refuse!("there is no event `{name}`", "{cure}")
     }
 
     /// Those that have names, whether or not they work here. Tracepoints are not among them.
@@ -228,5 +241,6 @@ mod tests {
         assert_eq!(parse("LLC-store-misses").unwrap(), (CACHE, 0x10102, false));
         assert_eq!(parse("r1a8").unwrap(), (RAW, 0x1a8, false));
         assert!(crate::core::advice::Advice::of(&parse("page-fualts").unwrap_err()).cure.contains("`page-faults`"));
+        assert!(!crate::core::advice::Advice::of(&parse("heapdump").unwrap_err()).cure.contains("nearest"));
     }
 }

@@ -33,6 +33,32 @@ pub struct AllocationProbe {
     pub is_live_only: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NativeMemoryProbe {
+    pub probe: Probe,
+    /// Bytes between samples.
+    pub interval: u32,
+    /// Whether a busy thread may get a longer one.
+    pub may_thin_out: bool,
+    /// Whether only what has not been freed counts.
+    pub is_live_only: bool,
+    /// Whether the recording has windows.
+    pub is_continuous: bool,
+}
+
+/// The calls of a function.
+#[derive(Clone, Debug)]
+pub struct FunctionProbe {
+    pub probe: Probe,
+    /// The event's.
+    pub name: String,
+    pub function: String,
+    pub is_in_kernel: bool,
+    /// A path, or the name of a mapped file. `None` for any that has the function.
+    pub file: Option<String>,
+    pub rate: Rate,
+}
+
 #[derive(Clone, Debug)]
 pub struct Probes {
     pub access: Access,
@@ -52,6 +78,9 @@ pub struct Probes {
     /// No perf event gives these two. They take a runtime's own source.
     pub allocations: Option<AllocationProbe>,
     pub locks: Option<Probe>,
+    /// These two need the symbols of the target's files, so a session opens them itself.
+    pub native_memory: Option<NativeMemoryProbe>,
+    pub functions: Vec<FunctionProbe>,
 }
 
 /// Which of the probes perf's copies are to serve in a scope.
@@ -85,6 +114,8 @@ impl Probes {
             are_waits_for_locks: false,
             allocations: None,
             locks: None,
+            native_memory: None,
+            functions: Vec::new(),
         }
     }
 
@@ -102,7 +133,10 @@ impl Probes {
     }
 
     pub fn has_events_for_program(&self) -> bool {
-        self.cpu.is_some() || self.has_waits() || self.counted.iter().any(|counted| counted.event.takes_program())
+        self.cpu.is_some()
+            || self.has_waits()
+            || !self.functions.is_empty()
+            || self.counted.iter().any(|counted| counted.event.takes_program())
     }
 
     pub fn need_runtime(&self) -> bool {
@@ -112,7 +146,7 @@ impl Probes {
     /// A signal at a context switch or at the entry to a system call causes the next one, so only the clock signals.
     pub fn allow_signals(&self) -> bool {
         let has_waits = self.chosen_waits.is_some() || self.all_waits.is_some() && !self.are_waits_for_locks;
-        self.cpu.is_some() && self.counted.is_empty() && !has_waits
+        self.cpu.is_some() && self.counted.is_empty() && self.functions.is_empty() && !has_waits
     }
 
     fn clock(&self) -> PerfEvent {
@@ -126,6 +160,11 @@ impl Probes {
 
     pub fn clock_request(&self, cpu: ClockProbe, frames: FrameSize) -> Request {
         self.request(cpu.probe, self.clock(), Rate::Period(nanos(cpu.period)), frames)
+    }
+
+    /// For probes on functions.
+    pub fn calls_request(&self, probe: Probe, name: &str, rate: Rate) -> Request {
+        self.request(probe, PerfEvent { name: name.into(), ..PerfEvent::dummy() }, rate, FrameSize::Any)
     }
 
     pub fn sources(&self, coverage: Coverage) -> Vec<SourcePlan> {
@@ -151,6 +190,10 @@ impl Probes {
             if let Some(probe) = self.chosen_waits {
                 plans.push(SourcePlan::Waits(request(probe, self.clock(), self.wait_rate), self.wait_filter.clone()));
             }
+        }
+        let has_other_source = self.native_memory.is_some() || !self.functions.is_empty();
+        if plans.is_empty() && has_other_source && self.has_perf() && matches!(coverage, Coverage::All(_)) {
+            plans.push(SourcePlan::Samples(Request::for_side_band()));
         }
         if let Some(SourcePlan::Samples(first) | SourcePlan::Waits(first, _)) = plans.first_mut() {
             first.side_band = true;

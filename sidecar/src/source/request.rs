@@ -77,6 +77,8 @@ pub struct Request {
     pub switches: bool,
     /// For `sched:sched_switch`, the offset of `prev_state` in its record.
     pub state_field: Option<usize>,
+    /// For `sched:sched_waking`, the offset of `pid` in its record. Its samples then come as wake-ups.
+    pub woken_field: Option<usize>,
     /// Whether it is likely to get no samples, and should take little memory.
     pub is_standby: bool,
 }
@@ -94,8 +96,14 @@ impl Request {
             side_band: false,
             switches: false,
             state_field: None,
+            woken_field: None,
             is_standby: false,
         }
+    }
+
+    /// Only the records of mappings, names, forks and exits.
+    pub fn for_side_band() -> Self {
+        Self { side_band: true, copy: StackCopy::fixed(8), ..Self::new(0, PerfEvent::dummy(), Rate::Period(1)) }
     }
 
     /// The time between samples, if the event is a clock.

@@ -39,6 +39,17 @@ pub struct Elf {
     pub entry: u64,
 }
 
+impl FileImage for Elf {
+    fn length(&self) -> u64 {
+        self.length()
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Option<()> {
+        buffer.copy_from_slice(&self.read(offset, buffer.len() as u64)?);
+        Some(())
+    }
+}
+
 pub fn c_string(bytes: &[u8], offset: usize) -> &[u8] {
     let rest = bytes.get(offset..).unwrap_or_default();
     &rest[..memchr::memchr(0, rest).unwrap_or(rest.len())]
@@ -239,6 +250,34 @@ impl Elf {
         let wanted = |name: &[u8]| names.iter().any(|wanted| wanted.as_bytes() == name);
         let found = [elf::SHT_SYMTAB, elf::SHT_DYNSYM].map(|kind| self.find(kind, wanted)).concat();
         names.map(|name| found.iter().find(|(found, _)| found == name).map(|(_, address)| *address))
+    }
+
+    /// Shows each function of both symbol tables, with its linked address and whether it only chooses another.
+    pub(crate) fn each_function(&self, mut visit: impl FnMut(&str, u64, bool)) {
+        for (symbols, strings) in
+            [elf::SHT_SYMTAB, elf::SHT_DYNSYM].into_iter().filter_map(|kind| self.symbol_table(kind))
+        {
+            let strings = self.read(strings.offset, strings.size).unwrap_or_default();
+            for symbol in symbols.iter().filter(|symbol| symbol.st_shndx.get(LE) != elf::SHN_UNDEF) {
+                let name = std::str::from_utf8(c_string(&strings, symbol.st_name.get(LE) as usize));
+                if let (Ok(name), kind @ (elf::STT_FUNC | elf::STT_GNU_IFUNC)) = (name, symbol.st_type()) {
+                    visit(name.split('@').next().unwrap_or(name), symbol.st_value.get(LE), kind == elf::STT_GNU_IFUNC);
+                }
+            }
+        }
+    }
+
+    /// Whether the page at this offset is mapped to be run.
+    pub(crate) fn is_code_at(&self, offset: u64) -> bool {
+        self.segments(elf::PT_LOAD)
+            .any(|segment| segment.p_flags.get(LE) & elf::PF_X != 0 && Self::extent(segment).start & !0xfff == offset)
+    }
+
+    /// The path of its dynamic linker.
+    pub(crate) fn interpreter(&self) -> Option<String> {
+        let extent = Self::extent(self.segments(elf::PT_INTERP).next()?);
+        let bytes = self.read(extent.start, (extent.end - extent.start).min(4096))?;
+        Some(String::from_utf8_lossy(c_string(&bytes, 0)).into_owned())
     }
 
     fn find(&self, kind: u32, wanted: impl Fn(&[u8]) -> bool) -> Vec<(String, u64)> {

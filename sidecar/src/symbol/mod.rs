@@ -4,6 +4,7 @@ mod debug_file;
 mod demangle;
 mod dwarf;
 mod elf;
+pub mod functions;
 pub mod jit;
 mod kernel;
 mod module;

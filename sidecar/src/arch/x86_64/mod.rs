@@ -30,6 +30,13 @@ pub const PERF_NUMBERS: [u64; 17] = [0, 3, 2, 1, 4, 5, 6, 7, 16, 17, 18, 19, 20,
 pub type SavedRegisters = [u64; 21];
 pub const SAVED_INDICES: [usize; 17] = [10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0, 16];
 
+pub const ELF_MACHINE: u16 = object::elf::EM_X86_64;
+
+/// By `orig_ax`, which is negative after any other way into the kernel.
+pub fn is_in_system_call(saved: &SavedRegisters) -> bool {
+    saved[15] as i64 >= 0
+}
+
 /// The length of `syscall`, by which the kernel moves the pc back to restart a call.
 pub const SYSCALL_LENGTH: u64 = 2;
 

@@ -49,6 +49,7 @@ use super::bundle::{AGENT, AGENT_NAME};
 use super::{Driver, Host, Instance, Runtime};
 use crate::core::model::{Frame, Mapping, Preferences};
 use crate::core::process::Process;
+use crate::core::process::core_file::CoreProcess;
 use crate::core::process::launch::Launch;
 use crate::core::source::{Probes, Timed};
 
@@ -88,6 +89,10 @@ impl Runtime for HotSpot {
 
     fn dump_tasks(&self, process: Process, take: &mut dyn FnMut(Timed)) {
         virtual_threads::dump(process, take);
+    }
+
+    fn dump_tasks_of_core(&self, core: &CoreProcess, take: &mut dyn FnMut(Timed)) {
+        virtual_threads::dump_core(core, take);
     }
 
     fn driver(&self, probes: &Probes, settings: &super::Settings, preferences: Preferences) -> Option<Box<dyn Driver>> {

@@ -10,7 +10,8 @@ use super::structs::{Exports, Structs};
 use super::threads::Threads;
 use super::{LIBRARY, counters};
 use crate::core::model::{Mapping, Memory};
-use crate::core::process::{Process, ProcessMemory};
+use crate::core::process::core_file::CoreProcess;
+use crate::core::process::{Process, ProcessMemory, ProcessView};
 use crate::core::symbol::Elf;
 
 /// More than lies before the call in the call stub.
@@ -52,6 +53,16 @@ impl Jvm {
             .find_map(|library| Self::exports(process, library).filter(|exports| !exports.is_empty()))?;
         let memory = ProcessMemory::open(process).ok()?;
         Some(Self { process, structs: Structs::read(&exports, &memory)?, memory })
+    }
+
+    /// Its `process` is only a number.
+    pub(super) fn of_core(core: &CoreProcess) -> Option<Self> {
+        let exports = Self::libraries(&core.mappings()).find_map(|library| {
+            let file = Elf::from_image(core.file_image(library)?)?;
+            Some(Exports::of(&file, file.bias(library.range.start, library.offset)?))
+        })?;
+        let memory = ProcessMemory::of_image(core.0.clone());
+        Some(Self { process: Process(core.0.pid), structs: Structs::read(&exports, &memory)?, memory })
     }
 
     pub(super) fn fresh(&self) -> &ProcessMemory {

@@ -14,13 +14,17 @@ use crate::core::model::{Probe, nanos};
 use crate::core::pipeline::{Route, Routes};
 use crate::core::profile::Metric;
 use crate::core::runtime::LOCK_WAITS;
-use crate::core::source::exact::MAX_STACK;
+use crate::core::source::exact::{MAX_STACK, Programs};
 use crate::core::source::perf::Access;
-use crate::core::source::perf_event::TRACEPOINT;
-use crate::core::source::{AllocationProbe, ClockProbe, CountedProbe, Probes, Rate, StackCopy};
+use crate::core::source::perf_event::{PROBED_BY_NAME, TRACEPOINT};
+use crate::core::source::{
+    AllocationProbe, ClockProbe, CountedProbe, FunctionProbe, NativeMemoryProbe, Probes, Rate, StackCopy, wakeups,
+};
 
 /// The events that are ours and not perf's.
-pub const OWN_EVENTS: [&str; 5] = ["cpu", "offcpu", "wall", "alloc", "lock"];
+pub const OWN_EVENTS: [&str; 6] = ["cpu", "offcpu", "wall", "alloc", "lock", "nativemem"];
+/// async-profiler's names for `cpu`.
+const CLOCKS: [&str; 2] = ["itimer", "ctimer"];
 
 const DEFAULT_HERTZ: u64 = 99;
 /// The kernel's clocks tick no faster, and a target would do little else than being sampled.
@@ -29,6 +33,7 @@ const LONGEST_PERIOD: Duration = Duration::from_secs(3600);
 /// Stacks a second for events that are counted.
 const DEFAULT_BUDGET: u64 = 2000;
 const DEFAULT_ALLOC_INTERVAL: u64 = 512 << 10;
+const DEFAULT_NATIVE_INTERVAL: u64 = 128 << 10;
 /// Counted events come in bursts, of about so many a second on each CPU.
 const BURST_HERTZ: u64 = 5000;
 const MAX_EVENTS: usize = 16;
@@ -41,6 +46,19 @@ pub struct Plan {
     pub notes: Vec<Advice>,
     /// Why perf's copies are taken, where the user has not asked for them.
     pub without_exact_capture: Option<Advice>,
+}
+
+/// Whether it means the same on every host.
+pub fn is_own_event(name: &str) -> bool {
+    OWN_EVENTS.iter().chain(&CLOCKS).chain(&PROBED_BY_NAME).any(|own| *own == name)
+}
+
+/// The file and the function of `uprobe:FILE:FUNCTION`. A function's name may have `::` in it.
+fn split_uprobe(text: &str) -> (Option<&str>, &str) {
+    match text.split_once(':') {
+        Some((file, function)) if !function.starts_with(':') => (Some(file).filter(|file| !file.is_empty()), function),
+        _ => (None, text),
+    }
 }
 
 fn unserved_advice(event: &str) -> Advice {
@@ -70,7 +88,8 @@ impl Plan {
             planner.add("cpu")?;
         }
         for name in &options.events {
-            if planner.plan.routes.metrics.iter().all(|metric| metric.name != *name) {
+            let name = if CLOCKS.contains(&name.as_str()) { "cpu" } else { name };
+            if planner.plan.routes.metrics.iter().all(|metric| metric.name != name) {
                 planner.add(name)?;
             }
         }
@@ -168,6 +187,14 @@ impl<'a> Planner<'a> {
                 self.add_locks();
                 Metric::new(name, "microseconds")
             }
+            "nativemem" => {
+                self.add_native_memory();
+                Metric::new(name, "bytes")
+            }
+            _ if name.starts_with("uprobe:") || name.starts_with("kprobe:") || PROBED_BY_NAME.contains(&name) => {
+                self.add_function(name)?;
+                Metric::new(name, "count")
+            }
             _ => self.add_perf_event(name)?,
         };
         self.plan.routes.metrics.push(metric);
@@ -176,6 +203,13 @@ impl<'a> Planner<'a> {
 
     fn add_off_cpu(&mut self) -> Result<()> {
         self.access.require()?;
+        if self.options.waits.wakers {
+            if self.access != Access::Kernel {
+                let cure = Right::Sample.or(&["leave --wakers out"]);
+                refuse!("--wakers needs the kernel's tracepoints, which may not be sampled", "{cure}");
+            }
+            self.host.check(&wakeups::event()?)?;
+        }
         let probe = if self.options.waits.wants_all() {
             self.all_waits()
         } else {
@@ -193,6 +227,43 @@ impl<'a> Planner<'a> {
         let probe = self.new_probe();
         self.plan.probes.allocations = Some(AllocationProbe { probe, interval, is_live_only: self.options.live });
         self.route(probe, self.as_it_is());
+    }
+
+    fn add_native_memory(&mut self) {
+        let own_period = if self.options.events.len() == 1 { self.options.period } else { None };
+        let chosen = self.options.native_interval.or(own_period);
+        let probe = self.new_probe();
+        self.plan.probes.native_memory = Some(NativeMemoryProbe {
+            probe,
+            interval: chosen.unwrap_or(DEFAULT_NATIVE_INTERVAL).min(1 << 30) as u32,
+            may_thin_out: chosen.is_none(),
+            is_live_only: self.options.live,
+            is_continuous: self.options.window.is_some(),
+        });
+        self.plan.routes.standing = self.options.live.then_some(probe);
+        self.route(probe, self.as_it_is());
+    }
+
+    fn add_function(&mut self, name: &str) -> Result<()> {
+        let (kind, place) = name.split_once(':').unwrap_or(("uprobe", name));
+        let is_in_kernel = kind == "kprobe";
+        let (file, function) = if is_in_kernel { (None, place) } else { split_uprobe(place) };
+        if function.is_empty() || function.contains('/') && file.is_none() {
+            refuse!("`{name}` names no function", "pass uprobe:FILE:FUNCTION or kprobe:FUNCTION");
+        }
+        self.access.require()?;
+        self.host.check_probes(is_in_kernel)?;
+        let probe = self.new_probe();
+        self.plan.probes.functions.push(FunctionProbe {
+            probe,
+            name: name.into(),
+            function: function.into(),
+            is_in_kernel,
+            file: file.map(Into::into),
+            rate: self.options.period.filter(|_| self.options.events.len() == 1).map_or(self.budget, Rate::Period),
+        });
+        self.route(probe, self.as_it_is());
+        Ok(())
     }
 
     fn add_locks(&mut self) {
@@ -248,7 +319,12 @@ impl<'a> Planner<'a> {
         let (options, probes) = (self.options, &self.plan.probes);
         let has_filtered_event = probes.counted.iter().any(|counted| counted.event.filter.is_some());
         for (is_idle, flag, event) in [
-            (options.live && probes.allocations.is_none(), "--live", "-e alloc"),
+            (
+                options.live && probes.allocations.is_none() && probes.native_memory.is_none(),
+                "--live",
+                "-e alloc or -e nativemem",
+            ),
+            (options.waits.wakers && probes.chosen_waits.is_none(), "--wakers", "-e offcpu"),
             (!options.waits.wants_all() && probes.chosen_waits.is_none(), "--state or --min-block", "-e offcpu"),
             (options.tracepoint_filter.is_some() && !has_filtered_event, "--filter", "a tracepoint"),
         ] {
@@ -261,7 +337,8 @@ impl<'a> Planner<'a> {
 
     fn choose_capture(&mut self) -> Result<()> {
         let probes = &mut self.plan.probes;
-        let has_bursts = !probes.counted.is_empty() || probes.has_waits();
+        let programs = if probes.functions.is_empty() { Programs::ForEvents } else { Programs::ForProbesToo };
+        let has_bursts = programs == Programs::ForProbesToo || !probes.counted.is_empty() || probes.has_waits();
         let hertz = probes.cpu.map_or(0, |cpu| NANOS_IN_A_SECOND / nanos(cpu.period));
         let hertz = if has_bursts { hertz.max(BURST_HERTZ) } else { hertz };
         let unserved = probes.counted.iter().map(|counted| &counted.event).find(|event| !event.takes_program());
@@ -270,7 +347,7 @@ impl<'a> Planner<'a> {
             Capture::Auto if !probes.has_copies() => None,
             Capture::Auto | Capture::Bpf => Some(probes.access.require().and_then(|()| match unserved {
                 Some(event) if !probes.has_events_for_program() => Err(unserved_advice(&event.name)),
-                _ => self.host.exact_capture(hertz, probes.stack_size.unwrap_or(MAX_STACK)),
+                _ => self.host.exact_capture(hertz, probes.stack_size.unwrap_or(MAX_STACK), programs),
             })),
         };
         match exact {
@@ -281,6 +358,15 @@ impl<'a> Planner<'a> {
             }
             Some(Err(Advice { cause, cure })) if self.options.capture == Capture::Bpf => {
                 refuse!("`--capture bpf` cannot be had: {cause}", "{cure}; or pass `--capture perf`")
+            }
+            Some(Err(Advice { cause, cure })) if programs == Programs::ForProbesToo => {
+                refuse!("probes need exact capture, and {cause}", "{cure}")
+            }
+            None if programs == Programs::ForProbesToo => {
+                refuse!(
+                    "probes need exact capture, without which each thread would need its own",
+                    "leave --capture out"
+                )
             }
             Some(Err(refusal)) => self.plan.without_exact_capture = Some(refusal),
             None => {}
@@ -295,9 +381,9 @@ impl<'a> Planner<'a> {
     fn finish(mut self) -> Result<Plan> {
         self.refuse_idle_flags()?;
         let Plan { probes, routes, notes, .. } = &mut self.plan;
-        if self.options.live && self.options.window.is_some() {
+        if self.options.live && probes.allocations.is_some() && self.options.window.is_some() {
             refuse!(
-                "--live tells what is alive at the end, and a continuous recording has none",
+                "for -e alloc, --live tells what is alive at the end, and a continuous recording has none",
                 "use -d in place of --every"
             );
         }

@@ -28,7 +28,7 @@ impl Host for Imagined {
         Ok(())
     }
 
-    fn exact_capture(&self, _: u64, _: u32) -> Result<Exact, Advice> {
+    fn exact_capture(&self, _: u64, _: u32, _: Programs) -> Result<Exact, Advice> {
         Err(Advice::new("there is no BPF", "imagine some"))
     }
 }

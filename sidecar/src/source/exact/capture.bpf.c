@@ -80,8 +80,9 @@ enum state { RUNNABLE, INTERRUPTIBLE, UNINTERRUPTIBLE };
 // Starts each record. The pieces of a sample follow it in the ring, between those of other CPUs.
 struct header {
     u16 kind;
-    u16 cpu;
-    u32 length;
+    u16 length;
+    // What tells one sample's pieces from another's: the CPU, or for a probe, which can be preempted, the thread.
+    u32 lane;
     u64 address;
 };
 
@@ -148,6 +149,7 @@ struct copy {
     // Up to here it goes page by page, since a larger read has failed.
     u64 careful_until;
     u32 kind;
+    u32 lane;
     u32 holes_allowed;
     u32 has_holes;
     u32 outcome;
@@ -160,15 +162,15 @@ INLINE int is_ring_full(void) {
     return bpf_ringbuf_query(&ring, BPF_RB_AVAIL_DATA) > bpf_ringbuf_query(&ring, BPF_RB_RING_SIZE) / 8 * 7;
 }
 
-INLINE void fill_header(struct header *header, enum kind kind, u32 length, u64 address) {
+INLINE void fill_header(struct header *header, enum kind kind, u32 lane, u32 length, u64 address) {
     header->kind = kind;
-    header->cpu = bpf_get_smp_processor_id();
+    header->lane = lane;
     header->length = length;
     header->address = address;
 }
 
 // The verifier wants `room` to be a constant. Only `length` bytes of it are touched.
-INLINE enum outcome copy_into(u64 room, enum kind kind, u64 address, u64 length) {
+INLINE enum outcome copy_into(u64 room, enum kind kind, u32 lane, u64 address, u64 length) {
     struct header *piece = bpf_ringbuf_reserve(&ring, sizeof *piece + room, 0);
     if (!piece) return NO_ROOM;
     // Otherwise the compiler drops the check, which the verifier needs.
@@ -177,18 +179,18 @@ INLINE enum outcome copy_into(u64 room, enum kind kind, u64 address, u64 length)
         bpf_ringbuf_discard(piece, BPF_RB_NO_WAKEUP);
         return FAULT;
     }
-    fill_header(piece, kind, length, address);
+    fill_header(piece, kind, lane, length, address);
     bpf_ringbuf_submit(piece, BPF_RB_NO_WAKEUP);
     return DONE;
 }
 
-GLOBAL int copy_piece(u32 kind, u64 address, u64 length) {
+GLOBAL int copy_piece(u32 kind, u32 lane, u64 address, u64 length) {
     if (is_ring_full()) return NO_ROOM;
-    if (length <= 64) return copy_into(64, kind, address, length);
-    if (length <= 128) return copy_into(128, kind, address, length);
-    if (length <= 1024) return copy_into(1024, kind, address, length);
-    if (length <= PAGE) return copy_into(PAGE, kind, address, length);
-    return copy_into(LARGEST_PIECE, kind, address, length);
+    if (length <= 64) return copy_into(64, kind, lane, address, length);
+    if (length <= 128) return copy_into(128, kind, lane, address, length);
+    if (length <= 1024) return copy_into(1024, kind, lane, address, length);
+    if (length <= PAGE) return copy_into(PAGE, kind, lane, address, length);
+    return copy_into(LARGEST_PIECE, kind, lane, address, length);
 }
 
 // Tells whether there is more to copy. A helper cannot fault a page in, so one that is untouched or swapped out fails.
@@ -198,7 +200,7 @@ GLOBAL int copy_next(struct copy *copy) {
     u64 length = copy->next < copy->careful_until ? in_page : LARGEST_PIECE;
     if (length > copy->end - copy->next) length = copy->end - copy->next;
 
-    int outcome = copy_piece(copy->kind, copy->next, length);
+    int outcome = copy_piece(copy->kind, copy->lane, copy->next, length);
     if (outcome == DONE) {
         copy->pieces += 1;
     } else if (outcome == FAULT && length > in_page) {
@@ -242,7 +244,7 @@ INLINE void copy_chain(void *context, struct copy *copy, enum kind kind, u64 fla
     struct header *piece = bpf_ringbuf_reserve(&ring, sizeof *piece + CHAIN_BYTES, 0);
     if (!piece) return;
     long length = bpf_get_stack(context, piece + 1, CHAIN_BYTES, flags);
-    fill_header(piece, kind, length > 0 ? length : 0, 0);
+    fill_header(piece, kind, copy->lane, length > 0 ? length : 0, 0);
     bpf_ringbuf_submit(piece, BPF_RB_NO_WAKEUP);
     copy->pieces += 1;
 }
@@ -364,8 +366,7 @@ INLINE u32 id_in(struct pid_namespace *namespace, u32 level, struct pid *ids) {
     return READ(id->ns) == namespace ? READ(id->nr) : 0;
 }
 
-INLINE struct asker identify(struct task_struct *task, struct perf_event *event) {
-    struct pid_namespace *namespace = READ(event->ns);
+INLINE struct asker identify(struct task_struct *task, struct pid_namespace *namespace) {
     u32 level = READ(namespace->level);
     // A task that has been reaped runs on for a moment, with no id.
     if (level == 0 && task->thread_pid) return (struct asker){task->tgid, task->pid};
@@ -424,6 +425,47 @@ INLINE u64 wakeup_for(struct sample *sample, u64 backlog_before) {
     return has_crossed || (sample->is_novel && wanted->for_novel_sample) ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP;
 }
 
+// What a sample says besides its stack.
+struct occasion {
+    struct tag tag;
+    struct asker thread;
+    u32 lane;
+    u32 is_in_kernel;
+    u64 event_id;
+    u64 period;
+};
+
+// Returns its time, or 0 if the ring had no room.
+INLINE u64 take_sample(void *context, struct task_struct *task, struct occasion *occasion) {
+    // The sample is reserved first and submitted last, so the sidecar sees none of it before all is there.
+    u64 backlog = bpf_ringbuf_query(&ring, BPF_RB_AVAIL_DATA);
+    struct sample *sample = bpf_ringbuf_reserve(&ring, sizeof *sample, 0);
+    if (!sample) {
+        u32 source = occasion->tag.source;
+        u64 *count = bpf_map_lookup_elem(&lost, &source);
+        if (count) __sync_fetch_and_add(count, 1);
+        return 0;
+    }
+    u64 time = bpf_ktime_get_ns();
+    fill_header(&sample->header, SAMPLE, occasion->lane, 0, 0);
+    sample->time = time;
+    sample->event_id = occasion->event_id;
+    sample->period = occasion->period;
+    sample->pid = occasion->thread.pid;
+    sample->tid = occasion->thread.tid;
+    sample->source = occasion->tag.source;
+    sample->extent = NO_USER_STACK;
+    sample->state = state_of(task);
+    sample->is_novel = 0;
+
+    struct machine machine = {.copy.lane = occasion->lane};
+    if (occasion->is_in_kernel) copy_chain(context, &machine.copy, KERNEL_CHAIN, 0);
+    if (task->mm && !(task->flags & PF_KTHREAD)) copy_user_side(context, task, occasion->tag, sample, &machine);
+    sample->pieces = machine.copy.pieces;
+    bpf_ringbuf_submit(sample, wakeup_for(sample, backlog));
+    return time;
+}
+
 // Returning 0 keeps perf from writing a sample of its own.
 SECTION("perf_event")
 int capture(struct bpf_perf_event_data *context) {
@@ -432,36 +474,17 @@ int capture(struct bpf_perf_event_data *context) {
     // An inherited event has the namespace of the task that forked, so perf asks its parent (`perf_event_pid_type`).
     struct perf_event *parent = READ(event->parent);
     struct perf_event *opened = parent ? parent : event;
-    struct asker thread = identify(task, opened);
-    if (thread.pid == 0 || thread.tid == 0) return 0;
-    struct tag tag;
-    bpf_probe_read_kernel(&tag, sizeof tag, &event->attr.sig_data);
-
-    // The sample is reserved first and submitted last, so the sidecar sees none of it before all is there.
-    u64 backlog = bpf_ringbuf_query(&ring, BPF_RB_AVAIL_DATA);
-    struct sample *sample = bpf_ringbuf_reserve(&ring, sizeof *sample, 0);
-    if (!sample) {
-        u32 source = tag.source;
-        u64 *count = bpf_map_lookup_elem(&lost, &source);
-        if (count) __sync_fetch_and_add(count, 1);
-        return 0;
-    }
-    fill_header(&sample->header, SAMPLE, 0, 0);
-    sample->time = bpf_ktime_get_ns();
-    sample->event_id = READ(opened->id);
-    sample->period = context->sample_period;
-    sample->pid = thread.pid;
-    sample->tid = thread.tid;
-    sample->source = tag.source;
-    sample->extent = NO_USER_STACK;
-    sample->state = state_of(task);
-    sample->is_novel = 0;
-
-    struct machine machine = {};
-    int is_in_kernel = (context->regs.cs & 3) == 0;
-    if (is_in_kernel) copy_chain(context, &machine.copy, KERNEL_CHAIN, 0);
-    if (task->mm && !(task->flags & PF_KTHREAD)) copy_user_side(context, task, tag, sample, &machine);
-    sample->pieces = machine.copy.pieces;
-    bpf_ringbuf_submit(sample, wakeup_for(sample, backlog));
+    struct occasion occasion = {
+        .thread = identify(task, READ(opened->ns)),
+        .lane = bpf_get_smp_processor_id(),
+        .is_in_kernel = (context->regs.cs & 3) == 0,
+        .event_id = READ(opened->id),
+        .period = context->sample_period,
+    };
+    if (occasion.thread.pid == 0 || occasion.thread.tid == 0) return 0;
+    bpf_probe_read_kernel(&occasion.tag, sizeof occasion.tag, &event->attr.sig_data);
+    take_sample(context, task, &occasion);
     return 0;
 }
+
+#include "probe.h"

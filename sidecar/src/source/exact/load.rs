@@ -5,10 +5,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use aya::maps::{Array, Map, MapData, MapError, RingBuf};
-use aya::programs::{PerfEvent, ProgramFd};
+use aya::programs::{PerfEvent, ProgramFd, UProbe};
 use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
 
 use super::asks::AskTable;
+use super::probes::ProbeProgram;
 use crate::core::advice::{Advice, Right};
 use crate::core::process::Process;
 
@@ -25,6 +26,14 @@ pub struct Loaded {
     /// `struct alarm`.
     pub alarm: Array<MapData, [u64; 2]>,
     pub asks: AskTable,
+    pub probes: Option<ProbeProgram>,
+}
+
+/// Which programs are loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Programs {
+    ForEvents,
+    ForProbesToo,
 }
 
 /// What a failure to load is explained by.
@@ -78,9 +87,26 @@ fn take_map<T: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) ->
     Ok(object.take_map(name).with_context(|| format!("it has no map `{name}`"))?.try_into()?)
 }
 
-fn try_load(ring_size: u32) -> Result<Loaded> {
+fn load_probes(object: &mut Ebpf) -> Result<ProbeProgram> {
+    let program: &mut UProbe = object.program_mut("probe").context("it has no program for probes")?.try_into()?;
+    program.load()?;
+    Ok(ProbeProgram {
+        program: program.fd()?.try_clone()?,
+        settings: take_map(object, "settings")?,
+        tallies: take_map(object, "tallies")?,
+        blocks: take_map(object, "blocks")?,
+    })
+}
+
+fn try_load(ring_size: u32, programs: Programs) -> Result<Loaded> {
     let mut loader = EbpfLoader::new();
+    if programs == Programs::ForEvents {
+        for name in ["tallies", "pending", "blocks"] {
+            loader.map_max_entries(name, 1);
+        }
+    }
     let mut object = loader.map_max_entries("ring", ring_size).load(include_bytes_aligned!("capture.bpf.o"))?;
+    let probes = if programs == Programs::ForProbesToo { Some(load_probes(&mut object)?) } else { None };
     let program: &mut PerfEvent = object.program_mut("capture").context("it has no program")?.try_into()?;
     program.load()?;
     Ok(Loaded {
@@ -89,18 +115,20 @@ fn try_load(ring_size: u32) -> Result<Loaded> {
         lost: take_map(&mut object, "lost")?,
         alarm: take_map(&mut object, "alarm")?,
         asks: AskTable::new(take_map(&mut object, "asks")?),
+        probes,
     })
 }
 
 /// `ring_size` is a power of two.
-pub fn load(ring_size: u32) -> Result<Loaded, Advice> {
+pub fn load(ring_size: u32, programs: Programs) -> Result<Loaded, Advice> {
     if let Some(way) = Right::LoadBpf.way().or_else(|| Right::Sample.way()) {
         let lacking = if Right::Sample.way().is_some() { "CAP_BPF and CAP_PERFMON" } else { "CAP_BPF" };
         return Err(Advice::new(format!("BPF takes {lacking}"), way));
     }
     let conditions = Conditions::here();
     // Without the kernel's types the loader would leave the program's offsets as they were compiled.
-    let loaded = if conditions.has_kernel_types { try_load(ring_size) } else { Err(anyhow::anyhow!("no BTF")) };
+    let loaded =
+        if conditions.has_kernel_types { try_load(ring_size, programs) } else { Err(anyhow::anyhow!("no BTF")) };
     // SAFETY: the call only gives free memory back. The kernel's types have taken several MB, in small pieces.
     unsafe { libc::malloc_trim(0) };
     loaded.map_err(|error| conditions.explain(&error))

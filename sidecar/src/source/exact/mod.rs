@@ -3,6 +3,7 @@
 
 mod asks;
 mod load;
+mod probes;
 mod records;
 #[cfg(test)]
 mod tests;
@@ -17,6 +18,9 @@ use perf_event::Counter;
 use rustc_hash::FxHashMap;
 
 use self::asks::AskTable;
+pub use self::load::Programs;
+pub use self::probes::Action;
+use self::probes::ProbeProgram;
 use self::records::Assembler;
 pub use self::records::Captured;
 use super::{Sleep, perf};
@@ -79,6 +83,7 @@ struct Shared {
     stack_limit: u32,
     reader: Mutex<Reader>,
     asks: Mutex<AskTable>,
+    probes: Option<Mutex<ProbeProgram>>,
 }
 
 #[derive(Clone)]
@@ -95,10 +100,14 @@ fn ring_size(samples_a_second: u64) -> u32 {
 }
 
 impl Exact {
-    /// `samples_a_second` is the most that all CPUs together are likely to give.
     pub fn load(samples_a_second: u64, stack_limit: u32) -> Result<Self, Advice> {
+        Self::load_programs(samples_a_second, stack_limit, Programs::ForEvents)
+    }
+
+    /// `samples_a_second` is the most that all CPUs together are likely to give.
+    pub fn load_programs(samples_a_second: u64, stack_limit: u32, programs: Programs) -> Result<Self, Advice> {
         let size = ring_size(samples_a_second);
-        let load::Loaded { program, ring, lost, alarm, asks } = load::load(size)?;
+        let load::Loaded { program, ring, lost, alarm, asks, probes } = load::load(size, programs)?;
         log::info!("loaded the BPF program, with a ring of {} MB", size >> 20);
         let copy_of = |fd: BorrowedFd<'_>| fd.try_clone_to_owned().map_err(|error| Advice::of(&error.into()));
         let (program, waker) = (copy_of(program.as_fd())?, copy_of(ring.as_fd())?);
@@ -111,7 +120,14 @@ impl Exact {
             armed_for: None,
         };
         let stack_limit = stack_limit.min(MAX_STACK);
-        Ok(Self(Arc::new(Shared { program, waker, stack_limit, reader: reader.into(), asks: asks.into() })))
+        Ok(Self(Arc::new(Shared {
+            program,
+            waker,
+            stack_limit,
+            reader: reader.into(),
+            asks: asks.into(),
+            probes: probes.map(Mutex::new),
+        })))
     }
 
     fn reader(&self) -> MutexGuard<'_, Reader> {
@@ -160,6 +176,21 @@ impl Channel {
     /// The threads and children that inherit the event get the program with it.
     pub fn attach(&self, counter: &Counter) -> io::Result<()> {
         perf::set_program(counter, self.exact.0.program.as_fd())
+    }
+
+    /// `None` unless the program for probes is loaded.
+    pub fn probes(&self) -> Option<MutexGuard<'_, ProbeProgram>> {
+        Some(self.exact.0.probes.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn source(&self) -> u16 {
+        self.source
+    }
+
+    pub fn set_probe_period(&self, period: u64) {
+        if let Some(mut probes) = self.probes() {
+            probes.set_period(self.source, period, self.exact.0.stack_limit);
+        }
     }
 
     pub fn receive(&self) -> Delivery {

@@ -20,8 +20,8 @@ const ASKED: u16 = 4;
 #[repr(C)]
 struct Header {
     kind: u16,
-    cpu: u16,
-    length: u32,
+    length: u16,
+    lane: u32,
     address: Address,
 }
 
@@ -116,10 +116,10 @@ impl Partial {
     }
 }
 
-/// The program runs once at a time on each CPU, so a CPU's pieces are those of its latest sample.
+/// One sample at a time is taken in each lane, so a lane's pieces are those of its latest sample.
 #[derive(Default)]
 pub struct Assembler {
-    by_cpu: FxHashMap<u16, Partial>,
+    by_lane: FxHashMap<u32, Partial>,
 }
 
 impl Assembler {
@@ -128,16 +128,16 @@ impl Assembler {
         let (header, body) = Header::read_from_prefix(record).ok()?;
         let missing_pieces = if header.kind == SAMPLE {
             let partial = Partial::new(&SampleRecord::read_from_prefix(body).ok()?.0);
-            self.by_cpu.entry(header.cpu).insert_entry(partial).get().missing_pieces
+            self.by_lane.entry(header.lane).insert_entry(partial).get().missing_pieces
         } else {
-            let partial = self.by_cpu.get_mut(&header.cpu)?;
+            let partial = self.by_lane.get_mut(&header.lane)?;
             partial.add(&header, body.get(..header.length as usize)?);
             partial.missing_pieces
         };
         if missing_pieces > 0 {
             return None;
         }
-        self.by_cpu.remove(&header.cpu).map(|partial| partial.captured)
+        self.by_lane.remove(&header.lane).map(|partial| partial.captured)
     }
 }
 
@@ -150,14 +150,14 @@ mod tests {
 
     const TOP: Address = 0x7000;
 
-    fn sample(cpu: u16, tid: i32, pieces: u16) -> Vec<u8> {
+    fn sample(lane: u32, tid: i32, pieces: u16) -> Vec<u8> {
         let record = SampleRecord { tid, pieces, extent: 3, registers: [TOP; _], ..SampleRecord::new_zeroed() };
-        [Header { kind: SAMPLE, cpu, length: 0, address: 0 }.as_bytes(), record.as_bytes()].concat()
+        [Header { kind: SAMPLE, lane, length: 0, address: 0 }.as_bytes(), record.as_bytes()].concat()
     }
 
     /// Like the program's, it has more room than it uses.
-    fn piece(cpu: u16, kind: u16, address: Address, bytes: &[u8]) -> Vec<u8> {
-        [Header { kind, cpu, length: bytes.len() as u32, address }.as_bytes(), bytes, &[0xff; 8]].concat()
+    fn piece(lane: u32, kind: u16, address: Address, bytes: &[u8]) -> Vec<u8> {
+        [Header { kind, lane, length: bytes.len() as u16, address }.as_bytes(), bytes, &[0xff; 8]].concat()
     }
 
     #[test]

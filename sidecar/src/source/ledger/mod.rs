@@ -87,6 +87,11 @@ impl Ledger {
                     thread.end_wait(&mut Entries { filter: &self.filter, time, out });
                 }
             }
+            Event::Wakeup(wakeup) => {
+                if let Some(thread) = self.threads.get_mut(&wakeup.woken) {
+                    thread.wake(wakeup, &mut Entries { filter: &self.filter, time, out });
+                }
+            }
             Event::SwitchOut { pid, tid, state } => {
                 let thread = self.threads.entry(tid).or_insert_with(|| Thread::new(pid));
                 thread.begin_wait(state, &mut Entries { filter: &self.filter, time, out });

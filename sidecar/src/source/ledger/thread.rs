@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use crate::core::model::{Pid, State, Timestamp, Token, nanos};
+use crate::core::model::{Pid, State, Timestamp, Token, Waker, Wakeup, nanos};
 use crate::core::source::{Event, Timed};
 
 /// Two events tell of one switch within this time, while the period changes.
@@ -16,6 +16,8 @@ pub struct WaitFilter {
     /// Empty for all.
     pub states: Vec<State>,
     pub shortest: Duration,
+    /// Whether each is to have what has ended it on top.
+    pub wakers: bool,
 }
 
 impl WaitFilter {
@@ -24,7 +26,7 @@ impl WaitFilter {
     }
 
     pub fn wants_all(&self) -> bool {
-        self.states.is_empty() && self.shortest.is_zero()
+        self.states.is_empty() && self.shortest.is_zero() && !self.wakers
     }
 }
 
@@ -54,6 +56,12 @@ impl Entries<'_> {
         }
     }
 
+    fn tell_waker(&mut self, held: Held, waker: Waker) {
+        if self.filter.wakers {
+            self.out.push(Event::Woken { token: held.token, waker }.at(self.time));
+        }
+    }
+
     fn release(&mut self, held: Option<Held>) {
         if let Some(held) = held {
             self.out.push(Event::Release(held.token).at(self.time));
@@ -69,15 +77,31 @@ pub struct Wait {
     /// It may have begun before the recording. Or the thread is running, and no record has said so yet.
     pub is_assumed: bool,
     pub next_poll: Timestamp,
+    has_waker: bool,
 }
 
 impl Wait {
     fn new(since: Timestamp, state: State, stack: Option<Held>) -> Self {
-        Self { since, settled_until: since, state, stack, is_assumed: false, next_poll: Timestamp::BOOT }
+        Self {
+            since,
+            settled_until: since,
+            state,
+            stack,
+            is_assumed: false,
+            next_poll: Timestamp::BOOT,
+            has_waker: false,
+        }
     }
 
     pub fn assumed(since: Timestamp) -> Self {
         Self { is_assumed: true, ..Self::new(since, State::Interruptible, None) }
+    }
+
+    /// For one that has had no wake-up, and is about to be settled.
+    fn tell_no_waker(&self, excuse: Waker, entries: &mut Entries<'_>) {
+        if let (Some(stack), false) = (self.stack, self.has_waker) {
+            entries.tell_waker(stack, if self.state == State::Preempted { Waker::Needless } else { excuse });
+        }
     }
 }
 
@@ -152,7 +176,20 @@ impl Thread {
         self.wait = Some(Wait::new(entries.time, state, stack.or_else(|| self.upcoming.take())));
     }
 
+    pub fn wake(&mut self, wakeup: Box<Wakeup>, entries: &mut Entries<'_>) {
+        if let Some(wait) = &mut self.wait
+            && let (Some(stack), false) = (wait.stack, wait.has_waker)
+        {
+            wait.has_waker = true;
+            entries.tell_waker(stack, Waker::Seen(wakeup));
+        }
+    }
+
     pub fn end_wait(&mut self, entries: &mut Entries<'_>) {
+        self.settle_wait(Waker::NotSampled, entries);
+    }
+
+    fn settle_wait(&mut self, excuse: Waker, entries: &mut Entries<'_>) {
         let Some(wait) = self.wait.take() else { return };
         let length = entries.time - wait.since;
         self.turn.waits += 1;
@@ -160,6 +197,7 @@ impl Thread {
         if length < entries.filter.shortest {
             return entries.release(wait.stack);
         }
+        wait.tell_no_waker(excuse, entries);
         let pool = self.pools.entry(PoolKey { state: wait.state, order: nanos(length).max(1).ilog2() }).or_default();
         pool.in_turn += length;
         pool.unsettled += entries.time - wait.settled_until;
@@ -197,6 +235,7 @@ impl Thread {
             && let Some(stack) = wait.stack
             && entries.time - wait.since >= entries.filter.shortest
         {
+            wait.tell_no_waker(Waker::NotYet, entries);
             entries.settle(stack, wait.state, entries.time - wait.settled_until);
             wait.settled_until = wait.settled_until.max(entries.time);
         }
@@ -210,7 +249,7 @@ impl Thread {
     /// Returns the time for which no stack was ever seen.
     pub fn close(mut self, entries: &mut Entries<'_>) -> Duration {
         self.wait.take_if(|wait| wait.is_assumed || self.pause.is_some());
-        self.end_wait(entries);
+        self.settle_wait(Waker::NotYet, entries);
         self.flush(entries);
         entries.release(self.upcoming);
         let mut stackless = Duration::ZERO;

@@ -61,6 +61,11 @@ impl Family {
         pid > 0 && (!self.is_sampled_widely || self.members.contains(&pid))
     }
 
+    /// Whether a process is one of the scope's. A tracepoint that names a task also fires for it in any other.
+    pub fn has_member(&self, pid: Pid) -> bool {
+        pid > 0 && (self.members.contains(&pid) || matches!(self.scope, Scope::Cgroup(_) | Scope::All))
+    }
+
     pub fn observe(&mut self, event: &Event) {
         match *event {
             Event::Fork { pid, parent, .. } if self.members.contains(&parent) => {

@@ -22,7 +22,7 @@ use self::sets::EventSets;
 use super::cpu_rings::{self, CpuRing};
 use super::exact::{Captured, Channel, Exact};
 use super::governor::{Governor, Period};
-use super::{Event, Loss, Pace, Rate, Request, Scope, Sleep, Source, Timed, decode, perf};
+use super::{Event, Loss, Pace, Rate, Request, Scope, Sleep, Source, Timed, decode, perf, wakeups};
 use crate::core::advice::Advice;
 use crate::core::model::{Pid, Sample, State, Timestamp, UserStack};
 use crate::core::process::Process;
@@ -199,7 +199,14 @@ impl PerCpu {
     fn decode(&mut self, raw: &RawEventRecord<'_>) -> Option<Timed> {
         let time = decode::time(raw);
         let event = match raw.parse().ok()? {
-            EventRecord::Sample(record) => self.sample(raw.id()?, &record, time)?.into(),
+            EventRecord::Sample(record) => match self.request.woken_field {
+                Some(field) => {
+                    let origin = self.sets.origins.get(raw.id()?, time)?;
+                    self.governor.weigh(origin.kind.period);
+                    Event::Wakeup(Box::new(wakeups::decode(&record, field)?))
+                }
+                None => self.sample(raw.id()?, &record, time)?.into(),
+            },
             other => decode::side_band(raw, other)?,
         };
         Some(event.at(time))
@@ -227,6 +234,12 @@ impl PerCpu {
         self.family.observe(event);
         self.sets.origins.observe(event);
         let (pid, comes_from_all_sources) = match *event {
+            Event::Wakeup(ref mut wakeup) => {
+                if !self.family.has_member(wakeup.sample.pid) {
+                    wakeups::leave_outside(wakeup);
+                }
+                return true;
+            }
             Event::Fork { pid, .. } | Event::Exec { pid, .. } | Event::Rename { pid, .. } => (pid, true),
             Event::Exit { pid, .. }
             | Event::Map { pid, .. }
@@ -316,12 +329,7 @@ impl Source for PerCpu {
         self.sets.origins.end_all(Timestamp::now());
         self.read_rings(out);
         self.sets.close();
-        if let Some(period) = self.governor.longest_forced_period() {
-            let name = &self.request.event.name;
-            let cause =
-                format!("`{name}` was frequent, so as few as 1 in {period} gave a stack; the weights make up for that");
-            out.push(Event::Note(Advice::new(cause, "pass -F for more stacks a second, or -c 1 for all")).now());
-        }
+        out.extend(self.governor.note_on_period(&self.request.event.name).map(|note| Event::Note(note).now()));
     }
 
     fn is_done(&self) -> bool {

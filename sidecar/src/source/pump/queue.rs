@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::core::model::Timestamp;
+use crate::core::model::{Sample, Timestamp};
 use crate::core::source::{Event, Loss, Timed};
 
 /// Bytes of samples that may wait for the next stage.
@@ -41,7 +41,7 @@ pub struct Queue {
 
 impl Queue {
     pub fn is_full(&self) -> bool {
-        let size = |timed: &Timed| if let Event::Sample(sample) = &timed.event { sample.size() } else { 0 };
+        let size = |timed: &Timed| timed.event.sample().map_or(0, Sample::size);
         self.events.iter().map(size).sum::<usize>() >= FULL_BATCH
     }
 
@@ -55,7 +55,7 @@ impl Queue {
         let mut bytes = 0;
         let mut dropped = 0;
         events.retain(|timed| {
-            let Event::Sample(sample) = &timed.event else { return true };
+            let Some(sample) = timed.event.sample() else { return true };
             let fits = bytes + sample.size() <= room;
             if fits {
                 bytes += sample.size();
@@ -75,7 +75,6 @@ impl Queue {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::core::model::Sample;
 
     #[test]
     fn a_batch_is_in_order_and_a_full_backlog_drops_only_samples() {

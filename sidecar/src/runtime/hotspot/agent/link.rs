@@ -13,7 +13,7 @@ use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, SockFlag, 
 use stackweave_wire::beacon::Beacon;
 use stackweave_wire::control::{Hello, MAX_MESSAGE, Notice, Purpose, Request, Supplement, decode, encode};
 
-use crate::core::advice::refuse;
+use crate::core::advice::{Advice, refuse};
 use crate::core::model::Mapping;
 use crate::core::process::{Process, as_user, in_namespace};
 
@@ -48,6 +48,23 @@ pub fn beacon_among(mappings: &[Mapping]) -> Option<Beacon> {
 impl Link {
     /// Hands over `file`, and waits up to `timeout` for the agent to accept.
     pub fn connect(process: Process, beacon: Beacon, purpose: Purpose, file: &File, timeout: Duration) -> Result<Self> {
+        Self::greet(process, beacon, &encode(&Hello { secret: beacon.secret, purpose }), file, timeout)
+    }
+
+    /// The hooks stay for as long as the link does.
+    pub(crate) fn hook_allocator(
+        process: Process,
+        beacon: Beacon,
+        settings: stackweave_wire::malloc::Settings,
+        file: &File,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let hello = Supplement::HookAllocator { secret: beacon.secret, settings }.encode();
+        Self::greet(process, beacon, &hello, file, timeout)
+            .map_err(|error| Advice::new(Advice::of(&error).cause, "`record -e page-faults` needs no agent").into())
+    }
+
+    fn greet(process: Process, beacon: Beacon, hello: &[u8], file: &File, timeout: Duration) -> Result<Self> {
         let (pid, theirs, ours) = (process.0, beacon.version, stackweave_wire::VERSION);
         if !SERVED_VERSIONS.contains(&theirs) {
             refuse!(
@@ -72,10 +89,10 @@ impl Link {
             if socket::getsockopt(&socket, sockopt::PeerCredentials)?.pid() != pid {
                 return Err(io::Error::other("another process has its socket"));
             }
-            let (hello, files) = (encode(&Hello { secret: beacon.secret, purpose }), [file.as_raw_fd()]);
+            let files = [file.as_raw_fd()];
             socket::sendmsg::<()>(
                 socket.as_raw_fd(),
-                &[IoSlice::new(&hello)],
+                &[IoSlice::new(hello)],
                 &[ControlMessage::ScmRights(&files)],
                 MsgFlags::MSG_NOSIGNAL,
                 None,

@@ -14,7 +14,7 @@ mod naming;
 mod outside;
 mod records;
 mod source;
-mod tids;
+pub mod tids;
 mod tokens;
 mod trace;
 

@@ -13,6 +13,8 @@ use super::unmounted::Look;
 use crate::core::advice::Advice;
 use crate::core::model::{Address, Timestamp};
 use crate::core::process::Process;
+use crate::core::process::core_file::CoreProcess;
+use crate::core::runtime::hotspot::vm::Jvm;
 use crate::core::source::{Event, Timed};
 
 const LONGEST_DUMP: Duration = Duration::from_secs(30);
@@ -41,6 +43,21 @@ struct Dump<'a> {
     /// What has been found since the last check.
     unchecked_threads: Vec<Address>,
     unchecked_buckets: Vec<(Place, u64)>,
+}
+
+impl<'a> Dump<'a> {
+    fn new(process: Process, take: &'a mut dyn FnMut(Timed)) -> Self {
+        Self {
+            process,
+            take,
+            deadline: Timestamp::now() + LONGEST_DUMP,
+            seen: FxHashSet::default(),
+            next_buckets: FxHashMap::default(),
+            open_sets: Vec::new(),
+            unchecked_threads: Vec::new(),
+            unchecked_buckets: Vec::new(),
+        }
+    }
 }
 
 /// Each method gives `None` if the look has become void.
@@ -128,16 +145,7 @@ pub fn dump(process: Process, take: &mut dyn FnMut(Timed)) {
         _ => return,
     };
     reader.expect_all_threads();
-    let mut dump = Dump {
-        process,
-        take,
-        deadline: Timestamp::now() + LONGEST_DUMP,
-        seen: FxHashSet::default(),
-        next_buckets: FxHashMap::default(),
-        open_sets: Vec::new(),
-        unchecked_threads: Vec::new(),
-        unchecked_buckets: Vec::new(),
-    };
+    let mut dump = Dump::new(process, take);
     // A JVM that is stopped during a collection stays in it.
     while !dump.deadline.has_come() && process.is_alive() {
         match reader.look().map(|mut look| dump.all(&mut look).is_some()) {
@@ -154,4 +162,14 @@ pub fn dump(process: Process, take: &mut dyn FnMut(Timed)) {
         dump.seen.len()
     );
     (dump.take)(Event::Note(Advice::new(cause, "try again")).now());
+}
+
+pub fn dump_core(core: &CoreProcess, take: &mut dyn FnMut(Timed)) {
+    let Some(Opening::Ready(mut reader)) = Jvm::of_core(core).map(Reader::of) else { return };
+    reader.expect_all_threads();
+    let mut dump = Dump::new(Process(core.0.pid), take);
+    if reader.has_had_threads() && reader.look().and_then(|mut look| dump.all(&mut look)).is_none() {
+        let cause = "unmounted virtual threads are missing: the core was made during a collection, or is cut short";
+        (dump.take)(Event::Note(Advice::fact(cause)).now());
+    }
 }

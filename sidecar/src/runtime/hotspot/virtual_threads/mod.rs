@@ -22,6 +22,6 @@ mod unmounted;
 
 pub use self::census::Census;
 pub use self::chunk::Chunk;
-pub use self::dump::dump;
+pub use self::dump::{dump, dump_core};
 pub use self::layout::VirtualLayout;
 pub use self::trace::{FrozenStack, PINNED, ROOT};

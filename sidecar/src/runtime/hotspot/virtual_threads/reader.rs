@@ -29,7 +29,10 @@ pub enum Opening {
 
 impl Reader {
     pub fn open(process: Process) -> Opening {
-        let Some(jvm) = Jvm::open(process) else { return Opening::NotYet };
+        Jvm::open(process).map_or(Opening::NotYet, Self::of)
+    }
+
+    pub fn of(jvm: Jvm) -> Opening {
         let Some(threads) = jvm.threads() else { return Opening::NotYet };
         if !threads.may_be_virtual() {
             return Opening::Needless;
