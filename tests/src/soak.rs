@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::process::Scratch;
+use crate::process::{Scratch, wait_for};
 use crate::recording::{OUTPUTS, Recording};
 use crate::tools::{java, stackweave};
 
@@ -66,4 +66,33 @@ pub fn round(jdk: u32, collector: &str, seconds: f64) -> u64 {
         recording.count("samples") as u64
     };
     [(own, inside), (other, outside)].into_iter().map(finish).sum()
+}
+
+/// Switches the hooks on the allocator on and off, under threads that allocate, fork and load libraries. Every third
+/// sidecar is killed.
+pub fn hook_rounds(jdk: u32, collector: &str, rounds: u32) {
+    let scratch = Scratch::default();
+    let mut jvm = scratch.ready(&java(jdk, &format!("{} Hostile 3600 native", flags(collector))));
+    let says = |jvm: &mut crate::process::Running, word: &str| {
+        let known = jvm.stdout().len();
+        wait_for(word, || (jvm.stdout()[known..].contains(word) || !jvm.is_alive()).then_some(()));
+        assert!(jvm.is_alive(), "{jvm}");
+    };
+    for round in 0..rounds {
+        let flags = ["--live", "", "--live -c 4k"][round as usize % 3];
+        let mut sidecar =
+            scratch.start(&stackweave(&format!("record {OUTPUTS} -p {} -e nativemem {flags}", jvm.pid())));
+        sidecar.wait_to_say("recording");
+        says(&mut jvm, "hooked");
+        jvm.wait_for_work(0.2);
+        let is_killed = round % 3 == 2;
+        sidecar.signal(if is_killed { Signal::SIGKILL } else { Signal::SIGINT });
+        assert!((sidecar.wait().success() || is_killed) && !sidecar.stderr().contains("panicked"), "{sidecar}");
+        if flags.is_empty() {
+            Recording::from(&scratch, sidecar)
+                .stacks
+                .assert_share(r"Hostile\.loadAndAllocate.*;lateAllocate;calloc", 1.0..);
+        }
+        says(&mut jvm, "direct");
+    }
 }

@@ -47,8 +47,13 @@ pub fn stackweave(arguments: &str) -> Line {
 /// `arguments` are flags, a class and its arguments.
 pub fn java(version: u32, arguments: &str) -> Line {
     let (java, classes) = (tool(&format!("jdk{version}/bin/java")), workload(""));
-    let libraries =
-        [("Service", "jars/*"), ("groovy", "jars/*"), ("Store", "tomcat/*"), ("ShelfKt", "kotlin/kotlin-stdlib.jar")];
+    let libraries = [
+        ("Service", "jars/*"),
+        ("groovy", "jars/*"),
+        ("Store", "tomcat/*"),
+        ("Troubles", "zstd/*"),
+        ("ShelfKt", "kotlin/kotlin-stdlib.jar"),
+    ];
     let jars = libraries.iter().find(|(user, _)| arguments.contains(user)).map(|(_, jars)| format!(":{}", tool(jars)));
     let jars = jars.unwrap_or_default();
     words(&format!("{java} -XX:-UsePerfData -cp {classes}{jars} -Dknown.lib={classes}libknown.so {arguments}"))

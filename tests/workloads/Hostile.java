@@ -5,7 +5,8 @@ import java.nio.file.Files;
 import java.nio.file.Paths;
 import java.util.function.IntSupplier;
 
-/** All that is hard on a profiler, at once. It ends after some seconds with its threads running. Java 8 source. */
+/** All that is hard on a profiler, at once. It ends after some seconds with its threads running. With a second
+ * argument its native code also forks and loads libraries. Java 8 source. */
 public class Hostile {
     static volatile long sink;
     static volatile int beats;
@@ -20,6 +21,9 @@ public class Hostile {
 
     static native void redefine(Class<?> old, byte[] bytes);
     static native void runAttachedThread(Runnable body);
+    static native void loadAndAllocate(String library);
+    static native void forkAndAllocate();
+    static native boolean isHooked();
 
     public static void main(String[] args) throws Exception {
         String home = System.getProperty("java.class.path").split(":")[0];
@@ -38,6 +42,11 @@ public class Hostile {
         forever(() -> { try { overflow(); } catch (StackOverflowError expected) { Thread.sleep(20); } });
         forever(() -> Known.daemon("brief", () -> sink += new Leaf().getAsInt()).join());
         forever(() -> runAttachedThread(() -> sink += new Leaf().getAsInt()));
+        if (args.length > 1) {
+            for (int i = 0; i < 2; i++) forever(() -> { loadAndAllocate(home + "/liblate.so"); Thread.sleep(1); });
+            forever(() -> { forkAndAllocate(); Thread.sleep(100); });
+            forever(() -> { Thread.sleep(50); System.out.println(isHooked() ? "hooked" : "direct"); });
+        }
         forever(() -> { Thread.sleep(700); System.gc(); });
         for (Method start : Thread.class.getMethods()) {
             if (!start.getName().equals("startVirtualThread")) continue;

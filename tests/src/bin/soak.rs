@@ -2,7 +2,7 @@
 //! the JVMs whose native code has signal habits of its own.
 
 use stackweave_tests::neighbours;
-use stackweave_tests::soak::{COLLECTORS, has_collector, round};
+use stackweave_tests::soak::{COLLECTORS, has_collector, hook_rounds, round};
 use stackweave_tests::tools::all_jdks;
 
 fn main() {
@@ -16,6 +16,7 @@ fn main() {
             break;
         }
         total += round(*jdk, collector, seconds);
+        hook_rounds(*jdk, collector, 12);
         println!("JDK {jdk}, {collector}: {total} samples so far");
     }
     for jdk in all_jdks() {

@@ -1,6 +1,7 @@
 //! `make bench ARGS="ROUNDS SECTION..."`: stackweave beside async-profiler and perf. The variants of each comparison
 //! take turns, so that a drift of the machine touches all alike.
 
+mod allocator;
 mod costs;
 mod files;
 mod idle;
@@ -13,7 +14,7 @@ mod whole_cost;
 
 type Section = fn(usize);
 
-const SECTIONS: [(&str, Section); 12] = [
+const SECTIONS: [(&str, Section); 13] = [
     ("default", whole_cost::default_rate),
     ("slowdown", slowdown::workloads),
     ("service", slowdown::service),
@@ -21,6 +22,7 @@ const SECTIONS: [(&str, Section); 12] = [
     ("memory", slowdown::memory),
     ("idle", idle::idle_agent),
     ("offcpu", switches::off_cpu),
+    ("nativemem", allocator::hooks),
     ("virtual", virtual_threads::costs),
     ("sidecar", costs::sidecar),
     ("scaling", costs::scaling),

@@ -36,7 +36,7 @@ pub struct OwnCost {
     pub peak_megabytes: f64,
 }
 
-fn tell_peer(scratch: &Scratch, jvm: &Running, options: &str) {
+pub fn tell_peer(scratch: &Scratch, jvm: &Running, options: &str) {
     if !scratch.path(PEER_LIBRARY).exists() {
         scratch.run(&words(&format!(
             "{} xf {} {PEER_LIBRARY}",
