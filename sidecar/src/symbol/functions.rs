@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
@@ -13,7 +14,7 @@ use crate::core::model::Mapping;
 use crate::core::process::{Process, Root};
 use crate::core::source::FunctionProbe;
 use crate::core::source::exact::Action;
-use crate::core::source::function_probes::{Finder, Place, Site};
+use crate::core::source::function_probes::{Finder, Place, Site, cost};
 use crate::core::text::nearest;
 
 /// The files that are kept for the search for near names.
@@ -214,7 +215,9 @@ impl Finder for UserFunction {
             return (self.search.explain_absence(), self.file.is_none());
         };
         let name = file.rsplit('/').next().unwrap_or_default();
-        let near = nearest(name, self.others.iter().map(String::as_str));
+        // A library is known by less than its file's whole version.
+        let stem = |name: &str| name.find(".so").map_or(name.len(), |at| at + ".so".len());
+        let near = nearest(&name[..stem(name)], self.others.iter().map(|other| &other[..stem(other)]));
         let cure = match near[..] {
             [] => "give a path, or the name of a file in /proc/PID/maps".into(),
             _ => format!("the nearest are {}", list(&near)),
@@ -248,6 +251,10 @@ impl Finder for KernelFunction {
     fn sites(&mut self, _: Process) -> Vec<Site> {
         let action = Action { is_sampled: true, is_in_kernel: true, ..Action::default() };
         vec![Site { place: Place::Kernel(self.0.clone()), file: None, action }]
+    }
+
+    fn cost(&self) -> Duration {
+        cost::OF_KPROBE
     }
 
     fn cares_for(&self, _: &Mapping) -> bool {

@@ -6,15 +6,19 @@ use crate::core::advice::Advice;
 use crate::core::model::Mapping;
 use crate::core::process::Process;
 use crate::core::source::exact::Action;
-use crate::core::source::function_probes::{Finder, Site};
+use crate::core::source::function_probes::{Finder, Site, cost};
 use crate::core::symbol::SearchPaths;
 use crate::core::symbol::functions::{Probed, SitesByFile};
 
 pub fn note_on_cost(process: Process, follows_frees: bool) -> Advice {
     let missing = if follows_frees { "mmap and an allocator's own `operator new` are" } else { "mmap is" };
-    let (pid, traps) = (process.0, if follows_frees { "2 to 5" } else { "1 to 2" });
+    // Its call, its return and its free.
+    let traps = if follows_frees { 3 } else { 1 };
+    let (pid, micros) = (process.0, (traps * cost::of_uprobe()).as_micros());
     Advice::new(
-        format!("process {pid} is followed by uprobes, which add {traps} µs to each allocation; {missing} left out"),
+        format!(
+            "process {pid} is followed by uprobes, which add up to {micros} µs to each allocation; {missing} left out"
+        ),
         "start it with `stackweave record -e nativemem`, whose hooks add a few nanoseconds",
     )
 }

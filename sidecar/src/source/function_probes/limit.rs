@@ -5,15 +5,17 @@ use std::time::Duration;
 
 use crate::core::model::Timestamp;
 
-/// At a microsecond or two each, these take about a twentieth of a core.
-pub const CALLS_A_SECOND: u64 = 30_000;
-/// So many may come at once.
-const BURST: u64 = 300_000;
-/// Probes come back once they could take so many calls. To take them out takes tens of milliseconds itself.
-const WORTH_RESUMING: u64 = 60_000;
+/// Of one core.
+const SHARE: f64 = 0.1;
+/// So much of the target's time may go at once.
+const BURST: Duration = Duration::from_millis(500);
+/// Probes come back once they could take so much. To take them out takes tens of milliseconds itself.
+const WORTH_RESUMING: Duration = Duration::from_millis(100);
 
 pub struct Limit {
-    /// The calls that may still come. It is negative after more have.
+    /// Of one call.
+    cost: Duration,
+    /// The seconds that probes may still take. It is negative after they have taken more.
     credit: f64,
     last_look: Timestamp,
     is_paused: bool,
@@ -21,12 +23,16 @@ pub struct Limit {
 }
 
 impl Limit {
-    pub fn new(now: Timestamp) -> Self {
-        Self { credit: BURST as f64, last_look: now, is_paused: false, paused_for: Duration::ZERO }
+    pub fn new(cost: Duration, now: Timestamp) -> Self {
+        Self { cost, credit: BURST.as_secs_f64(), last_look: now, is_paused: false, paused_for: Duration::ZERO }
     }
 
     pub fn is_paused(&self) -> bool {
         self.is_paused
+    }
+
+    pub fn calls_a_second(&self) -> u64 {
+        (SHARE / self.cost.as_secs_f64()) as u64
     }
 
     /// `calls` have come since the last look.
@@ -35,8 +41,9 @@ impl Limit {
         if self.is_paused {
             self.paused_for += elapsed;
         }
-        self.credit = (self.credit + elapsed.as_secs_f64() * CALLS_A_SECOND as f64).min(BURST as f64) - calls as f64;
-        self.is_paused = self.credit < if self.is_paused { WORTH_RESUMING as f64 } else { 0.0 };
+        self.credit = (self.credit + elapsed.as_secs_f64() * SHARE).min(BURST.as_secs_f64());
+        self.credit -= calls as f64 * self.cost.as_secs_f64();
+        self.is_paused = self.credit < if self.is_paused { WORTH_RESUMING.as_secs_f64() } else { 0.0 };
     }
 }
 
@@ -45,9 +52,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_hot_function_gets_its_share_of_calls_and_a_mild_one_all() {
-        for (calls_a_tick, expected) in [(100, 2_000_000..2_000_001), (5000, 3_200_000..3_400_000)] {
-            let (mut limit, mut seen) = (Limit::new(Timestamp::BOOT), 0);
+    fn a_hot_function_gets_a_tenth_of_the_time_and_a_mild_one_all_its_calls() {
+        for (micros, calls_a_tick, expected) in
+            [(2, 100, 2_000_000..2_000_001), (2, 2500, 5_100_000..5_300_000), (20, 250, 510_000..530_000)]
+        {
+            let (mut limit, mut seen) = (Limit::new(Duration::from_micros(micros), Timestamp::BOOT), 0);
             for tick in 1..=20_000 {
                 let calls = if limit.is_paused() { 0 } else { calls_a_tick };
                 seen += calls;

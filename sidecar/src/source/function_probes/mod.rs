@@ -1,5 +1,6 @@
 //! Calls of functions as a source, by uprobes and kprobes. It follows the processes of its scope and what they map.
 
+pub mod cost;
 mod limit;
 mod site;
 
@@ -9,7 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::limit::{CALLS_A_SECOND, Limit};
+use self::limit::Limit;
 pub use self::site::{Finder, Place, Site, check};
 use super::exact::{Action, Captured, Channel};
 use super::governor::{Governor, Period};
@@ -71,6 +72,7 @@ impl FunctionProbes {
         let mut this = Self {
             calls: channel.probes().map_or(0, |program| program.calls(channel.source())),
             side_band: PerCpu::open(Request::for_side_band(), scope)?,
+            limit: Limit::new(finder.cost(), Timestamp::now()),
             request,
             finder,
             channel,
@@ -78,7 +80,6 @@ impl FunctionProbes {
             has_had_site: false,
             starts,
             governor,
-            limit: Limit::new(Timestamp::now()),
             tally,
             held: FxHashMap::default(),
             next_sweep: Timestamp::BOOT,
@@ -218,8 +219,9 @@ impl FunctionProbes {
             self.sweep(out);
             self.is_frozen = true;
             let cause = format!(
-                "the allocator got more than {CALLS_A_SECOND} calls a second, so its uprobes were taken out; the profile \
-                 has what was not freed until then"
+                "the allocator got more than {} calls a second, so its uprobes were taken out; the profile has what was \
+                 not freed until then",
+                self.limit.calls_a_second()
             );
             self.note(Advice::new(cause, "start the program with `stackweave record -e nativemem --live`"));
         }
@@ -238,8 +240,9 @@ impl FunctionProbes {
         let (name, paused_for) = (self.request.event.name.clone(), std::mem::take(&mut self.limit.paused_for));
         if !paused_for.is_zero() && !self.is_frozen {
             let cause = format!(
-                "`{name}` had more than {CALLS_A_SECOND} calls a second, so its probes were out for {:.1} s; the calls of \
-                 that time are missing",
+                "`{name}` had more than {} calls a second, so its probes were out for {:.1} s; the calls of that time \
+                 are missing",
+                self.limit.calls_a_second(),
                 paused_for.as_secs_f64()
             );
             self.note(Advice::new(cause, "go by the shares and not by the total, or probe a rarer function"));

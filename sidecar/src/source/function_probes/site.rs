@@ -8,11 +8,13 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use perf_event::Counter;
 
+use super::cost;
 use crate::core::advice::{Advice, Right};
-use crate::core::model::Mapping;
+use crate::core::model::{Mapping, Pid};
 use crate::core::process::{Process, Root};
 use crate::core::source::exact::{Action, Channel};
 use crate::core::source::perf;
@@ -39,6 +41,11 @@ pub struct Site {
 pub trait Finder: Send {
     /// Those that a process has now, or will have if it maps a file that is known already.
     fn sites(&mut self, process: Process) -> Vec<Site>;
+
+    /// How long each call of a site is held.
+    fn cost(&self) -> Duration {
+        cost::of_uprobe()
+    }
 
     /// Whether a new mapping may bring more.
     fn cares_for(&self, mapping: &Mapping) -> bool;
@@ -73,6 +80,14 @@ pub fn check(is_in_kernel: bool) -> Result<(), Advice> {
     }
 }
 
+/// `name` is a file's path, or a function of the kernel.
+pub fn open_event(name: &str, offset: u64, action: Action, tid: Pid) -> io::Result<Counter> {
+    let name = CString::new(name)?;
+    let kind = pmu_number(pmu_name(action.is_in_kernel)).ok_or(io::ErrorKind::Unsupported)?;
+    let config = [action.is_return.into(), name.as_ptr() as u64, offset];
+    perf::builder(&PerfEvent { kind, config, ..PerfEvent::default() }).observe_pid(tid).any_cpu().build()
+}
+
 impl Site {
     pub fn open(&self, process: Process, channel: &Channel) -> io::Result<Probe> {
         let (name, offset) = match (&self.place, &self.file) {
@@ -80,11 +95,7 @@ impl Site {
             (Place::File { offset, .. }, Some(file)) => (Root::path_of(file).display().to_string(), *offset),
             (Place::File { .. }, None) => return Err(io::ErrorKind::NotFound.into()),
         };
-        let name = CString::new(name)?;
-        let kind = pmu_number(pmu_name(self.action.is_in_kernel)).ok_or(io::ErrorKind::Unsupported)?;
-        let config = [self.action.is_return.into(), name.as_ptr() as u64, offset];
-        let event = PerfEvent { kind, config, ..PerfEvent::default() };
-        let mut event = perf::builder(&event).observe_pid(process.living_thread()).any_cpu().build()?;
+        let mut event = open_event(&name, offset, self.action, process.living_thread())?;
         let program = channel.probes().ok_or(io::ErrorKind::Unsupported)?;
         let link = program.attach(perf::descriptor(&event), self.action, process.0, channel.source())?;
         event.enable()?;
@@ -93,7 +104,7 @@ impl Site {
 }
 
 /// The kernel waits for tens of milliseconds to close each, so they are closed side by side.
-pub fn close_all(probes: impl IntoIterator<Item = Probe>) -> Vec<std::thread::JoinHandle<()>> {
+pub fn close_all(probes: impl IntoIterator<Item = impl Send + 'static>) -> Vec<std::thread::JoinHandle<()>> {
     let close = |probe| std::thread::Builder::new().name("unprobe".into()).stack_size(64 << 10).spawn(|| drop(probe));
     probes.into_iter().filter_map(|probe| close(probe).ok()).collect()
 }
