@@ -269,8 +269,12 @@ impl Elf {
 
     /// Whether the page at this offset is mapped to be run.
     pub(crate) fn is_code_at(&self, offset: u64) -> bool {
-        self.segments(elf::PT_LOAD)
-            .any(|segment| segment.p_flags.get(LE) & elf::PF_X != 0 && Self::extent(segment).start & !0xfff == offset)
+        let code = self.segments(elf::PT_LOAD).filter(|segment| segment.p_flags.get(LE) & elf::PF_X != 0);
+        // The last page of code may be the first of the data's mapping too.
+        code.map(Self::extent).any(|extent| {
+            let (first, last) = (extent.start & !0xfff, extent.end & !0xfff);
+            offset == first || (first..last).contains(&offset)
+        })
     }
 
     /// The path of its dynamic linker.

@@ -7,8 +7,9 @@ use stackweave_wire::{record, ring};
 use crate::core::arch::Cursor;
 use crate::core::arch::x86_64::{in_prologue, steady_run};
 use crate::core::format::{Format, Style};
-use crate::core::model::{Answers, Mapping, Memory, Reach, Registers, Stack, Timestamp};
+use crate::core::model::{Answers, Mapping, Memory, Pid, Reach, Registers, Stack, Timestamp};
 use crate::core::runtime::{Instance, jit_frame};
+use crate::core::session::dump_core;
 use crate::core::session::input::{self, Outcome};
 use crate::core::symbol::jit::{Jitdump, Parser, PerfMap, Store};
 use crate::core::symbol::{AddressSpace, Elf, Module, Region, SpaceView, demangle};
@@ -16,13 +17,14 @@ use crate::core::unwind::{Surroundings, Untabled, Walk};
 
 pub type Target = fn(&[u8]);
 
-pub const TARGETS: [(&str, Target); 6] = [
+pub const TARGETS: [(&str, Target); 7] = [
     ("map", |bytes| drop(names(PerfMap::default(), bytes))),
     ("jitdump", |bytes| drop(names(Jitdump::default(), bytes))),
     ("ring", agent_ring),
     ("elf", |bytes| drop(elf(bytes))),
     ("code", |bytes| walk(None, bytes)),
     ("input", profile),
+    ("core", |bytes| drop(core_threads(bytes))),
 ];
 
 fn names(mut parser: impl Parser, bytes: &[u8]) -> Store {
@@ -127,6 +129,13 @@ fn elf(bytes: &[u8]) -> Vec<String> {
     names
 }
 
+fn core_threads(bytes: &[u8]) -> Option<Vec<Pid>> {
+    let file = tempfile::NamedTempFile::new().ok()?;
+    std::fs::write(&file, bytes).ok()?;
+    let dump = dump_core(file.path(), Default::default(), Default::default()).ok()?;
+    Some(dump.threads.iter().map(|thread| thread.tid).collect())
+}
+
 fn profile(bytes: &[u8]) {
     if let Ok(Outcome::Read(input)) = input::read_from(Box::new(bytes), "fuzzed", &input::Settings::default())
         && !input.profile.metrics.is_empty()
@@ -156,6 +165,7 @@ mod tests {
             "{found:?}"
         );
         assert!(names(Jitdump::default(), &read("small.jitdump")).len() >= 3);
+        assert_eq!(core_threads(&read("small.core")), Some(vec![7, 8]));
     }
 
     #[test]
