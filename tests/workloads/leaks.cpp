@@ -53,7 +53,7 @@ static void load() {
 
 APART void inChild() { for (int i = 0; i < 64; i++) leakNew(); }
 APART void forkAndThrow() {
-    void *kept = malloc(1 << 20);
+    void *kept = sink = malloc(1 << 20);
     if (pid_t child = fork()) {
         int status;
         if (waitpid(child, &status, 0) < 0 || status != 0) abort();

@@ -156,6 +156,10 @@ pub struct Wakeup {
 pub enum Waker {
     Seen(Box<Wakeup>),
     NotSampled,
+    /// The wait has lasted until its timeout.
+    Timer,
+    /// It was no thread of the recording, and the kernel has not told more.
+    Outside,
     /// The thread was runnable all along.
     Needless,
     NotYet,

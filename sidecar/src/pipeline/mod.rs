@@ -253,6 +253,8 @@ impl Pipeline {
         let name = match waker {
             Waker::Seen(wakeup) => self.name_waker(*wakeup, time, &mut stack),
             Waker::NotSampled => "[waker not sampled]".into(),
+            Waker::Timer => wakers::TIMER.into(),
+            Waker::Outside => "[interrupt or other process]".into(),
             Waker::Needless => "[preempted]".into(),
             Waker::NotYet => "[still waiting]".into(),
         };

@@ -9,6 +9,7 @@ use crate::core::model::{Frame, Interrupt, Kind};
 use crate::core::profile::Profile;
 
 const SEPARATOR: &str = "--";
+pub const TIMER: &str = "[timer]";
 /// Where the kernel begins to serve an interrupt, on each processor and in older versions.
 const INTERRUPT_ENTRIES: [&str; 7] = [
     "asm_sysvec_",
@@ -44,7 +45,7 @@ pub fn cause(interrupt: Interrupt, kernel: &[String]) -> Cause {
         Interrupt::None => Cause::Thread,
         Interrupt::Soft if is_own_work => Cause::Thread,
         Interrupt::Soft | Interrupt::Hard => {
-            Cause::Interrupt { name: if is_timer { "[timer]" } else { "[interrupt]" }, frames: own.len() }
+            Cause::Interrupt { name: if is_timer { TIMER } else { "[interrupt]" }, frames: own.len() }
         }
     }
 }

@@ -57,7 +57,7 @@ impl Request {
             side_band,
             switches,
             state_field,
-            woken_field: None,
+            wake_field: None,
             is_standby,
         }
     }

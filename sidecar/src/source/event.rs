@@ -15,6 +15,11 @@ pub enum Event {
     /// A held sample will not be settled again.
     Release(Token),
     Wakeup(Box<Wakeup>),
+    /// A thread is about to wait, until then at the latest.
+    Timeout {
+        tid: Pid,
+        expiry: Timestamp,
+    },
     /// From now on a held sample counts with this on top of its stack.
     Woken {
         token: Token,

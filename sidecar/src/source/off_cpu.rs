@@ -32,7 +32,8 @@ const SWITCH_TRACEPOINT: &str = "sched:sched_switch";
 
 pub struct OffCpu {
     switches: PerCpu,
-    wakeups: Option<PerCpu>,
+    /// With `--wakers`: the wake-ups, and the timeouts if the kernel can tell them.
+    wakeups: Vec<PerCpu>,
     ledger: Ledger,
     /// Events that a slower ring may still have earlier ones than.
     ahead: Vec<Timed>,
@@ -64,11 +65,14 @@ impl OffCpu {
         } else {
             // Of perf's samples, only the tracepoint's tell the two apart.
             request.event = PerfEvent::parse(SWITCH_TRACEPOINT, &[])?;
-            let fields = tracefs::fields(SWITCH_TRACEPOINT);
-            request.state_field = fields.iter().find(|(name, _)| name == "prev_state").map(|(_, offset)| *offset);
+            request.state_field = tracefs::offset(SWITCH_TRACEPOINT, "prev_state");
         }
-        let wakeups =
-            if filter.wakers { Some(PerCpu::open(wakeups::request(&request)?, scope.clone())?) } else { None };
+        let mut wakeups = Vec::new();
+        if filter.wakers {
+            wakeups.push(PerCpu::open(wakeups::request(&request)?, scope.clone())?);
+            wakeups
+                .extend(wakeups::timer_request(&request).and_then(|timers| PerCpu::open(timers, scope.clone()).ok()));
+        }
         let mut ledger = Ledger::new(&request, filter);
         let may_pause = matches!(request.rate, Rate::AtMost(_));
         let switches = PerCpu::open(request, scope)?;
@@ -106,10 +110,17 @@ impl OffCpu {
 
     /// It comes after the switches are read, so that no wait's end is known before its wake-up.
     fn read_wakeups(&mut self, read: fn(&mut PerCpu, &mut Vec<Timed>)) {
-        let Some(wakeups) = &mut self.wakeups else { return };
         let mut events = Vec::new();
-        read(wakeups, &mut events);
-        events.retain(|timed| matches!(timed.event, Event::Wakeup(_) | Event::Lost { .. } | Event::Note(_)));
+        for source in &mut self.wakeups {
+            read(source, &mut events);
+        }
+        events.retain(|timed| {
+            matches!(timed.event, Event::Wakeup(_) | Event::Timeout { .. } | Event::Lost { .. } | Event::Note(_))
+        });
+        let has_lost = events.iter().any(|timed| matches!(timed.event, Event::Lost { .. }));
+        if has_lost || !self.wakeups.iter().all(PerCpu::samples_all) {
+            self.ledger.lacks_wakeups_until = Timestamp::now() + FLUSH_INTERVAL;
+        }
         self.ahead.append(&mut events);
     }
 
@@ -180,7 +191,7 @@ impl Source for OffCpu {
         if now >= self.next_flush {
             let interval = FLUSH_INTERVAL * (1 + self.ledger.threads.len() as u32 / 500);
             // A wait's waker is known only at its end.
-            self.next_flush = if self.wakeups.is_some() { Timestamp::NEVER } else { now + interval };
+            self.next_flush = if self.wakeups.is_empty() { now + interval } else { Timestamp::NEVER };
             self.ledger.flush(now, out);
         }
     }
@@ -190,7 +201,7 @@ impl Source for OffCpu {
     }
 
     fn pace(&self) -> Pace {
-        if self.wakeups.is_some()
+        if !self.wakeups.is_empty()
             || !self.switches.samples_all()
             || self.ledger.threads.values().any(Thread::needs_watching)
         {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::exact::Exact;
 use super::perf_event::PerfEvent;
+use super::wakeups::WakeField;
 use crate::core::model::Probe;
 use crate::core::process::{Process, cgroup};
 
@@ -77,8 +78,8 @@ pub struct Request {
     pub switches: bool,
     /// For `sched:sched_switch`, the offset of `prev_state` in its record.
     pub state_field: Option<usize>,
-    /// For `sched:sched_waking`, the offset of `pid` in its record. Its samples then come as wake-ups.
-    pub woken_field: Option<usize>,
+    /// For the tracepoints that tell what ends a wait. Their samples come as events of their own.
+    pub wake_field: Option<WakeField>,
     /// Whether it is likely to get no samples, and should take little memory.
     pub is_standby: bool,
 }
@@ -96,7 +97,7 @@ impl Request {
             side_band: false,
             switches: false,
             state_field: None,
-            woken_field: None,
+            wake_field: None,
             is_standby: false,
         }
     }

@@ -56,6 +56,10 @@ pub fn fields(name: &str) -> Vec<(String, usize)> {
         .collect()
 }
 
+pub fn offset(name: &str, field: &str) -> Option<usize> {
+    fields(name).into_iter().find(|(own, _)| own == field).map(|(_, offset)| offset)
+}
+
 /// `None` if tracefs cannot be read.
 pub fn names() -> Option<Vec<String>> {
     let entries =

@@ -1,20 +1,28 @@
 //! Who wakes a thread, from the tracepoint `sched:sched_waking`, which fires in the waker.
 //!
 //! The kernel gives that sample to the events of the woken thread too (`__perf_task` in include/trace/events/sched.h).
-//! So the target's own events see the wake-ups that come from interrupts and from other processes.
+//! So the target's own events would see the wake-ups that come from interrupts and from other processes. But where
+//! `perf_swevent_event` in kernel/events/core.c passes over events that are not active, it drops those. There the
+//! timeout that a thread has set, from `timer:hrtimer_start`, still tells which waits a timer has ended.
 
 use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use linux_perf_event_reader::SampleRecord;
 
 use super::perf_event::PerfEvent;
-use super::{Rate, Request, decode, tracefs};
+use super::{Event, Rate, Request, StackCopy, decode, tracefs};
 use crate::core::advice::refuse;
-use crate::core::model::{Interrupt, UserStack, Wakeup};
+use crate::core::model::{Interrupt, Timestamp, UserStack, Wakeup};
 use crate::core::process::Process;
 
 const TRACEPOINT: &str = "sched:sched_waking";
+const TIMER_TRACEPOINT: &str = "timer:hrtimer_start";
+/// Of all timers, those that end a wait. Linux before 6.3 refuses this filter.
+const TIMER_FILTER: &str = "function.function == hrtimer_wakeup";
+/// A later expiry is a date, since no machine has been up for so long.
+const LONGEST_UPTIME: Duration = Duration::from_secs(30 * 365 * 86_400);
 /// `common_flags` of every tracepoint's record, and two of its bits (`enum trace_flag_type`).
 const FLAGS_FIELD: usize = 2;
 const IN_HARD_INTERRUPT: u8 = 0x08;
@@ -23,6 +31,13 @@ const IN_SOFT_INTERRUPT: u8 = 0x10;
 const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
 /// A wake-up within the target gives two samples, and is of use only if its wait has had one.
 const SAMPLES_FOR_A_WAIT: u64 = 4;
+
+/// The offset of the field that matters in a tracepoint's record.
+#[derive(Clone, Copy, Debug)]
+pub enum WakeField {
+    Woken(usize),
+    Expiry(usize),
+}
 
 /// Refuses a host on which wakers cannot be had.
 pub fn event() -> Result<PerfEvent> {
@@ -35,19 +50,43 @@ pub fn event() -> Result<PerfEvent> {
     PerfEvent::parse(TRACEPOINT, &[])
 }
 
-/// For the wakers of the waits that `waits` samples.
-pub fn request(waits: &Request) -> Result<Request> {
-    let rate = match waits.rate {
+fn rate(waits: &Request) -> Rate {
+    match waits.rate {
         Rate::AtMost(per_second) => Rate::AtMost(SAMPLES_FOR_A_WAIT * per_second),
         _ => Rate::Period(1),
-    };
-    let field = tracefs::fields(TRACEPOINT).into_iter().find(|(name, _)| name == "pid");
-    let woken_field = field.map(|(_, offset)| offset);
-    Ok(Request { copy: waits.copy, woken_field, ..Request::new(waits.probe, event()?, rate) })
+    }
 }
 
-pub fn decode(record: &SampleRecord<'_>, woken_field: usize) -> Option<Wakeup> {
+/// For the wakers of the waits that `waits` samples.
+pub fn request(waits: &Request) -> Result<Request> {
+    let wake_field = tracefs::offset(TRACEPOINT, "pid").map(WakeField::Woken);
+    Ok(Request { copy: waits.copy, wake_field, ..Request::new(waits.probe, event()?, rate(waits)) })
+}
+
+/// For their timeouts.
+pub fn timer_request(waits: &Request) -> Option<Request> {
+    let event = PerfEvent { filter: Some(TIMER_FILTER.into()), ..PerfEvent::parse(TIMER_TRACEPOINT, &[]).ok()? };
+    let wake_field = Some(WakeField::Expiry(tracefs::offset(TIMER_TRACEPOINT, "softexpires")?));
+    Some(Request { copy: StackCopy::fixed(8), wake_field, ..Request::new(waits.probe, event, rate(waits)) })
+}
+
+pub fn decode(record: &SampleRecord<'_>, field: WakeField) -> Option<Event> {
     let fields = record.raw?.as_slice();
+    match field {
+        WakeField::Woken(offset) => Some(Event::Wakeup(Box::new(wakeup(record, &fields, offset)?))),
+        WakeField::Expiry(offset) => {
+            let on_its_clock = Duration::from_nanos(u64::from_ne_bytes(*fields.get(offset..)?.first_chunk()?));
+            let expiry = if on_its_clock < LONGEST_UPTIME {
+                Timestamp::BOOT + on_its_clock
+            } else {
+                Timestamp::now() + on_its_clock - SystemTime::UNIX_EPOCH.elapsed().ok()?
+            };
+            Some(Event::Timeout { tid: record.tid?, expiry })
+        }
+    }
+}
+
+fn wakeup(record: &SampleRecord<'_>, fields: &[u8], woken_field: usize) -> Option<Wakeup> {
     let interrupt = match fields.get(FLAGS_FIELD)? {
         flags if flags & IN_HARD_INTERRUPT != 0 => Interrupt::Hard,
         flags if flags & IN_SOFT_INTERRUPT != 0 => Interrupt::Soft,

@@ -4,9 +4,7 @@ use nix::sys::signal::Signal;
 use stackweave_tests::process::{Running, Scratch, wait_for};
 use stackweave_tests::recording::{OUTPUTS, Recording, Stacks};
 use stackweave_tests::soak::hook_rounds;
-use stackweave_tests::tools::{
-    JDKS, Line, as_nobody, dist, has_root, java, node, python, stackweave, tool, words, workload,
-};
+use stackweave_tests::tools::{JDKS, Line, as_nobody, has_root, java, node, python, stackweave, tool, words, workload};
 
 use crate::containers::public_stackweave;
 use crate::shared;
@@ -72,11 +70,8 @@ fn a_jni_library_s_leak_is_found_at_a_launch_and_by_the_agent_s_option() {
         assert!(own.weight("") > 2e6, "{}", stacks.0);
     };
     assert_leak(Recording::launch(LIVE, java(17, "Troubles zstd 1.5")).stacks);
-    let (scratch, agent) = (Scratch::default(), dist().join("lib/libstackweave_agent.so"));
-    scratch.run(&java(
-        21,
-        &format!("-agentpath:{}=start,nativemem,live,file=a.folded Troubles zstd 1.5", agent.display()),
-    ));
+    let (scratch, agent) = (Scratch::default(), crate::java::agent());
+    scratch.run(&java(21, &format!("{agent}=start,nativemem,live,file=a.folded Troubles zstd 1.5")));
     assert_leak(Stacks(scratch.read("a.folded")));
 }
 

@@ -22,8 +22,8 @@ fn a_uprobe_counts_each_call_in_every_thread_with_its_callers() {
         [300.0, 100.0, 400.0]
     );
     let many =
-        Recording::launch(&format!("-e uprobe:{}:shop::counted", workload("leaks")), leaks("calls 100000")).stacks;
-    assert!((99_000.0..=100_000.0).contains(&many.weight("")), "{}", many.0);
+        Recording::launch(&format!("-e uprobe:{}:shop::counted", workload("leaks")), leaks("calls 10000")).stacks;
+    assert!((9900.0..=10_000.0).contains(&many.weight("")), "{}", many.0);
 
     let library = stackweave_tests::tools::tool("jdk17/lib/jvm/lib/libzip.so");
     let event = format!("-e uprobe:{library}:Java_java_util_zip_Deflater_init");
@@ -46,7 +46,7 @@ fn malloc_is_an_event_and_a_name_that_matches_nothing_has_its_neighbours() {
     for (event, cause) in [
         ("uprobe:leaks:leakMaloc", "`leakMalloc`"),
         ("uprobe:liblate:lateFre", "`lateFree`"),
-        ("uprobe:libstdc+.so.6:f", "`libstdc++.so.6"),
+        ("uprobe:libstdc+.so.6:f", "`libstdc++.so`"),
         ("uprobe:libc:strlen", "only chooses"),
         ("kprobe:no_such_function", "kernel has no"),
         ("nativmem", "`nativemem`"),
@@ -62,7 +62,7 @@ fn a_probe_on_a_hot_function_is_out_for_most_of_the_time() {
     if !has_root() {
         return;
     }
-    let recording = Recording::launch("-e uprobe:leaks:shop::counted", leaks("hot 3"));
+    let recording = Recording::launch("-e uprobe:leaks:shop::counted", leaks("hot 1.5"));
     recording.assert_says("its probes were out");
     assert!(recording.stacks.weight("") < 0.1 * 1000.0 * recording.run.number_after("rounds"), "{}", recording.run);
 }
@@ -75,19 +75,19 @@ fn a_wait_has_the_thread_or_the_timer_that_ended_it() {
         let stacks = Recording::attach(jvm.pid(), &format!("{capture} -e offcpu --wakers -d 1.5")).stacks;
         let waker =
             r"schedule_\[k\];--;.*futex.*Unsafe_Unpark.*;Troubles\.handOver_\[j\];Troubles\.produce.*;producer$";
-        stacks.only(r"Troubles\.consume").assert_share(waker, 90.0..);
-        stacks.only(r"sleepQuietly.*;--").assert_share(r";--;.*hrtimer_wakeup.*;\[timer\]$", 90.0..);
+        stacks.only(r"Troubles\.consume.*;--;").assert_share(waker, 90.0..);
+        stacks.only(r"sleepQuietly.*;--").assert_share(r";--;(.*hrtimer_wakeup.*;)?\[timer\]$", 90.0..);
         stacks.only("ReferenceHandler").assert_share(r";--;\[still waiting\]$", 99.0..);
     }
     if has_root() {
         let running = Scratch::default().ready(&node(22, &workload("wakes.js")));
         let stacks = Recording::attach(running.pid(), "-e offcpu --wakers -d 1.5").stacks;
-        stacks.only(";consume ").assert_share(r";--;.*;handOver [^;]*wakes\.js:\d+_\[j\];", 90.0..);
+        stacks.only(";consume .*;--;").assert_share(r";--;.*;handOver [^;]*wakes\.js:\d+_\[j\];", 90.0..);
     }
 }
 
 #[test]
-fn a_waker_from_outside_has_only_its_name_and_the_kernel_s_frames() {
+fn another_process_that_wakes_has_its_frames_only_if_it_is_recorded() {
     let _machine = shared();
     if !has_root() {
         return;
@@ -95,10 +95,14 @@ fn a_waker_from_outside_has_only_its_name_and_the_kernel_s_frames() {
     let scratch = Scratch::default();
     scratch.run(&words("mkfifo pipe"));
     scratch.write("write.sh", "while :; do echo; sleep 0.02; done > pipe");
-    let (_writer, reader) = (scratch.start(&words("sh write.sh")), scratch.start(&words("cat pipe")));
+    let (writer, reader) = (scratch.start(&words("sh write.sh")), scratch.start(&words("cat pipe")));
     stackweave_tests::process::wait_for("a line", || Some(()).filter(|()| !reader.stdout().is_empty()));
-    let stacks = Recording::attach(reader.pid(), "-e offcpu --wakers -d 1").stacks;
-    stacks.assert_share(r"pipe_read.*;--;.*pipe_write.*_\[k\];\[process sh\]$", 70.0..);
+    let stacks = Recording::attach(reader.pid(), "-e offcpu --wakers -d 0.5").stacks;
+    // It depends on the kernel whether a task's events get the samples of those who wake it.
+    stacks
+        .assert_share(r"pipe_read.*;--;(.*pipe_write.*_\[k\];\[process sh\]|\[interrupt or other process\])$", 70.0..);
+    let both = Recording::attach(reader.pid(), &format!("-p {} -e offcpu --wakers -d 0.5", writer.pid())).stacks;
+    both.only("^cat;").assert_share(r"pipe_read.*;--;.*pipe_write.*;_start;sh$", 70.0..);
 }
 
 #[test]

@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 use self::thread::Held;
 pub use self::thread::{Entries, Pause, Thread, Wait, WaitFilter};
 use super::{Event, Request, Timed};
-use crate::core::model::{Pid, Probe, Sample, Timestamp, Token, UserStack, nanos};
+use crate::core::model::{Pid, Probe, Sample, Timestamp, Token, UserStack, Waker, nanos};
 
 /// A large process takes long to give its memory back.
 const LONGEST_EXIT: Duration = Duration::from_secs(60);
@@ -24,6 +24,8 @@ pub struct Ledger {
     pub probe: Probe,
     pub filter: WaitFilter,
     pub threads: FxHashMap<Pid, Thread>,
+    /// Until then, wake-ups within the recording may have had no sample.
+    pub lacks_wakeups_until: Timestamp,
     /// Whether forks and names are passed on, which one source does for all.
     side_band: bool,
     /// The events of a CPU or a cgroup see a thread leave the CPU after its exit, never to come back.
@@ -33,7 +35,14 @@ pub struct Ledger {
 impl Ledger {
     pub fn new(request: &Request, filter: WaitFilter) -> Self {
         let Request { probe, side_band, .. } = *request;
-        Self { probe, filter, threads: FxHashMap::default(), side_band, exited: FxHashMap::default() }
+        Self {
+            probe,
+            filter,
+            threads: FxHashMap::default(),
+            lacks_wakeups_until: Timestamp::BOOT,
+            side_band,
+            exited: FxHashMap::default(),
+        }
     }
 
     /// For a thread that was there before the recording.
@@ -84,7 +93,13 @@ impl Ledger {
             Event::Sample(sample) => self.take_sample(sample, time, out),
             Event::SwitchIn { tid, .. } => {
                 if let Some(thread) = self.threads.get_mut(&tid) {
-                    thread.end_wait(&mut Entries { filter: &self.filter, time, out });
+                    let unseen = if time < self.lacks_wakeups_until { Waker::NotSampled } else { Waker::Outside };
+                    thread.end_wait(unseen, &mut Entries { filter: &self.filter, time, out });
+                }
+            }
+            Event::Timeout { tid, expiry } => {
+                if let Some(thread) = self.threads.get_mut(&tid) {
+                    thread.timeout = Some(time..expiry);
                 }
             }
             Event::Wakeup(wakeup) => {
@@ -162,6 +177,24 @@ mod tests {
         let sample = Event::from(Sample { pid: 1, tid: 1, ..Sample::default() });
         ledger.take(sample.at(Timestamp::from_nanos(10)), &mut out);
         assert!(out.is_empty());
+    }
+
+    #[test]
+    fn a_wait_with_no_wake_up_is_a_timer_s_only_if_it_has_reached_its_own_timeout() {
+        let at = |micros| Timestamp::BOOT + Duration::from_micros(micros);
+        for (set_at, ended_at, is_timer) in [(990, 5001, true), (990, 4000, false), (10, 5001, false)] {
+            let (mut ledger, mut out) = (ledger(), Vec::new());
+            ledger.filter.wakers = true;
+            ledger.take(Event::from(Sample { pid: 1, tid: 1, ..Sample::default() }).at(at(1)), &mut out);
+            ledger.take(Event::Timeout { tid: 1, expiry: at(5000) }.at(at(set_at)), &mut out);
+            ledger.take(LEAVES.at(at(1000)), &mut out);
+            ledger.take(Event::SwitchIn { pid: 1, tid: 1 }.at(at(ended_at)), &mut out);
+            let has = |wanted: fn(&Waker) -> bool| {
+                out.iter().any(|timed| matches!(&timed.event, Event::Woken { waker, .. } if wanted(waker)))
+            };
+            assert_eq!(has(|waker| matches!(waker, Waker::Timer)), is_timer);
+            assert_eq!(has(|waker| matches!(waker, Waker::Outside)), !is_timer);
+        }
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! One thread's time off the CPU.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
@@ -9,6 +10,8 @@ use crate::core::source::{Event, Timed};
 
 /// Two events tell of one switch within this time, while the period changes.
 const REPEAT: Duration = Duration::from_micros(20);
+/// A thread leaves the CPU within this time of making ready to wait.
+const DOZING_OFF: Duration = Duration::from_micros(200);
 
 /// The waits that count.
 #[derive(Clone, Debug, Default)]
@@ -144,6 +147,10 @@ pub struct Thread {
     /// When it last left a CPU.
     pub last_switch: Timestamp,
     pub wait: Option<Wait>,
+    /// From when it last set a timeout, to that one's expiry.
+    pub timeout: Option<Range<Timestamp>>,
+    /// When it was last woken before it had left the CPU.
+    early_wakeup: Timestamp,
     pools: FxHashMap<PoolKey, Pool>,
     pub turn: Turn,
     pub pause: Option<Pause>,
@@ -182,11 +189,23 @@ impl Thread {
         {
             wait.has_waker = true;
             entries.tell_waker(stack, Waker::Seen(wakeup));
+        } else {
+            self.early_wakeup = entries.time;
         }
     }
 
-    pub fn end_wait(&mut self, entries: &mut Entries<'_>) {
-        self.settle_wait(Waker::NotSampled, entries);
+    /// `unseen` is its waker if none has been seen, and nothing else tells.
+    pub fn end_wait(&mut self, unseen: Waker, entries: &mut Entries<'_>) {
+        let Some(wait) = &self.wait else { return };
+        let is_due = |timeout: Range<Timestamp>| wait.since < timeout.start + DOZING_OFF && timeout.end <= entries.time;
+        let waker = if self.timeout.take().is_some_and(is_due) {
+            Waker::Timer
+        } else if wait.since < self.early_wakeup + DOZING_OFF {
+            Waker::NotSampled
+        } else {
+            unseen
+        };
+        self.settle_wait(waker, entries);
     }
 
     fn settle_wait(&mut self, excuse: Waker, entries: &mut Entries<'_>) {

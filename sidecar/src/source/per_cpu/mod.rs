@@ -199,11 +199,11 @@ impl PerCpu {
     fn decode(&mut self, raw: &RawEventRecord<'_>) -> Option<Timed> {
         let time = decode::time(raw);
         let event = match raw.parse().ok()? {
-            EventRecord::Sample(record) => match self.request.woken_field {
+            EventRecord::Sample(record) => match self.request.wake_field {
                 Some(field) => {
                     let origin = self.sets.origins.get(raw.id()?, time)?;
                     self.governor.weigh(origin.kind.period);
-                    Event::Wakeup(Box::new(wakeups::decode(&record, field)?))
+                    wakeups::decode(&record, field)?
                 }
                 None => self.sample(raw.id()?, &record, time)?.into(),
             },

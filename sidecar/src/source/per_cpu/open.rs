@@ -52,7 +52,7 @@ pub fn builder<'a>(request: &Request, kind: SetKind) -> Builder<'a> {
         builder.exclude_callchain_user(!request.wants_chain());
         builder.sample_regs_user(arch::perf_mask(0..=IP)).sample_stack_user(request.copy.size);
     }
-    if request.state_field.or(request.woken_field).is_some() {
+    if request.state_field.is_some() || request.wake_field.is_some() {
         builder.sample(SampleFlag::RAW);
     }
     match request.rate {
