@@ -51,9 +51,10 @@ pub fn thread_pointer() -> u64 {
 
 /// The relocations that bind a call, a pointer in the GOT, and one in data.
 pub const JUMP_SLOT: u32 = 7;
-pub const POINTERS: [u32; 2] = [6, 1];
+pub const GLOBAL_DATA: u32 = 6;
+pub const ABSOLUTE: u32 = 1;
 
-/// Defines a function that passes its two arguments to `$choose`, and then jumps to what that returns. The callee so
+/// Defines a function that passes its two arguments and its return address to `$choose`, and then jumps to what that returns. The callee so
 /// gets the return address of our caller, by which the dynamic linker tells who is asking.
 macro_rules! forwarder {
     ($name:ident, $choose:path) => {
@@ -66,6 +67,7 @@ macro_rules! forwarder {
                 ".cfi_adjust_cfa_offset 24",
                 "mov [rsp], rdi",
                 "mov [rsp + 8], rsi",
+                "mov rdx, [rsp + 24]",
                 "call {choose}",
                 "mov rdi, [rsp]",
                 "mov rsi, [rsp + 8]",

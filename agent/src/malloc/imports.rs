@@ -5,14 +5,16 @@ use std::ops::Range;
 
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 
-use crate::x86_64::{JUMP_SLOT, POINTERS};
+use crate::x86_64::{ABSOLUTE, GLOBAL_DATA, JUMP_SLOT};
 
 const DT_PLTRELSZ: u64 = 2;
 const DT_STRTAB: u64 = 5;
 const DT_SYMTAB: u64 = 6;
 const DT_RELA: u64 = 7;
 const DT_RELASZ: u64 = 8;
+const DT_RPATH: u64 = 15;
 const DT_JMPREL: u64 = 23;
+const DT_RUNPATH: u64 = 29;
 const DT_RELACOUNT: u64 = 0x6fff_fff9;
 
 #[repr(C)]
@@ -30,13 +32,21 @@ pub struct Library<'a> {
     pub generation: [u64; 2],
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Use {
+    Call,
+    /// The code takes the function's address from it.
+    Address,
+    /// It is a variable, into which the program may have put anything since.
+    Data,
+}
+
 /// A word that the dynamic linker fills with the address of a symbol.
 pub struct Binding {
     pub place: usize,
     pub is_protected: bool,
     pub value: usize,
-    /// Whether only calls go through it. The program may have put anything into a pointer.
-    pub is_call: bool,
+    pub kind: Use,
     /// Whether it has yet to be bound, at its first call.
     pub is_lazy: bool,
 }
@@ -78,6 +88,14 @@ impl Library<'_> {
         Some(*value as usize)
     }
 
+    pub fn has_run_path(&self) -> bool {
+        self.dynamic(DT_RUNPATH).is_some()
+    }
+
+    pub fn has_inherited_path(&self) -> bool {
+        self.dynamic(DT_RPATH).is_some()
+    }
+
     /// glibc adds the bias to such an entry unless the section is read-only (`dl_relocate_ld`).
     fn table(&self, tag: u64) -> Option<usize> {
         let (value, extent) = (self.dynamic(tag)?, self.extent());
@@ -102,10 +120,13 @@ impl Library<'_> {
         let (tables, extent) = (self.table(DT_SYMTAB).zip(self.table(DT_STRTAB)), self.extent());
         let of_data = self.relocations(DT_RELA, DT_RELASZ).iter().skip(self.dynamic(DT_RELACOUNT).unwrap_or(0));
         of_data.chain(self.relocations(DT_JMPREL, DT_PLTRELSZ)).filter_map(move |relocation| {
-            let ((symbols, strings), is_call) = (tables?, relocation.kind == JUMP_SLOT);
-            if !is_call && (!POINTERS.contains(&relocation.kind) || relocation.addend != 0) {
-                return None;
-            }
+            let (symbols, strings) = tables?;
+            let kind = match relocation.kind {
+                JUMP_SLOT => Use::Call,
+                GLOBAL_DATA => Use::Address,
+                ABSOLUTE if relocation.addend == 0 => Use::Data,
+                _ => return None,
+            };
             // SAFETY: the dynamic linker has looked this symbol up.
             let (symbol, name) = unsafe {
                 let symbol = &*(symbols as *const Elf64_Sym).add(relocation.symbol as usize);
@@ -116,8 +137,8 @@ impl Library<'_> {
             // SAFETY: it lies in a segment of data.
             let value = place.is_multiple_of(8).then(|| unsafe { (place as *const usize).read_volatile() })?;
             let is_own_definition = symbol.st_shndx != 0 && value == self.bias.wrapping_add(symbol.st_value as usize);
-            let is_lazy = is_call && extent.contains(&value) && !is_own_definition;
-            Some((number, Binding { place, is_protected: self.is_protected(place), value, is_call, is_lazy }))
+            let is_lazy = kind == Use::Call && extent.contains(&value) && !is_own_definition;
+            Some((number, Binding { place, is_protected: self.is_protected(place), value, kind, is_lazy }))
         })
     }
 }

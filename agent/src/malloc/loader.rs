@@ -1,15 +1,16 @@
 //! Puts the hooks into the libraries that are loaded, and into those that come later. None of it runs inside the allocator.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use stackweave_wire::malloc::{ENDING, Effect, FUNCTIONS};
 
 use super::calls::{HOOKS, ORIGINALS};
-use super::imports::{Library, each_library};
+use super::imports::{Library, Use, each_library};
 use super::journal::{self, Import, Journal};
-use super::{keeping_errno, session};
+use super::session;
 use crate::x86_64::forwarder;
 
 /// They are numbered after [`FUNCTIONS`].
@@ -94,20 +95,46 @@ fn replacement(number: usize) -> Option<(usize, usize)> {
     (original != 0).then_some((original, hook as usize))
 }
 
+/// Where two files lie.
+#[derive(Default)]
+struct Landmarks {
+    program: Range<usize>,
+    c_library: Range<usize>,
+}
+
+impl Landmarks {
+    fn find(_: &Journal) -> Self {
+        let mut this = Self::default();
+        each_library(&mut |library| {
+            let extent = library.extent();
+            if this.program.is_empty() {
+                this.program = extent;
+            } else if extent.contains(&(libc::gnu_get_libc_version as *const () as usize)) {
+                this.c_library = extent;
+            }
+            this.c_library.is_empty()
+        });
+        this
+    }
+}
+
 /// Whether a library's `malloc` or `free` is another than the process's. To give it a half of ours would be its end.
-fn is_foreign(library: &Library<'_>) -> bool {
+fn is_foreign(library: &Library<'_>, Landmarks { program, c_library }: &Landmarks) -> bool {
     let is_of_blocks = |number: usize| FUNCTIONS.get(number).is_some_and(|function| !function.effect.is_on_mappings());
     library.bindings(number_of).any(|(number, binding)| {
         let is_other = |(original, hook)| binding.value != original && binding.value != hook;
-        binding.is_call && !binding.is_lazy && is_of_blocks(number) && replacement(number).is_some_and(is_other)
+        // A pointer may lead to the program's stub. One in data may have been changed, as to a library's own wrapper.
+        let tells = match binding.kind {
+            Use::Call => !binding.is_lazy,
+            Use::Address => !program.contains(&binding.value),
+            Use::Data => OTHER_ALLOCATOR.load(Relaxed) != 0 && c_library.contains(&binding.value),
+        };
+        tells && is_of_blocks(number) && replacement(number).is_some_and(is_other)
     })
 }
 
 /// Tells whether all of its imports are hooked.
 fn hook_library(library: &Library<'_>, follows_frees: bool, journal: &Journal) -> bool {
-    if is_foreign(library) {
-        return false;
-    }
     for (number, binding) in library.bindings(number_of) {
         let Some((original, hook)) = replacement(number) else { continue };
         if !binding.is_lazy && binding.value != original && binding.value != hook {
@@ -129,13 +156,14 @@ fn hook_library(library: &Library<'_>, follows_frees: bool, journal: &Journal) -
     true
 }
 
-fn generation() -> u64 {
-    let mut generation = 0;
+/// A fork waits for the journal, and so its child does not inherit the dynamic linker's lock from here.
+fn generation() -> Option<u64> {
+    let (_journal, mut generation) = (Journal::hold()?, 0);
     each_library(&mut |library| {
         generation = library.generation.iter().sum();
         false
     });
-    generation
+    Some(generation)
 }
 
 /// Tells whether no library has come or gone meanwhile.
@@ -143,6 +171,7 @@ fn try_to_hook_all(expected: u64, session: &session::Session) -> bool {
     // A library is listed before it is relocated. This takes the lock that `dlopen` holds until then.
     describe(0);
     let Some(journal) = Journal::hold().filter(|_| session::is_active()) else { return true };
+    let landmarks = Landmarks::find(&journal);
     let (mut is_settled, mut is_first, mut foreign) = (true, true, 0);
     each_library(&mut |library| {
         is_settled = library.generation.iter().sum::<u64>() == expected;
@@ -156,7 +185,9 @@ fn try_to_hook_all(expected: u64, session: &session::Session) -> bool {
         if extent.contains(&(dlopen as *const () as usize)) {
             session::set_own_code(extent);
         } else if !extent.contains(&OTHER_ALLOCATOR.load(Relaxed)) {
-            foreign += u64::from(!hook_library(library, session.follows_frees(), &journal));
+            let is_hooked =
+                !is_foreign(library, &landmarks) && hook_library(library, session.follows_frees(), &journal);
+            foreign += u64::from(!is_hooked);
         }
         true
     });
@@ -168,7 +199,7 @@ fn try_to_hook_all(expected: u64, session: &session::Session) -> bool {
 pub fn hook_all() {
     session::with(|session| {
         for _ in 0..8 {
-            let expected = generation();
+            let Some(expected) = generation() else { return };
             if try_to_hook_all(expected, session) {
                 return HOOKED_GENERATION.store(expected, SeqCst);
             }
@@ -177,9 +208,12 @@ pub fn hook_all() {
 }
 
 pub fn hook_new_libraries() {
-    if session::is_active() && keeping_errno(generation) != HOOKED_GENERATION.load(SeqCst) {
-        hook_all();
-    }
+    session::with(|session| {
+        session.shared().has_unhooked_load.store(0, Relaxed);
+        if generation() != Some(HOOKED_GENERATION.load(SeqCst)) {
+            hook_all();
+        }
+    });
 }
 
 fn linker_original(index: usize) -> usize {
@@ -189,19 +223,41 @@ fn linker_original(index: usize) -> usize {
 forwarder!(dlopen, choose_dlopen);
 forwarder!(dlsym, choose_dlsym);
 
-/// A bare name is searched for in the caller's paths, and `$ORIGIN` is the caller's directory (`dl_open_worker`). Such
-/// a library is hooked only at the next `dlsym`, which as a rule comes before its first call.
-extern "C" fn choose_dlopen(path: *const c_char) -> usize {
-    // SAFETY: the caller of `dlopen` passes null or a C string.
-    let path = if path.is_null() { c"" } else { unsafe { CStr::from_ptr(path) } };
+/// A bare name is searched for in the caller's `DT_RUNPATH`, and in the `DT_RPATH` of it and of those that have loaded it
+/// (`_dl_map_object`). The program's own `DT_RPATH` serves everyone.
+fn has_own_search_path(caller: usize) -> bool {
+    let Some(_journal) = Journal::hold() else { return true };
+    let (mut is_program, mut has_path) = (true, false);
+    each_library(&mut |library| {
+        has_path =
+            library.extent().contains(&caller) && library.has_run_path() || !is_program && library.has_inherited_path();
+        is_program = false;
+        !has_path
+    });
+    has_path
+}
+
+/// Where the result depends on who calls, as with `$ORIGIN`, the call cannot return to us. Such a library is hooked only
+/// at the next `dlsym`, which as a rule comes before its first call.
+extern "C" fn choose_dlopen(path: *const c_char, _flags: c_int, caller: usize) -> usize {
+    if path.is_null() {
+        return linker_original(0);
+    }
+    // SAFETY: the caller of `dlopen` passes a C string.
+    let path = unsafe { CStr::from_ptr(path) };
     if path == ENDING {
         session::with(session::Session::await_sidecar);
     }
-    if path.to_bytes().contains(&b'/') && !path.to_bytes().contains(&b'$') {
-        return dlopen_and_hook as *const () as usize;
-    }
-    HAS_UNSEEN_LOAD.store(true, SeqCst);
-    linker_original(0)
+    let choose = |session: &session::Session| {
+        let name = path.to_bytes();
+        if !name.contains(&b'$') && (name.contains(&b'/') || !has_own_search_path(caller)) {
+            return dlopen_and_hook as *const () as usize;
+        }
+        HAS_UNSEEN_LOAD.store(true, SeqCst);
+        session.shared().has_unhooked_load.store(1, Relaxed);
+        linker_original(0)
+    };
+    session::with(choose).unwrap_or_else(|| linker_original(0))
 }
 
 extern "C-unwind" fn dlopen_and_hook(path: *const c_char, flags: c_int) -> *mut c_void {

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::sync::OnceLock;
 
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
-use stackweave_wire::malloc::{Channel, Greeting, Settings, VARIABLE};
+use stackweave_wire::malloc::{Channel, Greeting, Settings, VARIABLE, seccomp_filters};
 use zerocopy::IntoBytes;
 
 use super::journal::{self, Journal};
@@ -16,6 +16,8 @@ use crate::stack_bounds::StackBounds;
 struct Launcher {
     address: UnixAddr,
     greeting: Greeting,
+    /// The sidecar's. A process with more may be killed for the calls that it takes to connect.
+    seccomp_filters: u64,
     bounds: StackBounds,
 }
 
@@ -43,11 +45,19 @@ impl Launcher {
         let mut next = || fields.next()?.parse().ok();
         let secret = next()?;
         let settings = Settings { interval: next()?, longest_interval: next()?, follows_frees: next()? };
-        Some(Self { address, greeting: Greeting { secret, settings }, bounds: StackBounds::discover() })
+        Some(Self {
+            address,
+            greeting: Greeting { secret, settings },
+            seccomp_filters: next()?,
+            bounds: StackBounds::discover(),
+        })
     }
 
     /// Begins a session, if the sidecar is still there. It neither waits nor allocates, so a forked child may call it.
     fn connect(&self) -> Option<()> {
+        if seccomp_filters().is_some_and(|filters| filters > self.seccomp_filters) {
+            return None;
+        }
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         let sidecar = socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None).ok()?;
         socket::connect(sidecar.as_raw_fd(), &self.address).ok()?;

@@ -18,7 +18,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::record::REGISTERS;
 use crate::ring::{self, Ring};
 
-/// For a launched command: the sidecar's socket and a [`Greeting`]'s numbers, with `:` between them.
+/// For a launched command: the sidecar's socket, a [`Greeting`]'s numbers and [`seccomp_filters`], with `:` between them.
 pub const VARIABLE: &str = "STACKWEAVE_NATIVEMEM";
 /// A runtime passes this to `dlopen` when the program has ended, before it frees all that the program has kept.
 pub const ENDING: &std::ffi::CStr = c"/stackweave/ending";
@@ -163,6 +163,8 @@ pub struct Shared {
     pub foreign_libraries: AtomicU64,
     /// Not 0 if the allocator is a part of the program, whose calls of it cannot be hooked.
     pub has_builtin_allocator: AtomicU64,
+    /// Not 0 after a `dlopen` whose library has yet to be hooked.
+    pub has_unhooked_load: AtomicU64,
     pub longest_interval: AtomicU64,
     pub ask_length: AtomicU64,
     /// Each is a [`Step`](crate::ask::Step).
@@ -205,12 +207,27 @@ pub struct Record {
     pub registers: [u64; REGISTERS],
 }
 
+/// How many seccomp filters this process has. Before Linux 5.9, only whether it has any. It allocates nothing.
+pub fn seccomp_filters() -> Option<u64> {
+    let mut status = [0; 4096];
+    let length = io::Read::read(&mut File::open("/proc/self/status").ok()?, &mut status).ok()?;
+    let mut lines = status.get(..length)?.rsplit(|byte| *byte == b'\n');
+    let line = lines.find(|line| line.starts_with(b"Seccomp"))?;
+    str::from_utf8(line).ok()?.rsplit('\t').next()?.parse().ok()
+}
+
 /// The mapping of a process's file, but for its ring. Nothing here allocates.
 pub struct Channel(MmapRaw);
 
 impl Channel {
     /// Neither side can shrink it under the other's mapping.
     pub fn create_file() -> io::Result<File> {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // To grow a file past this limit would raise SIGXFSZ.
+        // SAFETY: the call fills the structure in.
+        if unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) } != 0 || limit.rlim_cur < FILE_SIZE as u64 {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
         let file = crate::memfd::named(c"stackweave-nativemem")?;
         file.set_len(FILE_SIZE as u64)?;
         // SAFETY: the call takes only numbers.

@@ -10,7 +10,7 @@ use crate::core::model::{Ask, Asks, Pid};
 use crate::core::process::launch::Launch;
 use crate::core::process::{Process, find};
 use crate::core::runtime::Opened;
-use crate::core::runtime::malloc::{HookAsks, NativeMemory, uprobes};
+use crate::core::runtime::malloc::{HookAsks, Lobby, NativeMemory, uprobes};
 use crate::core::source::exact::{Exact, MAX_STACK, Programs};
 use crate::core::source::function_probes::{self, Finder, FunctionProbes, Tally};
 use crate::core::source::{NativeMemoryProbe, Probes, Rate, Request, Scope};
@@ -42,6 +42,7 @@ pub struct Calls<'a> {
     /// For uprobes on an allocator, which are needed only if some target takes no hooks.
     for_allocators: Option<Result<Exact, Advice>>,
     program: Option<PathBuf>,
+    lobby: Option<Lobby>,
 }
 
 impl<'a> Calls<'a> {
@@ -54,7 +55,7 @@ impl<'a> Calls<'a> {
             Exact::load_programs(0, probes.stack_size.unwrap_or(MAX_STACK), Programs::ForProbesToo)
         };
         let for_allocators = (probes.native_memory.is_some() && needs_uprobes()).then(load);
-        Self { probes, options, hooks: probes.native_memory.map(hooks), for_allocators, program: None }
+        Self { probes, options, hooks: probes.native_memory.map(hooks), for_allocators, program: None, lobby: None }
     }
 
     /// `None` if nothing is copied with any sample.
@@ -65,10 +66,10 @@ impl<'a> Calls<'a> {
         (!copiers.is_empty()).then(|| Box::new(Copiers(copiers)) as Box<dyn Asks>)
     }
 
-    pub fn prepare(&mut self, command: &mut Launch, opened: &mut Opened) -> Result<()> {
+    pub fn prepare(&mut self, command: &mut Launch) -> Result<()> {
         self.program = Some(command.program.clone());
         if let Some(hooks) = &self.hooks {
-            opened.sources.push(hooks.hook_command(command)?);
+            self.lobby = Some(hooks.hook_command(command)?);
         }
         Ok(())
     }
@@ -109,8 +110,9 @@ impl<'a> Calls<'a> {
         Ok(())
     }
 
-    pub fn open(&self, scope: &Scope, opened: &mut Opened) -> Result<()> {
+    pub fn open(&mut self, scope: &Scope, opened: &mut Opened) -> Result<()> {
         if let Some(hooks) = &self.hooks {
+            opened.sources.extend(self.lobby.take().map(|lobby| hooks.follow_command(lobby, scope)));
             self.open_native_memory(hooks, scope, opened)?;
         }
         for probe in &self.probes.functions {

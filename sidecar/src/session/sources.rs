@@ -61,7 +61,7 @@ impl<'a> Sources<'a> {
                 self.options.detail.preferences,
             )?);
         }
-        self.calls.prepare(&mut command, &mut self.opened)?;
+        self.calls.prepare(&mut command)?;
         let mut taker = None;
         for (index, driver) in self.drivers.iter_mut().enumerate() {
             if driver.prepare(&mut command, &mut self.opened)? == Takeover::Yes {

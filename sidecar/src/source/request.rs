@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use super::exact::Exact;
 use super::perf_event::PerfEvent;
-use super::wakeups::WakeField;
 use crate::core::model::Probe;
 use crate::core::process::{Process, cgroup};
 
@@ -65,6 +64,13 @@ impl StackCopy {
     }
 }
 
+/// The offset of the field that matters in the record of a tracepoint that tells what ends a wait.
+#[derive(Clone, Copy, Debug)]
+pub enum WakeField {
+    Woken(usize),
+    Expiry(usize),
+}
+
 #[derive(Clone, Debug)]
 pub struct Request {
     pub probe: Probe,
@@ -78,7 +84,7 @@ pub struct Request {
     pub switches: bool,
     /// For `sched:sched_switch`, the offset of `prev_state` in its record.
     pub state_field: Option<usize>,
-    /// For the tracepoints that tell what ends a wait. Their samples come as events of their own.
+    /// With it, the samples come as events of their own.
     pub wake_field: Option<WakeField>,
     /// Whether it is likely to get no samples, and should take little memory.
     pub is_standby: bool,

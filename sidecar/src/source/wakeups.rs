@@ -12,6 +12,7 @@ use anyhow::Result;
 use linux_perf_event_reader::SampleRecord;
 
 use super::perf_event::PerfEvent;
+use super::request::WakeField;
 use super::{Event, Rate, Request, StackCopy, decode, tracefs};
 use crate::core::advice::refuse;
 use crate::core::model::{Interrupt, Timestamp, UserStack, Wakeup};
@@ -31,13 +32,6 @@ const IN_SOFT_INTERRUPT: u8 = 0x10;
 const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
 /// A wake-up within the target gives two samples, and is of use only if its wait has had one.
 const SAMPLES_FOR_A_WAIT: u64 = 4;
-
-/// The offset of the field that matters in a tracepoint's record.
-#[derive(Clone, Copy, Debug)]
-pub enum WakeField {
-    Woken(usize),
-    Expiry(usize),
-}
 
 /// Refuses a host on which wakers cannot be had.
 pub fn event() -> Result<PerfEvent> {

@@ -98,16 +98,21 @@ impl Search {
         let word = self.function.rsplit("::").next().unwrap_or_default();
         let word = word.split(|c: char| !c.is_alphanumeric() && c != '_').find(|word| !word.is_empty());
         let word = word.filter(|word| *word != "operator").unwrap_or_default();
-        let mut sites = Vec::new();
+        let (mut sites, mut has_chooser) = (Vec::new(), false);
         file.each_function(|symbol, address, is_chooser| {
             // A part that the compiler has split off is not called.
             let is_mangled = symbol.starts_with('_') && symbol.contains(word) && !symbol.contains(".cold");
             if symbol == self.function || is_mangled && readable(symbol) == self.function {
-                self.has_chooser |= is_chooser;
+                has_chooser |= is_chooser;
                 let action = Action { is_sampled: true, ..Action::default() };
-                sites.extend(file.site(address, action).filter(|_| !is_chooser));
+                sites.extend(file.site(address, action));
             }
         });
+        // A function of the same name beside it is an obsolete version, as glibc's `memcpy` has.
+        if has_chooser {
+            sites.clear();
+            self.has_chooser = true;
+        }
         if self.searched.len() < MAX_SEARCHED {
             self.searched.push(file);
         }
@@ -117,7 +122,9 @@ impl Search {
     fn explain_absence(&self) -> Advice {
         let (function, mut names) = (&self.function, Vec::new());
         for file in &self.searched {
-            file.each_function(|symbol, _, is_chooser| names.extend((!is_chooser).then(|| readable(symbol))));
+            file.each_function(|symbol, _, is_chooser| {
+                names.extend((!is_chooser && symbol != function).then(|| readable(symbol)))
+            });
         }
         let near = nearest(function, names.iter().map(String::as_str));
         let place = if let [only] = &self.searched[..] { &only.name } else { "the target" };

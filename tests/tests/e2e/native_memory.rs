@@ -139,6 +139,25 @@ fn a_child_s_free_is_not_its_parent_s_and_an_exception_passes_the_hooks() {
 }
 
 #[test]
+fn a_program_with_awkward_habits_is_not_hurt_and_what_is_missed_is_told() {
+    let _machine = shared();
+    let record = |variable: &str, command: Line| {
+        Recording::of(
+            &[words(&format!("env {variable}")), stackweave(&format!("record {OUTPUTS} {LIVE} --")), command].concat(),
+        )
+    };
+    let jemalloc = format!("LD_PRELOAD={}", tool("allocators/lib/libjemalloc.so.2"));
+    record(&jemalloc, leaks("awkward_malloc-runpath", "deepbind libannounced.so")).assert_says("another allocator");
+    record("", leaks("awkward_malloc-runpath", "forks libannounced.so"));
+    record("", leaks("awkward_malloc-runpath", "seccomp libannounced.so"));
+    record("", leaks("awkward_malloc-runpath", "announced libannounced.so")).assert_says("they are no leak");
+    let found =
+        record(&format!("LD_LIBRARY_PATH={}", workload("")), leaks("awkward_malloc", "announced libannounced.so"));
+    assert_eq!(found.stacks.weight("produce"), 0.0);
+    record("", [words("sh -c"), vec!["ulimit -f 1000; /bin/echo".into()]].concat()).assert_says("`echo` is missing");
+}
+
+#[test]
 fn a_launched_program_gets_its_allocator_back_however_the_recording_ends() {
     let _machine = shared();
     let scratch = Scratch::default();

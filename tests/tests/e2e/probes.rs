@@ -48,6 +48,7 @@ fn malloc_is_an_event_and_a_name_that_matches_nothing_has_its_neighbours() {
         ("uprobe:liblate:lateFre", "`lateFree`"),
         ("uprobe:libstdc+.so.6:f", "`libstdc++.so`"),
         ("uprobe:libc:strlen", "only chooses"),
+        ("uprobe:libc:memcpy", "only chooses"),
         ("kprobe:no_such_function", "kernel has no"),
         ("nativmem", "`nativemem`"),
     ] {

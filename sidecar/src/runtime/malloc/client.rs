@@ -213,6 +213,13 @@ impl Client {
             );
             notes.push(Advice::new(cause, "record for longer: a leak grows, and these do not"));
         }
+        if shared.has_unhooked_load.load(Relaxed) != 0 {
+            let cause = format!(
+                "`{name}` has asked for a library by its bare name and not called dlsym since, so that one is not hooked: \
+                 its allocations are missing, and blocks that it has freed are shown though they are no leak"
+            );
+            notes.push(Advice::new(cause, "put that library into LD_PRELOAD"));
+        }
         let longest = shared.longest_interval.load(Relaxed);
         if longest >= 16 * u64::from(self.probe.interval) {
             let cause = format!(

@@ -24,6 +24,7 @@ use crate::core::symbol::Elf;
 
 const LIBRARY: &str = "libstackweave_malloc.so";
 const PRELOAD: &str = "LD_PRELOAD";
+const SANITIZER: &str = "ASAN_OPTIONS";
 /// Anyone can connect, so those who say nothing are let go.
 const GREETING_WAIT: Duration = Duration::from_secs(2);
 const MAX_WAITING: usize = 256;
@@ -70,9 +71,13 @@ pub fn prepare(command: &mut Launch, settings: Settings) -> Result<Lobby> {
     socket::listen(&listener, Backlog::MAXCONN)?;
     let Settings { interval, longest_interval, follows_frees } = settings;
     command.environment.push((PRELOAD, preloaded));
-    command
-        .environment
-        .push((VARIABLE, format!("{name}:{secret}:{interval}:{longest_interval}:{follows_frees}").into()));
+    let filters = stackweave_wire::malloc::seccomp_filters().unwrap_or(0);
+    let variable = format!("{name}:{secret}:{interval}:{longest_interval}:{follows_frees}:{filters}");
+    command.environment.push((VARIABLE, variable.into()));
+    // AddressSanitizer ends a program in which any library comes before its own.
+    let mut sanitizer = OsString::from("verify_asan_link_order=0:");
+    sanitizer.extend(std::env::var_os(SANITIZER));
+    command.environment.push((SANITIZER, sanitizer));
     Ok(Lobby { listener, secret, waiting: Vec::new() })
 }
 

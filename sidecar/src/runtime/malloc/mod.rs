@@ -6,6 +6,7 @@
 //! | a running JVM | the agent is attached, and does the same | the same |
 //! | any other running process | [`uprobes`] | microseconds |
 
+mod absentees;
 mod asks;
 mod blocks;
 mod client;
@@ -19,15 +20,17 @@ use std::time::Duration;
 use anyhow::Result;
 use stackweave_wire::malloc::{Channel, Settings};
 
+use self::absentees::Absentees;
 pub use self::asks::HookAsks;
 use self::client::Client;
+pub use self::launch::Lobby;
 use self::source::Hooks;
 use super::hotspot::agent::link::{self, Link};
 use super::hotspot::{Jvm, attach, deliver};
 use crate::core::advice::refuse;
 use crate::core::process::Process;
 use crate::core::process::launch::Launch;
-use crate::core::source::{NativeMemoryProbe, Source};
+use crate::core::source::{NativeMemoryProbe, PerCpu, Request, Scope, Source};
 
 /// At this interval, a thread that asks for 500 GB a second is within its share of samples.
 const LONGEST_INTERVAL: u64 = 256 << 20;
@@ -53,9 +56,15 @@ impl NativeMemory {
         }
     }
 
-    pub fn hook_command(&self, command: &mut Launch) -> Result<Box<dyn Source>> {
-        let lobby = launch::prepare(command, self.settings())?;
-        Ok(Box::new(Hooks::new(self.probe, self.asks.clone(), self.has_side_band, Some(lobby), Vec::new())))
+    pub fn hook_command(&self, command: &mut Launch) -> Result<Lobby> {
+        launch::prepare(command, self.settings())
+    }
+
+    /// For a command that has been hooked, and is about to run.
+    pub fn follow_command(&self, lobby: Lobby, scope: &Scope) -> Box<dyn Source> {
+        let mut hooks = Hooks::new(self.probe, self.asks.clone(), self.has_side_band, Some(lobby), Vec::new());
+        hooks.absentees = PerCpu::open(Request::for_side_band(), scope.clone()).ok().map(Absentees::new);
+        Box::new(hooks)
     }
 
     /// Whether a running process has a way to take hooks in.

@@ -3,6 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use super::absentees::{self, Absentees};
 use super::asks::HookAsks;
 use super::blocks::Blocks;
 use super::client::Client;
@@ -14,6 +15,8 @@ use crate::core::source::{Event, NativeMemoryProbe, Pace, Source, Timed};
 
 /// Between looks for freed blocks and for processes that have ended.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
+/// From an `exec` to the hooks' greeting.
+const LONGEST_START: Duration = Duration::from_secs(10);
 /// Each takes two mappings, and memory of its own for its ring.
 const MAX_CLIENTS: usize = 4096;
 
@@ -23,6 +26,7 @@ pub struct Hooks {
     has_side_band: bool,
     lobby: Option<Lobby>,
     has_had_client: bool,
+    pub absentees: Option<Absentees>,
     clients: Vec<Client>,
     /// What ended processes have never freed. It counts in one window, and is let go after that.
     orphans: Vec<Blocks>,
@@ -44,6 +48,7 @@ impl Hooks {
             has_side_band,
             lobby,
             has_had_client: !clients.is_empty(),
+            absentees: None,
             clients,
             orphans: Vec::new(),
             counted_orphans: Vec::new(),
@@ -59,7 +64,11 @@ impl Hooks {
     }
 
     fn admit(&mut self, out: &mut Vec<Timed>) {
-        for (process, file) in self.lobby.as_mut().map(Lobby::arrivals).unwrap_or_default() {
+        let arrivals = self.lobby.as_mut().map(Lobby::arrivals).unwrap_or_default();
+        if let Some(absentees) = &mut self.absentees {
+            absentees.observe(arrivals.iter().map(|(process, _)| process.0));
+        }
+        for (process, file) in arrivals {
             self.has_had_client = true;
             // It has called `exec`, which frees all.
             if let Some(index) = self.clients.iter().position(|client| client.process == process) {
@@ -78,8 +87,14 @@ impl Hooks {
         }
     }
 
+    fn tell_of_absentees(&mut self, started_by: Timestamp, out: &mut Vec<Timed>) {
+        let note = self.absentees.as_mut().and_then(|absentees| absentees.note(started_by));
+        out.extend(note.map(|note| Event::Note(note).now()));
+    }
+
     fn sweep(&mut self, out: &mut Vec<Timed>) {
         self.next_sweep = Timestamp::now() + SWEEP_INTERVAL;
+        self.tell_of_absentees(Timestamp::now() - LONGEST_START, out);
         for mut client in self.clients.extract_if(.., |client| !client.process.is_alive()) {
             client.read(out);
             client.end(out);
@@ -128,11 +143,9 @@ impl Source for Hooks {
 
     fn finish(&mut self, out: &mut Vec<Timed>) {
         self.flush(out);
-        if !self.has_had_client {
-            let cause =
-                "no process of the command has loaded the hooks: they are linked statically, or lack LD_PRELOAD";
-            let cure = "start it yourself, and as root run `stackweave record -e nativemem -p PID`";
-            out.push(Event::Note(Advice::new(cause, cure)).now());
+        self.tell_of_absentees(Timestamp::NEVER, out);
+        if !self.has_had_client && self.absentees.is_none() {
+            out.push(Event::Note(absentees::note_on("the command")).now());
         }
         self.clients.clear();
         self.lobby = None;

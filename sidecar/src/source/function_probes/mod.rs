@@ -11,17 +11,34 @@ use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::limit::Limit;
-pub use self::site::{Finder, Place, Site, check};
+pub use self::site::{Place, Site, check};
 use super::exact::{Action, Captured, Channel};
 use super::governor::{Governor, Period};
 use super::{Event, Loss, Pace, PerCpu, Request, Scope, Sleep, Source, Timed};
 use crate::core::advice::Advice;
-use crate::core::model::{Pid, Sample, Timestamp, Token};
+use crate::core::model::{Mapping, Pid, Sample, Timestamp, Token};
 use crate::core::process::Process;
 
 const MAX_PROBES: usize = 512;
 /// Between looks for the blocks that have been freed.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Knows the symbols, which sources do not.
+pub trait Finder: Send {
+    /// Those that a process has now, or will have if it maps a file that is known already.
+    fn sites(&mut self, process: Process) -> Vec<Site>;
+
+    /// How long each call of a site is held.
+    fn cost(&self) -> Duration {
+        cost::of_uprobe()
+    }
+
+    /// Whether a new mapping may bring more.
+    fn cares_for(&self, mapping: &Mapping) -> bool;
+
+    /// Why there are none, and whether a file that is mapped later could change that.
+    fn explain_absence(&mut self) -> (Advice, bool);
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tally {

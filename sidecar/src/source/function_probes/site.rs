@@ -8,13 +8,11 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Duration;
 
 use perf_event::Counter;
 
-use super::cost;
 use crate::core::advice::{Advice, Right};
-use crate::core::model::{Mapping, Pid};
+use crate::core::model::Pid;
 use crate::core::process::{Process, Root};
 use crate::core::source::exact::{Action, Channel};
 use crate::core::source::perf;
@@ -35,23 +33,6 @@ pub struct Site {
     pub place: Place,
     pub file: Option<Arc<File>>,
     pub action: Action,
-}
-
-/// Knows the symbols, which sources do not.
-pub trait Finder: Send {
-    /// Those that a process has now, or will have if it maps a file that is known already.
-    fn sites(&mut self, process: Process) -> Vec<Site>;
-
-    /// How long each call of a site is held.
-    fn cost(&self) -> Duration {
-        cost::of_uprobe()
-    }
-
-    /// Whether a new mapping may bring more.
-    fn cares_for(&self, mapping: &Mapping) -> bool;
-
-    /// Why there are none, and whether a file that is mapped later could change that.
-    fn explain_absence(&mut self) -> (Advice, bool);
 }
 
 /// One serves all threads of its process, since the kernel runs the program before it looks for the thread's events.
