@@ -5,7 +5,7 @@ import java.util.List;
 import java.util.concurrent.SynchronousQueue;
 import java.util.zip.Deflater;
 
-/** Troubles CASE SECONDS: native leaks, and a thread that waits for another. Java 8 source. */
+/** Troubles CASE SECONDS: native leaks, long pauses, and a thread that waits for another. Java 8 source. */
 public class Troubles {
     static final List<Object> KEPT = new ArrayList<>();
     static final SynchronousQueue<Object> QUEUE = new SynchronousQueue<>();
@@ -27,6 +27,13 @@ public class Troubles {
             case "wake":
                 Known.daemon("producer", () -> { while (true) produce(); });
                 return Troubles::consume;
+            case "safepoint":
+                for (int i = 0; i < 30_000; i++) sum = checksum(1000);
+                Known.daemon("batch", () -> { while (true) { Known.sleepQuietly(300); sum = checksum(150_000_000); } });
+                return Troubles::serve;
+            case "collect":
+                for (int i = 0; i < 3_000_000; i++) KEPT.add(new int[i % 3]);
+                return () -> { Thread.sleep(200); tidyUp(); };
             default: throw new IllegalArgumentException("unknown case " + name);
         }
     }
@@ -61,6 +68,22 @@ public class Troubles {
             unsafe.putLong(BLOCKS[i & 255] = unsafe.allocateMemory(16 + (i * 389 & 1023)), i);
         }
     }
+
+    static volatile long sum;
+    static volatile Object garbage;
+    /** Under the parallel collector, C2 puts no poll for safepoints into this loop. */
+    static long checksum(int turns) {
+        long sum = 1;
+        for (int i = 0; i < turns; i++) sum = sum * 31 + (sum >>> 7) + i;
+        return sum;
+    }
+    static void serve() throws InterruptedException {
+        long start = System.nanoTime();
+        for (int i = 0; i < 200; i++) garbage = new byte[10_000];
+        Thread.sleep(1);
+        if (System.nanoTime() - start > 50e6) System.out.println("stall_ms " + (System.nanoTime() - start) / 1e6);
+    }
+    static void tidyUp() { System.gc(); }
 
     static void produce() {
         Known.sleepQuietly(20);

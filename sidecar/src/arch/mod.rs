@@ -5,6 +5,6 @@ pub mod x86_64;
 
 pub use cursor::Cursor;
 pub use x86_64::{
-    CALLEE_SAVED, Caller, ELF_MACHINE, FP, IP, SP, SYSCALL_LENGTH, SavedRegisters, is_in_system_call, perf_mask, plt,
-    prologue, thread,
+    CALLEE_SAVED, Caller, ELF_MACHINE, FP, IP, POLL_CALLS, SP, SYSCALL_LENGTH, SavedRegisters, is_in_system_call,
+    perf_mask, plt, prologue, thread,
 };

@@ -49,6 +49,16 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     duration.ok_or("expected a time above 0, such as 30, 1.5s, 250ms, 10m or 2h".into())
 }
 
+/// As [`duration`], but it may be 0.
+fn offset(text: &str) -> Result<Duration, String> {
+    let is_zero = text.trim().trim_end_matches(char::is_alphabetic).parse() == Ok(0.0);
+    if is_zero {
+        Ok(Duration::ZERO)
+    } else {
+        duration(text).map_err(|_| "expected a time such as 0, 1.5s, 250ms or 2m".into())
+    }
+}
+
 /// A count, a size, or a time as nanoseconds.
 pub fn period(text: &str) -> Result<u64, String> {
     let factor = |unit: &str| match unit.trim_end_matches('b') {
@@ -192,6 +202,12 @@ pub struct Reading {
     /// From thread dumps, take only threads in these states, such as runnable,blocked
     #[arg(long, value_name = "STATE", value_delimiter = ',', value_parser = thread_state)]
     state: Vec<String>,
+    /// Take only what came so long after the profile's start, or later
+    #[arg(long, value_name = "TIME", value_parser = offset)]
+    from: Option<Duration>,
+    /// Take only what came before this time since its start
+    #[arg(long, value_name = "TIME", value_parser = offset)]
+    to: Option<Duration>,
     #[command(flatten)]
     naming: Naming,
 }
@@ -247,7 +263,34 @@ impl Reading {
         for error in &empty {
             Advice::fact(format!("{error:#}, and is left out")).print("warning");
         }
-        Ok(all.unwrap_or_default())
+        self.cut(all.unwrap_or_default(), paths)
+    }
+
+    /// To the period of `--from` and `--to`.
+    fn cut(&self, whole: Profile, paths: &[impl AsRef<Path>]) -> Result<Profile> {
+        if self.from.is_none() && self.to.is_none() {
+            return Ok(whole);
+        }
+        let (from, to, extent) = (self.from.unwrap_or_default(), self.to.unwrap_or(Duration::MAX), whole.extent());
+        if to <= from {
+            refuse!("--to {to:?} is not after --from {from:?}", "both count from the profile's start");
+        }
+        let name = if let [only] = paths { only.as_ref().display().to_string() } else { "the merged profile".into() };
+        let Some(mut part) = whole.between(from..to) else {
+            let merged = if paths.len() > 1 { "; in a merge, each file must be such a .pb.gz" } else { "" };
+            refuse!(
+                "{name} has no times, so --from and --to cannot choose from it",
+                "a .pb.gz of a recording has them, as do perf.data and perf script's text{merged}"
+            )
+        };
+        if from >= extent {
+            refuse!(
+                "--from {from:?} is outside {name}, which lasts {extent:.3?}",
+                "give a time since its start, below that"
+            );
+        }
+        part.comments.insert(0, format!("from {from:.3?} to {:.3?} of {extent:.3?}", to.min(extent)));
+        Ok(part)
     }
 
     /// The metric of `--event`, if that was given.

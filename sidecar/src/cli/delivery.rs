@@ -35,6 +35,10 @@ struct Writer {
     to: Destinations,
     pid: Pid,
     is_continuous: bool,
+    /// Whether each profile is a new one, as a flight recorder's are, and not more of the last.
+    is_flight_recorder: bool,
+    /// Whether it writes by itself. Then no write takes the place of an earlier one.
+    has_rules: bool,
     number: u64,
     last_start: SystemTime,
     /// Of the windows that have ended.
@@ -80,13 +84,14 @@ impl Writer {
             say(summary.headline());
         }
         whole.add(summary);
-        if mark == Mark::End {
+        if mark == Mark::End || self.is_flight_recorder {
             for line in whole.lines() {
                 say(line);
             }
         }
         let mut outcomes = Vec::new();
         for output in &self.to.outputs {
+            let output = &if self.has_rules && self.number > 0 { output.numbered() } else { output.clone() };
             for (path, metric) in output.files(occasion, &profile.metrics) {
                 if whole.circumstances.has_command_failed
                     && profile.weights.is_empty()
@@ -111,9 +116,11 @@ impl Writer {
             .extend(self.to.summary.iter().map(|path| output::write(path, |out| writeln!(out, "{:#}", whole.json()))));
         if mark != Mark::Snapshot {
             outcomes.extend(self.to.push.iter().map(|push| push.add(profile, &self.to.style)));
+            self.total = whole;
+        }
+        if mark != Mark::Snapshot || self.is_flight_recorder {
             self.number += 1;
             self.last_start = start;
-            self.total = whole;
         }
         outcomes.extend(self.to.push.take_if(|_| mark == Mark::End).map(Push::finish));
         let mut errors: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
@@ -175,6 +182,8 @@ impl Delivery {
                 to,
                 pid: 0,
                 is_continuous: options.window.is_some(),
+                is_flight_recorder: options.last.is_some(),
+                has_rules: !options.rules.is_empty(),
                 number: 0,
                 last_start: SystemTime::UNIX_EPOCH,
                 total: Summary::default(),
@@ -182,7 +191,7 @@ impl Delivery {
             thread: None,
             greeting: (!matches!(options.target, Target::Command(_))).then(|| format!("recording {events} {length}")),
             progress: None,
-            warns_early: options.window.is_some(),
+            warns_early: options.window.or(options.last).is_some(),
         })
     }
 

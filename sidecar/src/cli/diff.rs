@@ -63,9 +63,13 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
         refuse!("a difference cannot be written to `{name}`", "write .html, .svg, .txt or .folded");
     }
     let mut style = arguments.showing.style();
-    let comparison = compare(arguments, &mut style)?;
+    let mut comparison = compare(arguments, &mut style)?;
     style.view = View { tiers: style.view.tiers, reverse: style.view.reverse, ..View::default() };
-    style.title.get_or_insert_with(|| format!("{} against {}", arguments.after.display(), arguments.before.display()));
+    let sides = format!("Before: {}. After: {}", arguments.before.display(), arguments.after.display());
+    match style.title {
+        Some(_) => comparison.profile.comments.push(sides),
+        None => style.title = Some(sides),
+    }
     for output in &outputs {
         let (path, _) = output
             .files(Occasion { start: SystemTime::now(), pid: 0, number: 0 }, &comparison.profile.metrics)

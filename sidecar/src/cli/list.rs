@@ -13,6 +13,8 @@ pub const OWN_EVENTS: [(&str, &str); crate::core::session::OWN_EVENTS.len()] = [
     ("alloc", "bytes allocated (JDK 11 and later, and a Node that is launched)"),
     ("lock", "microseconds waiting for monitors and java.util.concurrent locks"),
     ("nativemem", "bytes from malloc, operator new and mmap"),
+    ("stall", "microseconds of long turns of Node's event loop and of JVM pauses, by the stack that caused them"),
+    ("ttsp", "microseconds for which a JVM's safepoints waited, by the stack of the thread that they waited for"),
 ];
 
 const PROBES: [(&str, &str, bool); 2] = [

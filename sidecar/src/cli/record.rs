@@ -12,7 +12,7 @@ use crate::core::format::output::Output;
 use crate::core::model::State;
 use crate::core::runtime;
 use crate::core::runtime::hotspot::{self, Engine};
-use crate::core::session::{self, Capture, Options, Plan, SignalHandling, ThisHost};
+use crate::core::session::{self, Capture, Options, Plan, Rule, SignalHandling, ThisHost};
 use crate::core::source::WaitFilter;
 use crate::core::source::exact::MAX_STACK;
 
@@ -39,12 +39,31 @@ fn window(text: &str) -> Result<Duration, String> {
         .ok_or("a window lasts at least 100ms".into())
 }
 
+fn last(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?).filter(|last| *last >= Duration::from_millis(500)).ok_or("keep at least 500ms".into())
+}
+
+fn rule(text: &str) -> Result<Rule, String> {
+    let rule = match text.to_ascii_lowercase().split_once('>').map(|(name, limit)| (name.trim(), limit.trim())) {
+        Some(("cpu", limit)) => {
+            let percent = limit.trim_end_matches('%').trim().parse().ok();
+            percent.filter(|percent: &f64| *percent > 0.0 && percent.is_finite()).map(Rule::CpuAbove)
+        }
+        // A bare number would be seconds, which nobody means.
+        Some(("stall", limit)) if limit.ends_with(char::is_alphabetic) => duration(limit).ok().map(Rule::StallAbove),
+        _ => None,
+    };
+    rule.ok_or(
+        "expected a rule such as 'cpu>200%' or 'stall>200ms', in quotes that keep the shell from taking the >".into(),
+    )
+}
+
 /// The flags that `top` has too.
 #[derive(clap::Args)]
 #[command(next_help_heading = "What to measure")]
 pub struct Sampling {
-    /// cpu, wall, offcpu, alloc, lock, nativemem, uprobe:FILE:FUNCTION, kprobe:FUNCTION, or a perf event or tracepoint
-    /// (repeatable) [default: cpu]
+    /// cpu, wall, offcpu, alloc, lock, nativemem, stall, ttsp, uprobe:FILE:FUNCTION, kprobe:FUNCTION, or a perf event or
+    /// tracepoint (repeatable) [default: cpu]
     #[arg(short, long, value_name = "EVENT")]
     event: Vec<String>,
     /// Samples a second [default: 99; for counted events, at most 2000]
@@ -77,7 +96,7 @@ pub struct Sampling {
     /// For offcpu, only these waits: interruptible, uninterruptible, preempted
     #[arg(long, value_name = "STATE", value_delimiter = ',', value_parser = wait_state)]
     state: Vec<State>,
-    /// For offcpu, drop shorter waits, such as 1ms
+    /// For offcpu, drop shorter waits, such as 1ms; for stall, the shortest that counts [default: 50ms]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     min_block: Option<Duration>,
     /// For offcpu, put the stack of whoever ended each wait on top of it
@@ -134,6 +153,7 @@ impl Sampling {
   stackweave record -p 4711 -d 30s -o app.svg
   stackweave record -p shop.jar -e offcpu -d 10s
   stackweave record -p 4711 -e nativemem --live -d 60s -o leak.html
+  stackweave record -p 4711 -e cpu,stall --last 60s --when 'stall>200ms' -o spike-%t.html
   stackweave record --cgroup system.slice/shop.service --every 60s --keep 1440 -o shop-%t.pb.gz
 
 SIGUSR1 writes the profile so far, and the recording goes on.")]
@@ -146,10 +166,16 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     summary: Option<PathBuf>,
     /// Write a profile for each window of this length, and follow a name or a cgroup through restarts
-    #[arg(long, value_name = "TIME", value_parser = window)]
+    #[arg(long, value_name = "TIME", value_parser = window, group = "series")]
     every: Option<Duration>,
-    /// Keep only this many of the newest windows on disk
-    #[arg(long, value_name = "COUNT", requires = "every", value_parser = clap::value_parser!(u64).range(1..))]
+    /// Keep only so much of the newest time, and write that on SIGUSR1, at the end, and when the target dies
+    #[arg(long, value_name = "TIME", value_parser = last, conflicts_with_all = ["live", "push"], group = "series")]
+    last: Option<Duration>,
+    /// With --last, also write it when this happens: 'cpu>200%' or 'stall>200ms' (repeatable)
+    #[arg(long, value_name = "RULE", value_parser = rule, requires = "last")]
+    when: Vec<Rule>,
+    /// With --every or --last, keep only this many of the newest files on disk
+    #[arg(long, value_name = "COUNT", requires = "series", value_parser = clap::value_parser!(u64).range(1..))]
     keep: Option<u64>,
     /// Take each stack in two ways where there are two, and count how often they agree
     #[arg(long)]
@@ -171,6 +197,8 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let mut options = Options {
         target: arguments.targets.target(),
         window: arguments.every,
+        last: arguments.last,
+        rules: arguments.when,
         detail: arguments.naming.detail(false)?,
         ..arguments.sampling.options()
     };

@@ -47,7 +47,7 @@ fn in_usual_units(metric: &Metric) -> (Metric, u64) {
         ("lock", ..) => ("mutex_duration".into(), "nanoseconds", 1000),
         // The server takes any name with `cpu` in it for time on a CPU.
         ("offcpu", ..) => ("block_duration".into(), "nanoseconds", 1000),
-        ("wall", ..) => ("wall".into(), "nanoseconds", 1000),
+        (name @ ("wall" | "stall" | "ttsp"), ..) => (name.into(), "nanoseconds", 1000),
         (name, unit, _) => (name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"), unit, 1),
     };
     (Metric { name, unit: unit.into(), period: metric.period }, factor)

@@ -1,5 +1,6 @@
 //! The files that a profile is read from and written to, one module for each.
 
+mod amounts;
 pub mod annotation;
 mod encoding;
 pub mod firefox;
@@ -78,7 +79,7 @@ impl Format {
     }
 
     pub fn shows_time(self) -> bool {
-        matches!(self, Self::Html | Self::Firefox)
+        matches!(self, Self::Html | Self::Firefox | Self::Pprof)
     }
 
     /// With no `metric` it writes all, or the first if it holds only one.

@@ -5,8 +5,9 @@ use std::io::{self, Write};
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 
-use super::Style;
-use crate::core::profile::{Block, Comparison, Frame, Graph, Kind, Labeller, Profile, View};
+use super::{Style, amounts};
+use crate::core::profile::{Block, Comparison, Frame, Graph, Kind, Labeller, Metric, Profile, View};
+use crate::core::runtime::own_frames::self_index;
 use crate::core::text::printable;
 
 const TREE_MIN_WIDTH: f64 = 0.5;
@@ -74,6 +75,7 @@ fn tally(
             .collect(),
     };
     let of_item: Vec<usize> = names.into_iter().map(|name| rows.insert_full(name, [0; 2]).0).collect();
+    let measured = &profile.metrics[usize::from(metric)];
     let (mut sum, mut items, mut seen_in) = (0u64, Vec::new(), vec![usize::MAX; rows.len()]);
     for (number, (key, weight)) in profile.weights.iter().enumerate().filter(|(_, (key, _))| key.metric == metric) {
         if !labeller.frames(key, &mut items) {
@@ -84,8 +86,14 @@ fn tally(
         if matches!(table, Table::Thread | Table::Process) {
             items = vec![key.owner];
         }
-        if let Some(item) = items.last() {
-            add(of_item[*item as usize], 0);
+        let own = match table {
+            Table::Thread | Table::Process => Some(0),
+            Table::Function | Table::Library => {
+                self_index(items.iter().map(|frame| &profile.frames[*frame as usize]), measured)
+            }
+        };
+        if let Some(own) = own {
+            add(of_item[items[own] as usize], 0);
         }
         // A recursive function counts once in a stack.
         let distinct = items
@@ -120,13 +128,16 @@ fn write_table(
     if layout.tables.len() > 1 && table != Table::Function && rows.keys().all(|name| name == "[unknown]") {
         return Ok(());
     }
+    let measured = &profile.metrics[usize::from(metric)];
     writeln!(out, "\n{:>7} {:>7} {:>12} {:>12}  {table:?}", "Self", "Total", "self", "total")?;
     for (name, [own, total]) in rows.iter().take(layout.limit) {
         writeln!(
             out,
-            "{:>6.2}% {:>6.2}% {own:>12} {total:>12}  {}",
+            "{:>6.2}% {:>6.2}% {:>12} {:>12}  {}",
             percent(*own, sum),
             percent(*total, sum),
+            amounts::short(*own, measured),
+            amounts::short(*total, measured),
             printable(name)
         )?;
     }
@@ -137,7 +148,7 @@ fn write_table(
 }
 
 /// Greatest first. A chain with no branches is not indented further, so that deep stacks stay on the page.
-fn write_tree(graph: &Graph, min_width: f64, out: &mut dyn Write) -> io::Result<()> {
+fn write_tree(graph: &Graph, metric: &Metric, min_width: f64, out: &mut dyn Write) -> io::Result<()> {
     let blocks = graph.blocks((graph.total as f64 * min_width / 100.0).ceil() as u64);
     let (mut children, mut path) = (vec![Vec::new(); blocks.len() + 1], vec![blocks.len()]);
     for (index, block) in blocks.iter().enumerate() {
@@ -155,12 +166,38 @@ fn write_tree(graph: &Graph, min_width: f64, out: &mut dyn Write) -> io::Result<
         let (pad, mark) = ("| ".repeat(indent.min(MAX_INDENT)), if is_branch { "+ " } else { "  " });
         writeln!(
             out,
-            "{:>6.2}% {weight:>12}  {pad}{mark}{}",
+            "{:>6.2}% {:>12}  {pad}{mark}{}",
             percent(weight, graph.total),
+            amounts::short(weight, metric),
             graph.labels[label as usize].text()
         )?;
         let branches = children[index].len() > 1;
         open.extend(children[index].iter().map(|child| (*child, indent + usize::from(branches), branches)));
+    }
+    Ok(())
+}
+
+/// The longest, in the order of time.
+fn write_stalls(profile: &Profile, limit: usize, out: &mut dyn Write) -> io::Result<()> {
+    let pauses = profile.timeline.iter().flat_map(|timeline| &timeline.pauses);
+    let mut stalls: Vec<_> = pauses.filter(|pause| pause.is_stall).collect();
+    let count = stalls.len();
+    if count == 0 {
+        return Ok(());
+    }
+    stalls.sort_by_key(|stall| std::cmp::Reverse(stall.length));
+    stalls.truncate(limit);
+    stalls.sort_by_key(|stall| stall.start);
+    let width = stalls.iter().map(|stall| stall.kind.len().min(60)).max().unwrap_or(0);
+    writeln!(out, "\n# {count} {}", if count == 1 { "stall" } else { "stalls" })?;
+    writeln!(out, "\n{:>10} {:>10} {:>8}  {:width$}  Culprit", "At", "Length", "Process", "Kind")?;
+    for stall in &stalls {
+        let (seconds, length) = (stall.start as f64 / 1e6, amounts::time(stall.length as f64));
+        let (kind, culprit) = (printable(&stall.kind).to_string(), printable(&stall.culprit));
+        writeln!(out, "{seconds:>8.3} s {length:>10} {:>8}  {kind:width$}  {culprit}", stall.pid)?;
+    }
+    if count > stalls.len() {
+        writeln!(out, "{:32}and {} shorter ones", "", count - stalls.len())?;
     }
     Ok(())
 }
@@ -175,16 +212,17 @@ pub fn write(
     for line in [&style.title(profile, metric)].into_iter().chain(&profile.comments) {
         writeln!(out, "# {}", printable(line))?;
     }
+    write_stalls(profile, layout.limit, out)?;
     for (measured, index) in
         profile.metrics.iter().zip(0..).filter(|(_, index)| metric.is_none_or(|metric| metric == *index))
     {
         let graph = Graph::new(profile, index, &style.view);
-        writeln!(out, "\n# {}: {} {}", printable(&measured.name), graph.total, printable(measured.noun()))?;
+        writeln!(out, "\n# {}: {}", printable(&measured.name), printable(&amounts::long(graph.total, measured)))?;
         for table in &layout.tables {
             write_table(profile, index, style, layout, *table, out)?;
         }
         if layout.tree {
-            write_tree(&graph, style.min_width.unwrap_or(TREE_MIN_WIDTH), out)?;
+            write_tree(&graph, measured, style.min_width.unwrap_or(TREE_MIN_WIDTH), out)?;
         }
     }
     Ok(())

@@ -2,6 +2,7 @@
 
 mod ask;
 mod frame;
+mod halt;
 mod mapping;
 mod memory;
 mod registers;
@@ -14,6 +15,7 @@ mod trace;
 pub use ask::AskStep;
 pub use ask::{Answers, Ask, AskBuilder, Asks, Base, Operation, Variable};
 pub use frame::{Frame, FrameAddress, Kind, Library, RawFrame, RuntimeFrame, RuntimeId, Tier, TracedFrame};
+pub use halt::{Blame, Halt};
 pub use mapping::Mapping;
 pub use memory::{FileImage, Memory, NoMemory};
 pub use registers::Registers;

@@ -1,13 +1,14 @@
 //! The last step: a stack's weight goes into the profile, and its flaws into the summary.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::causes::{Truncation, Unnamed};
 use super::named::Flaws;
 use super::summary::Summary;
-use crate::core::model::{Probe, Sample, Timestamp};
-use crate::core::profile::{FrameId, Metric, OwnerId, Profile, Timeline};
+use crate::core::model::{Halt, Probe, Sample, Timestamp};
+use crate::core::profile::{FrameId, Metric, OwnerId, Pause, Profile, Timeline};
 use crate::core::runtime::WaitSelector;
+use crate::core::source::HaltProbes;
 use crate::core::source::perf_event::has_skid;
 
 /// A way from a probe's samples to a metric. A weight is multiplied by `times`, and divided by `over`.
@@ -37,6 +38,7 @@ pub struct Routes {
     pub by_probe: Vec<Vec<Route>>,
     /// Its held samples stand: each counts in every profile that is cut before its release.
     pub standing: Option<Probe>,
+    pub halts: Option<HaltProbes>,
 }
 
 impl Routes {
@@ -46,6 +48,7 @@ impl Routes {
             by_probe: (0..metrics.len() as u16).map(|metric| vec![Route::to(metric)]).collect(),
             metrics,
             standing: None,
+            halts: None,
         }
     }
 }
@@ -58,6 +61,8 @@ pub struct Tally {
     pub weight: u64,
     /// A sample that is settled many times is one in the summary.
     pub is_in_summary: bool,
+    /// When it was taken, if it has been held since.
+    pub held_since: Option<Timestamp>,
 }
 
 pub struct Aggregator {
@@ -111,6 +116,15 @@ impl Aggregator {
         self.skids.get(usize::from(sample.probe)) == Some(&true) && !sample.is_in_kernel() && sample.token.is_none()
     }
 
+    pub fn add_pause(&mut self, halt: Halt, culprit: String) {
+        let Halt { pid, tid, period, kind, is_stall, is_collection, .. } = halt;
+        let start = (period.start - self.start).as_micros() as i64 - (self.start - period.start).as_micros() as i64;
+        let length = (period.end - period.start).as_micros() as u64;
+        if let Some(timeline) = &mut self.profile.timeline {
+            timeline.add_pause(Pause { start, length, pid, tid, kind, culprit, is_stall, is_collection });
+        }
+    }
+
     /// `frames` are root first.
     pub fn add(&mut self, tally: Tally, time: Timestamp, frames: &[FrameId], flaws: Flaws, unnamed: Option<&Unnamed>) {
         let mut samples = 0;
@@ -119,14 +133,20 @@ impl Aggregator {
             if weight == 0 {
                 continue;
             }
-            let since_start = Some(time - self.start);
+            let is_time = self.profile.metrics[usize::from(route.metric)].units_in_a_second().is_some();
+            let period = match tally.held_since {
+                Some(_) if is_time => time - Duration::from_nanos(tally.weight)..time,
+                Some(taken) => taken..taken,
+                None => time..time,
+            };
+            let period = Some(period.start - self.start..period.end - self.start);
             match route.selector {
-                None => self.profile.add(route.metric, tally.owner, frames, weight, since_start),
+                None => self.profile.add_lasting(route.metric, tally.owner, frames, weight, period),
                 Some(selector) => {
                     let Some(selected) = select(selector, frames, &mut self.profile) else { continue };
-                    self.profile.add(route.metric, tally.owner, &selected, weight, since_start);
+                    self.profile.add_lasting(route.metric, tally.owner, &selected, weight, period)
                 }
-            }
+            };
             // A timer that has run over stands for several samples.
             let counts_samples = self.profile.metrics[usize::from(route.metric)].period.is_some();
             samples = samples.max(if counts_samples { weight } else { 1 });

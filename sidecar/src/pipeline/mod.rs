@@ -9,15 +9,18 @@
 
 mod aggregate;
 mod causes;
+mod collections;
 mod detail;
 mod hold;
 mod jit_names;
+mod joins;
 mod moved_code;
 mod named;
 mod process;
 mod processes;
 mod runtimes;
 mod summary;
+mod suspects;
 mod symbolize;
 mod tasks;
 #[cfg(test)]
@@ -28,7 +31,7 @@ mod wakers;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use self::aggregate::{Aggregator, Tally};
 pub use self::aggregate::{Route, Routes};
@@ -38,14 +41,12 @@ use self::hold::Hold;
 use self::named::NamedStack;
 use self::processes::Processes;
 pub use self::summary::Summary;
+use self::suspects::Suspects;
 use self::symbolize::Symbolizer;
 use self::tasks::Tasks;
 use self::unwind::Unwinder;
-use self::wakers::Cause;
 use crate::core::advice::Advice;
-use crate::core::model::{
-    Asks, Clock, KernelStack, Pid, Probe, Sample, Stop, SystemClock, Timestamp, Token, UserStack, Waker, Wakeup,
-};
+use crate::core::model::{Asks, Clock, Pid, Probe, Sample, Stop, SystemClock, Timestamp, Token, UserStack};
 use crate::core::process::{Machine, ThisMachine};
 use crate::core::profile::{FrameId, Profile};
 use crate::core::runtime::{Agreement, RUNTIMES, Runtime, Settings, Status};
@@ -97,6 +98,8 @@ pub struct Pipeline {
     hold: Hold,
     aggregator: Aggregator,
     standing: Option<Probe>,
+    suspects: Option<Suspects>,
+    runtimes: &'static [&'static dyn Runtime],
     clock: Rc<dyn Clock>,
     next_sweep: Timestamp,
     /// The stack that is on its way, and its frames once all have names. They are kept for their memory.
@@ -112,6 +115,8 @@ impl Pipeline {
             tasks: Tasks::default(),
             hold: Hold::default(),
             standing: routes.standing,
+            suspects: routes.halts.map(Suspects::new),
+            runtimes: world.runtimes,
             aggregator: Aggregator::new(routes, detail.timeline, start, world.clock.date()),
             processes: Processes::new(
                 world.machine,
@@ -145,7 +150,11 @@ impl Pipeline {
 
     /// The profile starts now.
     pub fn start_at(&mut self, time: Timestamp) {
-        self.aggregator.start_at(time, self.clock.date());
+        self.aggregator.start_at(time, self.date_of(time));
+    }
+
+    fn date_of(&self, time: Timestamp) -> SystemTime {
+        self.clock.date() - (self.clock.now() - time)
     }
 
     pub fn note(&mut self, note: Advice) {
@@ -179,6 +188,7 @@ impl Pipeline {
         match event {
             Event::Settle { token, weight } => self.settle(token, weight, time),
             Event::Woken { token, waker } => self.add_waker(token, waker, time),
+            Event::Halt(halt) => self.blame(*halt, time),
             Event::Release(token) => self.hold.release(token),
             Event::Lost { loss, count } => *self.aggregator.summary.lost.entry(loss).or_default() += count,
             Event::Note(note) => self.note(note),
@@ -214,52 +224,20 @@ impl Pipeline {
         {
             owner = self.tasks.owner(owner, task, profile, summary);
         }
-        let tally = Tally { probe: sample.probe, owner, weight: sample.weight, is_in_summary: false };
+        let tally = Tally { probe: sample.probe, owner, weight: sample.weight, is_in_summary: false, held_since: None };
+        let held = Tally { held_since: Some(time), ..tally };
+        if let Some(suspects) = &mut self.suspects
+            && let Some(token) = suspects.add(sample, time)
+        {
+            self.hold.until_settled(token, held, &self.stack);
+            while let Some(stale) = suspects.take_stale(time) {
+                self.hold.release(stale);
+            }
+        }
         match sample.token {
-            Some(token) => self.hold.until_settled(token, tally, &self.stack),
+            Some(token) => self.hold.until_settled(token, held, &self.stack),
             None => self.count(tally, time, IfPending::Hold),
         }
-    }
-
-    /// Fills `stack` with a wake-up's frames, and returns the name of who has caused it.
-    fn name_waker(&mut self, wakeup: Wakeup, time: Timestamp, stack: &mut NamedStack) -> String {
-        let Wakeup { mut sample, interrupt, outsider, .. } = wakeup;
-        let names = self.symbolizer.kernel_names(&sample.kernel);
-        let cause = wakers::cause(interrupt, &names);
-        if let KernelStack::Addresses(addresses) = &mut sample.kernel {
-            if let Cause::Interrupt { frames, .. } = cause {
-                addresses.truncate(frames);
-            }
-            addresses.drain(..wakers::tracing_frames(&names));
-        }
-        let Aggregator { profile, summary, .. } = &mut self.aggregator;
-        let name = match (cause, outsider) {
-            (Cause::Interrupt { name, .. }, _) => name.into(),
-            (Cause::Thread, Some(name)) => format!("[process {name}]").replace(" ]", "]"),
-            (Cause::Thread, None) => {
-                let (process, _) = self.processes.prepare(&sample, time, summary);
-                let unwound = self.unwinder.unwind(process, &sample, time, false);
-                self.symbolizer.symbolize(&unwound, process, profile, stack);
-                return process.thread_name(sample.tid, time);
-            }
-        };
-        self.symbolizer.kernel_stack(&sample.kernel, profile, stack);
-        name
-    }
-
-    fn add_waker(&mut self, token: Token, waker: Waker, time: Timestamp) {
-        let Some(tally) = self.hold.get(token, &mut self.stack) else { return };
-        let mut stack = NamedStack::default();
-        let name = match waker {
-            Waker::Seen(wakeup) => self.name_waker(*wakeup, time, &mut stack),
-            Waker::NotSampled => "[waker not sampled]".into(),
-            Waker::Timer => wakers::TIMER.into(),
-            Waker::Outside => "[interrupt or other process]".into(),
-            Waker::Needless => "[preempted]".into(),
-            Waker::NotYet => "[still waiting]".into(),
-        };
-        wakers::join(&mut self.stack, &stack, &name, &mut self.aggregator.profile);
-        self.hold.until_settled(token, tally, &self.stack);
     }
 
     fn count_those_that_stand(&mut self, time: Timestamp) {
@@ -342,12 +320,13 @@ impl Pipeline {
             Mark::Snapshot => self.snapshot(time),
             Mark::Window | Mark::End => {
                 self.count_those_that_stand(time);
-                self.aggregator.start_over(time, self.clock.date())
+                self.aggregator.start_over(time, self.date_of(time))
             }
         };
         if mark == Mark::Window {
             self.begin_window(&mut profile);
         }
+        collections::mark(&mut profile, self.runtimes);
         profile.duration = summary.duration;
         profile.comments = summary.lines();
         (profile, summary)

@@ -1,7 +1,5 @@
 //! New profiles from old ones: merged, narrowed, and set side by side.
 
-use std::time::Duration;
-
 use rustc_hash::FxHashMap;
 
 use super::{Frame, FrameId, Graph, Key, Kind, Labeller, Metric, Owner, Profile, Timeline, View};
@@ -9,17 +7,32 @@ use super::{Frame, FrameId, Graph, Key, Kind, Labeller, Metric, Owner, Profile, 
 impl Profile {
     /// Adds another profile's rows. `metric` gives ours for each of its metrics, and `edit` may change each frame.
     pub fn absorb(&mut self, other: &Self, metric: impl Fn(u16) -> Option<u16>, edit: impl Fn(Frame) -> Frame) {
+        self.absorb_rows(other, metric, edit);
+    }
+
+    /// Returns our row for each of its own.
+    fn absorb_rows(
+        &mut self,
+        other: &Self,
+        metric: impl Fn(u16) -> Option<u16>,
+        edit: impl Fn(Frame) -> Frame,
+    ) -> Vec<Option<u32>> {
+        let mut rows = Vec::new();
         let frames: Vec<FrameId> = other.frames.iter().map(|frame| self.frame(edit(frame.clone()))).collect();
         let owners: Vec<_> = other.owners.iter().map(|owner| self.owner(owner.clone())).collect();
         let mut stack = Vec::new();
         for (key, weight) in &other.weights {
-            let Some(metric) = metric(key.metric) else { continue };
+            let Some(metric) = metric(key.metric) else {
+                rows.push(None);
+                continue;
+            };
             other.stacks.read(key.stack, &mut stack);
             for frame in &mut stack {
                 *frame = frames[*frame as usize];
             }
-            self.add(metric, owners[key.owner as usize], &stack, *weight, None);
+            rows.push(Some(self.add_lasting(metric, owners[key.owner as usize], &stack, *weight, None)));
         }
+        rows
     }
 
     /// Text that does not tell its unit is taken to count what the other profile counts.
@@ -37,11 +50,11 @@ impl Profile {
             }
             metrics => metrics.iter().map(|metric| self.metric(metric.clone())).collect(),
         };
-        self.absorb(other, |metric| Some(metrics[usize::from(metric)]), |frame| frame);
+        let rows = self.absorb_rows(other, |metric| Some(metrics[usize::from(metric)]), |frame| frame);
+        self.timeline = self.joint_timeline(other, &rows);
         self.start = self.start.into_iter().chain(other.start).min();
         self.duration = self.duration.saturating_add(other.duration);
-        self.timeline = None;
-        self.comments.clear();
+        self.comments.retain(|line| line.starts_with(Self::HOST) && other.comments.contains(line));
         Ok(())
     }
 
@@ -90,11 +103,8 @@ impl Profile {
         }
         new.timeline = self.timeline.as_ref().map(|old| {
             let mut timeline = Timeline::default();
-            for moment in &old.moments {
-                if let Some(row) = rows[moment.row as usize] {
-                    timeline.add(Duration::from_micros(moment.time), row, moment.weight);
-                }
-            }
+            timeline.append(old, 0, |row| *rows.get(row as usize)?);
+            timeline.extent = old.extent;
             timeline
         });
         new

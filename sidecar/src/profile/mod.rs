@@ -2,10 +2,12 @@
 
 mod combine;
 mod graph;
+mod period;
 mod stacks;
 mod timeline;
 mod view;
 
+use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 pub use combine::Comparison;
@@ -14,6 +16,7 @@ use indexmap::{IndexMap, IndexSet};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 pub use stacks::{StackId, Stacks};
 pub use timeline::{Moment, Timeline};
+pub(crate) use timeline::{Pause, Span};
 pub use view::{Label, Labeller, View};
 
 use crate::core::model::Task;
@@ -74,6 +77,13 @@ impl Metric {
         let is_unnamed = *self == Self::unnamed() || *other == Self::unnamed();
         let is_vague = self.name == "samples" || other.name == "samples";
         is_unnamed || self.noun() == other.noun() && (is_vague || event(self) == event(other))
+    }
+
+    /// How many of its units make a second, if it is a time.
+    pub(crate) fn units_in_a_second(&self) -> Option<u64> {
+        let units =
+            [("nanoseconds", 1_000_000_000), ("microseconds", 1_000_000), ("milliseconds", 1000), ("seconds", 1)];
+        units.into_iter().find_map(|(unit, count)| (unit == self.unit).then_some(count))
     }
 
     /// The word after a number of this metric.
@@ -172,6 +182,9 @@ impl Profile {
         self.owners.iter().map(|owner| known.get(&(owner.pid, &owner.process)).copied().unwrap_or_default()).collect()
     }
 
+    /// Starts the comment that names its machine.
+    pub(crate) const HOST: &str = "host: ";
+
     /// No reader takes more events from one file.
     pub const MAX_METRICS: usize = 200;
 
@@ -193,12 +206,32 @@ impl Profile {
 
     /// Adds a stack, root first. `time` counts from the profile's start.
     pub fn add(&mut self, metric: u16, owner: OwnerId, frames: &[FrameId], weight: u64, time: Option<Duration>) {
+        self.add_lasting(metric, owner, frames, weight, time.map(|time| time..time));
+    }
+
+    /// The weight is spread over a period. Returns the stack's row.
+    pub(crate) fn add_lasting(
+        &mut self,
+        metric: u16,
+        owner: OwnerId,
+        frames: &[FrameId],
+        weight: u64,
+        period: Option<Range<Duration>>,
+    ) -> u32 {
         let entry = self.weights.entry(Key { metric, owner, stack: self.stacks.intern(frames) });
-        if let (Some(timeline), Some(time)) = (&mut self.timeline, time) {
-            timeline.add(time, entry.index() as u32, weight);
+        let row = entry.index() as u32;
+        if let (Some(timeline), Some(Range { start, end })) = (&mut self.timeline, period) {
+            let [time, end] = [start, end].map(|time| time.as_micros() as u64);
+            timeline.add_span(Span { time, row, length: end.saturating_sub(time), weight });
         }
         let total = entry.or_default();
         *total = total.saturating_add(weight);
+        row
+    }
+
+    /// The machine that it was recorded on.
+    pub(crate) fn host(&self) -> Option<&str> {
+        self.comments.iter().find_map(|line| line.strip_prefix(Self::HOST))
     }
 
     pub fn total(&self, metric: u16) -> u64 {

@@ -193,7 +193,12 @@ impl Event {
             Core::Lost { loss, count } => Self::Lost(loss, count),
             Core::Note(note) => Self::Note(note),
             Core::Retain(kept) => Self::Keep(kept),
-            Core::Exiting | Core::Wakeup(_) | Core::Timeout { .. } | Core::Woken { .. } => return None,
+            Core::Exiting
+            | Core::Call { .. }
+            | Core::Halt(_)
+            | Core::Wakeup(_)
+            | Core::Timeout { .. }
+            | Core::Woken { .. } => return None,
         })
     }
 }

@@ -47,6 +47,8 @@ impl Options {
         let Self { engine, max_depth, tiers, is_for_agent: is_started_by_agent, .. } = *self;
         let hotspot = hotspot::Settings { signatures: false, engine, max_depth, tiers, is_started_by_agent };
         session::Options {
+            last: None,
+            rules: Vec::new(),
             children: false,
             native_interval: None,
             target: self.target.clone(),
@@ -113,6 +115,7 @@ impl Plan {
             exact: None,
             native_memory: None,
             functions: Vec::new(),
+            halts: None,
             cpu: self.cpu.map(|(probe, period)| ClockProbe { probe, period: Duration::from_nanos(period) }),
             counted: self
                 .counted

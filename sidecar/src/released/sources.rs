@@ -57,7 +57,7 @@ impl Request {
             side_band,
             switches,
             state_field,
-            wake_field: None,
+            tracing: None,
             is_standby,
         }
     }

@@ -115,7 +115,12 @@ pub(super) fn routes_of(metrics: Vec<Metric>, taps: &[Vec<Tap>]) -> Routes {
         over,
         selector: only_locks.then_some(LOCK_WAITS),
     };
-    Routes { metrics, standing: None, by_probe: taps.iter().map(|taps| taps.iter().map(route).collect()).collect() }
+    Routes {
+        metrics,
+        standing: None,
+        halts: None,
+        by_probe: taps.iter().map(|taps| taps.iter().map(route).collect()).collect(),
+    }
 }
 
 pub(super) fn taps_of(routes: &Routes) -> Vec<Vec<Tap>> {

@@ -15,10 +15,14 @@ pub mod hotspot;
 mod instance;
 pub mod malloc;
 mod options;
+pub mod own_frames;
 mod python;
 mod remedies;
 mod unsupported;
 pub mod v8;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
 
@@ -27,11 +31,12 @@ pub use self::instance::{Agreement, Durability, Findings, Host, Instance, PerfMa
 pub use self::options::{OwnSettings, Settings};
 pub use self::remedies::{Remedies, Remedy};
 pub use self::unsupported::{cure_for_unmapped, starts_thread};
+use crate::core::advice::Advice;
 use crate::core::model::{Frame, Kind, Mapping, Preferences};
 use crate::core::process::Process;
 use crate::core::process::core_file::CoreProcess;
 use crate::core::process::launch::Launch;
-use crate::core::source::{AllocationProbe, Probes, Source, Timed};
+use crate::core::source::{AllocationProbe, HaltProbes, Probes, Scope, Source, Timed};
 
 /// Where two claim a frame, the earlier gets it.
 pub const RUNTIMES: &[&dyn Runtime] = &[&hotspot::HotSpot, &go::Go, &python::Python, &v8::V8, &deno::Deno, &bun::Bun];
@@ -89,6 +94,21 @@ pub trait Runtime: Sync {
         None
     }
 
+    /// Whether a running process is its own, and has halts of a kind that is wanted.
+    fn has_halts(&self, _process: Process, _probes: &HaltProbes) -> bool {
+        false
+    }
+
+    /// A source of the halts of its processes in a scope, which sets the flag once it has found one of those.
+    fn watch_halts(&self, _: HaltProbes, _: &Scope, _has_found: &Arc<AtomicBool>) -> Result<Option<Box<dyn Source>>> {
+        Ok(None)
+    }
+
+    /// The starts of the names of the native functions that collect its garbage while the program stands still.
+    fn collectors(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     fn driver(&self, _probes: &Probes, _settings: &Settings, _preferences: Preferences) -> Option<Box<dyn Driver>> {
         None
     }
@@ -113,6 +133,18 @@ pub fn of_command(command: &Launch) -> Option<&'static str> {
 
 pub fn cure_for_allocations(process: Process) -> Option<&'static str> {
     RUNTIMES.iter().find_map(|runtime| runtime.cure_for_allocations(process))
+}
+
+/// The refusal of a target that has none of the halts that are wanted.
+pub fn without_halts(who: &str, probes: &HaltProbes) -> Advice {
+    let cure = "-e wall shows where any program's time goes, and the page's heat map when";
+    match probes.stalls {
+        Some(_) => Advice::new(
+            format!("{who} has neither Node's event loop nor a JVM's safepoints, so its stalls cannot be told"),
+            cure,
+        ),
+        None => Advice::new(format!("{who} has no safepoints: -e ttsp needs a HotSpot JVM"), cure),
+    }
 }
 
 /// The frame for a name in a perf map or a jitdump file.

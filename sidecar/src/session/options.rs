@@ -29,6 +29,14 @@ pub enum Capture {
     Perf,
 }
 
+/// When a flight recorder writes what it has.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rule {
+    /// In percent of a core, over a second.
+    CpuAbove(f64),
+    StallAbove(Duration),
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub target: Target,
@@ -51,6 +59,9 @@ pub struct Options {
     pub live: bool,
     pub duration: Option<Duration>,
     pub window: Option<Duration>,
+    /// For a flight recorder, how much is kept.
+    pub last: Option<Duration>,
+    pub rules: Vec<Rule>,
     pub detail: Detail,
     pub runtimes: runtime::Settings,
 }

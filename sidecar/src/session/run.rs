@@ -6,14 +6,16 @@ use std::time::Duration;
 use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::flight::{self, FlightRecorder};
 use super::options::{Options, Target};
 use super::plan::Plan;
 use super::signals::Relay;
+use super::sink::Sink;
 use super::sources::Sources;
 use super::watched::{NamedProcess, Watched};
 use crate::core::advice::{Advice, refuse};
-use crate::core::model::{Pid, Timestamp};
-use crate::core::pipeline::{Circumstances, Pipeline, Summary, World};
+use crate::core::model::Timestamp;
+use crate::core::pipeline::{Circumstances, Pipeline, World};
 use crate::core::process::launch::Launch;
 use crate::core::process::{Process, cgroup, raise_descriptor_limit};
 use crate::core::profile::Profile;
@@ -25,21 +27,6 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 /// Between searches for a service that has ended.
 const SEARCH_INTERVAL: Duration = Duration::from_millis(250);
 const LONGEST_SEARCH_INTERVAL: Duration = Duration::from_secs(300);
-
-/// Where the profiles go.
-pub trait Sink {
-    /// Sampling has begun. The pid is that of the first target, or 0.
-    fn started(&mut self, _pid: Pid, _notes: &[Advice], _controls: &Controls) {}
-
-    /// How often it is to hear of the progress, though nothing happens. The controls are looked at as often.
-    fn heartbeat(&self) -> Option<Duration> {
-        None
-    }
-
-    fn progress(&mut self, _summary: &Summary) {}
-
-    fn deliver(&mut self, profile: Profile, summary: Summary, mark: Mark) -> Result<()>;
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SignalHandling {
@@ -130,8 +117,8 @@ impl<'a> Session<'a> {
 
     fn start_pump(&mut self, sink: &mut dyn Sink) -> Result<Pump> {
         let start = Timestamp::now();
-        let timing =
-            Timing { deadline: self.options.duration.map(|length| start + length), window: self.options.window };
+        let window = self.options.window.or(self.options.last.map(flight::slice));
+        let timing = Timing { deadline: self.options.duration.map(|length| start + length), window };
         let pump = Pump::start(std::mem::take(&mut self.sources.opened.sources), self.controls.clone(), timing)?;
         self.relay.ring_for_signals(pump.bell());
         self.watch_ends(&pump);
@@ -228,7 +215,8 @@ impl<'a> Session<'a> {
         if let Some(note) = busy_children {
             self.pipeline.note(note);
         }
-        let (profile, summary) = self.pipeline.cut(time, mark, circumstances);
+        let (mut profile, summary) = self.pipeline.cut(time, mark, circumstances);
+        profile.comments.extend(nix::unistd::gethostname().map(|name| format!("{}{}", Profile::HOST, name.display())));
         log::info!("{mark:?}: {}", summary.headline());
         sink.deliver(profile, summary, mark)
     }
@@ -244,6 +232,7 @@ impl<'a> Session<'a> {
                 return refuse_early_end();
             };
             self.sources.observe(&batch);
+            sink.observe(&batch);
             self.controls.stop.fetch_or(self.sources.want_end(), SeqCst);
             for timed in batch.events {
                 self.pipeline.take(timed);
@@ -252,6 +241,9 @@ impl<'a> Session<'a> {
             match batch.mark {
                 Some(Mark::End) => {
                     self.deliver(batch.time, Mark::End, sink)?;
+                    if let Some(halts) = &self.sources.halts {
+                        halts.check()?;
+                    }
                     return if pump.has_failed() { refuse_early_end() } else { Ok(()) };
                 }
                 Some(mark) => {
@@ -294,6 +286,15 @@ fn refuse_early_end() -> Result<()> {
 
 /// Returns the command's status, or 0.
 pub fn run(options: &Options, plan: &Plan, signals: SignalHandling, sink: &mut dyn Sink) -> Result<u8> {
+    match options.last {
+        Some(last) => {
+            run_into(options, plan, signals, &mut FlightRecorder::new(last, &options.rules, plan.probes.cpu, sink))
+        }
+        None => run_into(options, plan, signals, sink),
+    }
+}
+
+fn run_into(options: &Options, plan: &Plan, signals: SignalHandling, sink: &mut dyn Sink) -> Result<u8> {
     let mut session = Session::begin(options, plan, signals)?;
     let pump = session.start_pump(sink)?;
     let outcome = session.record(&pump, sink);

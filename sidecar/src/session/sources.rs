@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::calls::Calls;
 use super::children::{LeftOut, descendants};
+use super::halts::Halts;
 use super::options::{Options, Target};
 use crate::core::process::Process;
 use crate::core::process::launch::{Child, Launch};
@@ -27,6 +28,7 @@ pub struct Sources<'a> {
     /// The runtime of the command, if that samples its own allocations.
     allocator: Option<&'static dyn Runtime>,
     pub calls: Calls<'a>,
+    pub halts: Option<Halts>,
     pub left_out: LeftOut,
     pub opened: Opened,
 }
@@ -48,6 +50,7 @@ impl<'a> Sources<'a> {
             drivers: drivers.collect(),
             allocator,
             calls: Calls::new(probes, options),
+            halts: probes.halts.map(Halts::new),
             left_out: LeftOut::default(),
             opened: Opened::default(),
         }
@@ -62,6 +65,9 @@ impl<'a> Sources<'a> {
             )?);
         }
         self.calls.prepare(&mut command)?;
+        if let Some(halts) = &mut self.halts {
+            halts.prepare(&command)?;
+        }
         let mut taker = None;
         for (index, driver) in self.drivers.iter_mut().enumerate() {
             if driver.prepare(&mut command, &mut self.opened)? == Takeover::Yes {
@@ -84,7 +90,7 @@ impl<'a> Sources<'a> {
         gives_up: &dyn Fn() -> bool,
     ) -> Result<Child> {
         let scope = Scope::FromExec(child.process());
-        self.calls.open(&scope, &mut self.opened)?;
+        self.open_own(&scope)?;
         match driver {
             Some(index) => self.drivers[index].launch(&mut child, gives_up, &mut self.opened)?,
             None => {
@@ -106,7 +112,7 @@ impl<'a> Sources<'a> {
     }
 
     pub fn attach(&mut self, processes: &[Process]) -> Result<()> {
-        self.calls.open(&Scope::Processes(processes.to_vec()), &mut self.opened)?;
+        self.open_own(&Scope::Processes(processes.to_vec()))?;
         let mut rest = processes.to_vec();
         for driver in &mut self.drivers {
             rest = driver.attach(&rest, &mut self.opened)?;
@@ -119,8 +125,16 @@ impl<'a> Sources<'a> {
     }
 
     pub fn open_scope(&mut self, scope: &Scope) -> Result<()> {
-        self.calls.open(scope, &mut self.opened)?;
+        self.open_own(scope)?;
         self.open_copies(scope)
+    }
+
+    /// Those that are neither a driver's nor perf's copies.
+    fn open_own(&mut self, scope: &Scope) -> Result<()> {
+        if let Some(halts) = &self.halts {
+            halts.open(scope, &mut self.opened)?;
+        }
+        self.calls.open(scope, &mut self.opened)
     }
 
     fn open_copies(&mut self, scope: &Scope) -> Result<()> {

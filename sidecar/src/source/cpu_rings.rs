@@ -9,7 +9,7 @@ use perf_event::Counter;
 
 use super::perf_event::PerfEvent;
 use super::ring::PerfRing;
-use super::{Rate, Request, perf};
+use super::{Rate, Request, StackCopy, perf};
 use crate::core::advice::{Advice, Right};
 
 /// A ring holds the samples of this long, so that a late drain loses none.
@@ -54,7 +54,7 @@ fn exact_size(full: usize, cpus: usize) -> usize {
 }
 
 fn wanted_size(request: &Request, cpus: usize) -> usize {
-    if request.exact.is_some() {
+    if request.exact.is_some() || request.copy == StackCopy::NONE {
         return exact_size(if request.switches { SWITCH_RING } else { SIDE_BAND_RING }, cpus);
     }
     let hertz = match request.rate {

@@ -68,6 +68,17 @@ pub fn sample(record: &SampleRecord<'_>) -> Sample {
     }
 }
 
+/// A word of a tracepoint's record.
+pub fn field(record: &SampleRecord<'_>, offset: usize) -> Option<u64> {
+    Some(u64::from_ne_bytes(*record.raw?.as_slice().get(offset..)?.first_chunk()?))
+}
+
+pub fn call(record: &SampleRecord<'_>, argument: Option<u64>) -> Option<Event> {
+    let values = record.user_regs.as_ref()?;
+    let sp = Registers::from_perf(|number| values.get(number)).get(SP)?;
+    Some(Event::Call { pid: record.pid?, tid: record.tid?, sp, argument })
+}
+
 /// The copy without what lies past the end of the thread's stack.
 fn own_stack(copy: RawData<'_>, sp: Address) -> Vec<u8> {
     let (first, second) = match copy {

@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use crate::core::advice::Advice;
-use crate::core::model::{Mapping, Pid, Sample, State, Timestamp, Token, Waker, Wakeup};
+use crate::core::model::{Address, Halt, Mapping, Pid, Sample, State, Timestamp, Token, Waker, Wakeup};
 
 pub enum Event {
     Sample(Box<Sample>),
@@ -25,6 +25,15 @@ pub enum Event {
         token: Token,
         waker: Waker,
     },
+    /// A thread enters or leaves a system call that is being traced.
+    Call {
+        pid: Pid,
+        tid: Pid,
+        sp: Address,
+        /// Its first. `None` as it leaves.
+        argument: Option<u64>,
+    },
+    Halt(Box<Halt>),
     /// A thread has left a CPU.
     SwitchOut {
         pid: Pid,

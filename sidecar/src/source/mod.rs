@@ -35,7 +35,9 @@ pub use pace::{Pace, Sleep};
 pub use per_cpu::PerCpu;
 #[cfg(test)]
 pub use probes::SourcePlan;
-pub use probes::{AllocationProbe, ClockProbe, CountedProbe, Coverage, FunctionProbe, NativeMemoryProbe, Probes};
+pub use probes::{
+    AllocationProbe, ClockProbe, CountedProbe, Coverage, FunctionProbe, HaltProbes, NativeMemoryProbe, Probes,
+};
 pub use pump::{Batch, Bell, Controls, Demands, Mark, Pump, Timing};
 pub use request::{FrameSize, Rate, Request, Scope, StackCopy};
 pub use signals::Signals;

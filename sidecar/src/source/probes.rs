@@ -46,6 +46,22 @@ pub struct NativeMemoryProbe {
     pub is_continuous: bool,
 }
 
+/// Stalls, and waits for safepoints. Their stacks are the clock's samples, and those that are read of blocked threads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HaltProbes {
+    pub stalls: Option<Probe>,
+    pub safepoints: Option<Probe>,
+    pub clock: ClockProbe,
+    pub blocked: Probe,
+    /// Of a stall.
+    pub shortest: Duration,
+}
+
+impl HaltProbes {
+    /// A halt that goes on is told this often.
+    pub const INTERVAL: Duration = Duration::from_secs(1);
+}
+
 /// The calls of a function.
 #[derive(Clone, Debug)]
 pub struct FunctionProbe {
@@ -81,6 +97,8 @@ pub struct Probes {
     /// These two need the symbols of the target's files, so a session opens them itself.
     pub native_memory: Option<NativeMemoryProbe>,
     pub functions: Vec<FunctionProbe>,
+    /// They take a runtime's knowledge.
+    pub halts: Option<HaltProbes>,
 }
 
 /// Which of the probes perf's copies are to serve in a scope.
@@ -116,6 +134,7 @@ impl Probes {
             locks: None,
             native_memory: None,
             functions: Vec::new(),
+            halts: None,
         }
     }
 
@@ -146,7 +165,7 @@ impl Probes {
     /// A signal at a context switch or at the entry to a system call causes the next one, so only the clock signals.
     pub fn allow_signals(&self) -> bool {
         let has_waits = self.chosen_waits.is_some() || self.all_waits.is_some() && !self.are_waits_for_locks;
-        self.cpu.is_some() && self.counted.is_empty() && self.functions.is_empty() && !has_waits
+        self.cpu.is_some() && self.counted.is_empty() && self.functions.is_empty() && self.halts.is_none() && !has_waits
     }
 
     fn clock(&self) -> PerfEvent {

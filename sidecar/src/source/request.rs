@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::exact::Exact;
 use super::perf_event::PerfEvent;
+use super::tracefs;
 use crate::core::model::Probe;
 use crate::core::process::{Process, cgroup};
 
@@ -59,16 +60,21 @@ impl StackCopy {
     /// The most that a perf record can hold.
     pub const MAX_SIZE: u32 = 65528;
 
+    /// For an event whose samples need none.
+    pub const NONE: Self = Self::fixed(8);
+
     pub const fn fixed(size: u32) -> Self {
         Self { size, frames: FrameSize::Any }
     }
 }
 
-/// The offset of the field that matters in the record of a tracepoint that tells what ends a wait.
+/// What a tracepoint is for, with the offset of the field that matters in its record.
 #[derive(Clone, Copy, Debug)]
-pub enum WakeField {
-    Woken(usize),
-    Expiry(usize),
+pub enum Tracing {
+    Waking { woken: usize },
+    Timer { expiry: usize },
+    CallEntry { argument: usize },
+    CallExit,
 }
 
 #[derive(Clone, Debug)]
@@ -85,7 +91,7 @@ pub struct Request {
     /// For `sched:sched_switch`, the offset of `prev_state` in its record.
     pub state_field: Option<usize>,
     /// With it, the samples come as events of their own.
-    pub wake_field: Option<WakeField>,
+    pub tracing: Option<Tracing>,
     /// Whether it is likely to get no samples, and should take little memory.
     pub is_standby: bool,
 }
@@ -103,14 +109,25 @@ impl Request {
             side_band: false,
             switches: false,
             state_field: None,
-            wake_field: None,
+            tracing: None,
             is_standby: false,
         }
     }
 
     /// Only the records of mappings, names, forks and exits.
     pub fn for_side_band() -> Self {
-        Self { side_band: true, copy: StackCopy::fixed(8), ..Self::new(0, PerfEvent::dummy(), Rate::Period(1)) }
+        Self { side_band: true, copy: StackCopy::NONE, ..Self::new(0, PerfEvent::dummy(), Rate::Period(1)) }
+    }
+
+    /// The entries to a system call, and the exits. `None` if the kernel lacks it, or tracefs cannot be read.
+    pub fn for_call(call: &str, first_argument: &str) -> Option<[Self; 2]> {
+        let [entry, exit] = ["enter", "exit"].map(|end| format!("syscalls:sys_{end}_{call}"));
+        let argument = tracefs::offset(&entry, first_argument)?;
+        let of = |name: &str, tracing| {
+            let event = PerfEvent::parse(name, &[]).ok()?;
+            Some(Self { copy: StackCopy::NONE, tracing: Some(tracing), ..Self::new(0, event, Rate::Period(1)) })
+        };
+        Some([of(&entry, Tracing::CallEntry { argument })?, of(&exit, Tracing::CallExit)?])
     }
 
     /// The time between samples, if the event is a clock.

@@ -12,7 +12,7 @@ use anyhow::Result;
 use linux_perf_event_reader::SampleRecord;
 
 use super::perf_event::PerfEvent;
-use super::request::WakeField;
+use super::request::Tracing;
 use super::{Event, Rate, Request, StackCopy, decode, tracefs};
 use crate::core::advice::refuse;
 use crate::core::model::{Interrupt, Timestamp, UserStack, Wakeup};
@@ -53,34 +53,29 @@ fn rate(waits: &Request) -> Rate {
 
 /// For the wakers of the waits that `waits` samples.
 pub fn request(waits: &Request) -> Result<Request> {
-    let wake_field = tracefs::offset(TRACEPOINT, "pid").map(WakeField::Woken);
-    Ok(Request { copy: waits.copy, wake_field, ..Request::new(waits.probe, event()?, rate(waits)) })
+    let tracing = tracefs::offset(TRACEPOINT, "pid").map(|woken| Tracing::Waking { woken });
+    Ok(Request { copy: waits.copy, tracing, ..Request::new(waits.probe, event()?, rate(waits)) })
 }
 
 /// For their timeouts.
 pub fn timer_request(waits: &Request) -> Option<Request> {
     let event = PerfEvent { filter: Some(TIMER_FILTER.into()), ..PerfEvent::parse(TIMER_TRACEPOINT, &[]).ok()? };
-    let wake_field = Some(WakeField::Expiry(tracefs::offset(TIMER_TRACEPOINT, "softexpires")?));
-    Some(Request { copy: StackCopy::fixed(8), wake_field, ..Request::new(waits.probe, event, rate(waits)) })
+    let tracing = Some(Tracing::Timer { expiry: tracefs::offset(TIMER_TRACEPOINT, "softexpires")? });
+    Some(Request { copy: StackCopy::NONE, tracing, ..Request::new(waits.probe, event, rate(waits)) })
 }
 
-pub fn decode(record: &SampleRecord<'_>, field: WakeField) -> Option<Event> {
+pub fn timeout(record: &SampleRecord<'_>, expiry_field: usize) -> Option<Event> {
+    let on_its_clock = Duration::from_nanos(decode::field(record, expiry_field)?);
+    let expiry = if on_its_clock < LONGEST_UPTIME {
+        Timestamp::BOOT + on_its_clock
+    } else {
+        Timestamp::now() + on_its_clock - SystemTime::UNIX_EPOCH.elapsed().ok()?
+    };
+    Some(Event::Timeout { tid: record.tid?, expiry })
+}
+
+pub fn wakeup(record: &SampleRecord<'_>, woken_field: usize) -> Option<Event> {
     let fields = record.raw?.as_slice();
-    match field {
-        WakeField::Woken(offset) => Some(Event::Wakeup(Box::new(wakeup(record, &fields, offset)?))),
-        WakeField::Expiry(offset) => {
-            let on_its_clock = Duration::from_nanos(u64::from_ne_bytes(*fields.get(offset..)?.first_chunk()?));
-            let expiry = if on_its_clock < LONGEST_UPTIME {
-                Timestamp::BOOT + on_its_clock
-            } else {
-                Timestamp::now() + on_its_clock - SystemTime::UNIX_EPOCH.elapsed().ok()?
-            };
-            Some(Event::Timeout { tid: record.tid?, expiry })
-        }
-    }
-}
-
-fn wakeup(record: &SampleRecord<'_>, fields: &[u8], woken_field: usize) -> Option<Wakeup> {
     let interrupt = match fields.get(FLAGS_FIELD)? {
         flags if flags & IN_HARD_INTERRUPT != 0 => Interrupt::Hard,
         flags if flags & IN_SOFT_INTERRUPT != 0 => Interrupt::Soft,
@@ -91,7 +86,7 @@ fn wakeup(record: &SampleRecord<'_>, fields: &[u8], woken_field: usize) -> Optio
     if interrupt == Interrupt::Hard {
         sample.user = UserStack::None;
     }
-    Some(Wakeup { woken, sample, interrupt, outsider: None })
+    Some(Event::Wakeup(Box::new(Wakeup { woken, sample, interrupt, outsider: None })))
 }
 
 /// Nothing is read of a process that is not being recorded, but its name.

@@ -245,6 +245,19 @@ impl Elf {
         self.find(elf::SHT_DYNSYM, |name| name.starts_with(prefix.as_bytes()))
     }
 
+    /// The same, of all symbols.
+    pub(crate) fn symbols_from(&self, prefix: &str) -> Vec<(String, u64)> {
+        self.find(elf::SHT_SYMTAB, |name| name.starts_with(prefix.as_bytes()))
+    }
+
+    /// Whether it is linked dynamically, and has no symbol with any of these in its name.
+    pub(crate) fn imports_none_of(&self, parts: &[&str]) -> bool {
+        let names = self.symbol_table(elf::SHT_DYNSYM).and_then(|(_, strings)| self.read(strings.offset, strings.size));
+        let lacks_all =
+            |names: Vec<u8>| parts.iter().all(|part| memchr::memmem::find(&names, part.as_bytes()).is_none());
+        self.interpreter().is_some() && names.is_some_and(lacks_all)
+    }
+
     /// The linked addresses of symbols, exported or not.
     pub fn addresses<const N: usize>(&self, names: [&str; N]) -> [Option<u64>; N] {
         let wanted = |name: &[u8]| names.iter().any(|wanted| wanted.as_bytes() == name);

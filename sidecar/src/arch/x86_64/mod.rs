@@ -44,3 +44,6 @@ pub const SYSCALL_LENGTH: u64 = 2;
 pub fn perf_mask(registers: impl IntoIterator<Item = u16>) -> u64 {
     registers.into_iter().fold(0, |mask, register| mask | 1 << PERF_NUMBERS[usize::from(register)])
 }
+
+/// The numbers of the system calls in which an event loop waits.
+pub const POLL_CALLS: [i64; 2] = [libc::SYS_epoll_wait, libc::SYS_epoll_pwait];

@@ -28,6 +28,38 @@ pub struct Profile {
     pub comments: Vec<i64>,
     #[prost(int64, tag = "14")]
     pub default_sample_type: i64,
+    /// Ours. It is there if the samples have their times.
+    #[prost(message, optional, tag = "1000")]
+    pub timeline: Option<Timeline>,
+}
+
+/// Ours. All times are microseconds from the profile's start.
+#[derive(Clone, PartialEq, Message)]
+pub struct Timeline {
+    #[prost(uint64, optional, tag = "1")]
+    pub extent: Option<u64>,
+    #[prost(message, repeated, tag = "2")]
+    pub pauses: Vec<Pause>,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Pause {
+    #[prost(sint64, tag = "1")]
+    pub start: i64,
+    #[prost(uint64, tag = "2")]
+    pub length: u64,
+    #[prost(int32, tag = "3")]
+    pub pid: i32,
+    #[prost(int32, tag = "4")]
+    pub tid: i32,
+    #[prost(int64, tag = "5")]
+    pub kind: i64,
+    #[prost(int64, tag = "6")]
+    pub culprit: i64,
+    #[prost(bool, tag = "7")]
+    pub is_stall: bool,
+    #[prost(bool, tag = "8")]
+    pub is_collection: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
@@ -47,6 +79,10 @@ pub struct Sample {
     pub values: Vec<i64>,
     #[prost(message, repeated, tag = "3")]
     pub labels: Vec<Label>,
+    /// Ours. Four numbers for each part of a value: that value's index, the time since the part before, its length, and
+    /// its weight.
+    #[prost(uint64, repeated, tag = "1000")]
+    pub times: Vec<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]

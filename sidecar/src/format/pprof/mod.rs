@@ -1,7 +1,8 @@
 //! pprof, the format that loses nothing.
 //!
 //! The process and the thread are the labels `process`, `pid`, `thread` and `tid`. A function's system name is its
-//! name with its kind and tier after it, as in `a.B.c [java inlined]`.
+//! name with its kind and tier after it, as in `a.B.c [java inlined]`. Times stand in fields of our own, which other
+//! readers pass over, as protobuf has them do.
 
 mod messages;
 mod read;

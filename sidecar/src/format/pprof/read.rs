@@ -11,11 +11,15 @@ use rustc_hash::FxHashMap;
 use super::{KINDS, TIERS, messages as pb};
 use crate::core::advice::Advice;
 use crate::core::format::MAX_DEPTH;
-use crate::core::profile::{Frame, FrameId, Kind, LabelValue, Library, Metric, Owner, Profile, Tier};
+use crate::core::profile::{
+    Frame, FrameId, Kind, LabelValue, Library, Metric, Owner, Pause, Profile, Span, Tier, Timeline,
+};
 
 /// A small file can name a large frame or stack many times over.
 const MAX_NAME: usize = 1 << 14;
 const MAX_FRAMES: usize = 1 << 28;
+/// Microseconds, and about nine years.
+const MAX_TIME: u64 = 1 << 48;
 
 /// Whether the bytes start as fields of a profile. Text can too, but it has no low control characters.
 pub fn recognises(head: &[u8]) -> bool {
@@ -40,6 +44,39 @@ fn kind_and_tier(name: &str, system_name: &str) -> Option<(Kind, Tier)> {
     })
 }
 
+fn timeline(old: &pb::Timeline, text: impl Fn(i64) -> Option<String>) -> Option<Timeline> {
+    let mut new = Timeline::default();
+    new.extent = old.extent.map(|extent| extent.min(MAX_TIME));
+    for &pb::Pause { start, length, pid, tid, kind, culprit, is_stall, is_collection } in &old.pauses {
+        let (kind, culprit) = (text(kind)?, text(culprit)?);
+        let is_credible = start.unsigned_abs().max(length) <= MAX_TIME;
+        new.add_pause(is_credible.then_some(Pause {
+            start,
+            length,
+            pid,
+            tid,
+            kind,
+            culprit,
+            is_stall,
+            is_collection,
+        })?);
+    }
+    Some(new)
+}
+
+/// Returns the weight that they account for. A tool that has changed a value and kept its times has made them wrong.
+fn add_times(timeline: &mut Timeline, times: &[u64], wanted: usize, row: u32) -> Option<u64> {
+    let (mut time, mut sum) = (0u64, 0u64);
+    for &[column, since_last, length, weight] in times.as_chunks().0 {
+        time = time.checked_add(since_last).filter(|time| length.max(*time) <= MAX_TIME)?;
+        if column == wanted as u64 {
+            timeline.add_span(Span { time, row, length, weight });
+            sum = sum.checked_add(weight)?;
+        }
+    }
+    Some(sum)
+}
+
 fn build(old: &pb::Profile, total: bool) -> Option<Profile> {
     let text = |index: i64| {
         let bytes = old.strings.get(usize::try_from(index).ok()?)?;
@@ -49,6 +86,7 @@ fn build(old: &pb::Profile, total: bool) -> Option<Profile> {
         start: (old.time_nanos > 0).then(|| UNIX_EPOCH + Duration::from_nanos(old.time_nanos as u64)),
         duration: Duration::from_nanos(old.duration_nanos.max(0) as u64),
         comments: old.comments.iter().take(1000).filter_map(|line| text(*line)).collect(),
+        timeline: old.timeline.as_ref().and_then(|old| timeline(old, text)),
         ..Profile::default()
     };
     // The metric that is shown by default comes first. Go's CPU profiles have samples, and then their periods.
@@ -127,7 +165,9 @@ fn build(old: &pb::Profile, total: bool) -> Option<Profile> {
         let owner = new.owner(owner);
         for (column, metric) in columns.iter().zip(0..) {
             if let weight @ 1.. = *sample.values.get(*column)? {
-                new.add(metric, owner, &stack, weight as u64, None);
+                let row = new.add_lasting(metric, owner, &stack, weight as u64, None);
+                new.timeline
+                    .take_if(|timeline| add_times(timeline, &sample.times, *column, row) != Some(weight as u64));
             }
         }
     }

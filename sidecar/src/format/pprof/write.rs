@@ -11,7 +11,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::{KINDS, TIERS, messages as pb};
 use crate::core::format::Style;
-use crate::core::profile::{LabelValue, Labeller, Owner, Profile};
+use crate::core::profile::{Key, LabelValue, Labeller, Owner, Pause, Profile, Timeline};
 
 #[derive(Default)]
 struct Strings(IndexSet<String, FxBuildHasher>);
@@ -23,6 +23,15 @@ impl Strings {
 
     fn value_type(&mut self, name: &str, unit: &str) -> pb::ValueType {
         pb::ValueType { name: self.index(name), unit: self.index(unit) }
+    }
+
+    fn timeline(&mut self, timeline: &Timeline) -> pb::Timeline {
+        let pause = |pause: &Pause| {
+            let Pause { start, length, pid, tid, is_stall, is_collection, .. } = *pause;
+            let (kind, culprit) = (self.index(&pause.kind), self.index(&pause.culprit));
+            pb::Pause { start, length, pid, tid, kind, culprit, is_stall, is_collection }
+        };
+        pb::Timeline { extent: timeline.extent, pauses: timeline.pauses.iter().map(pause).collect() }
     }
 
     fn labels(&mut self, owner: &Owner) -> Vec<pb::Label> {
@@ -71,6 +80,27 @@ fn describe_frames(profile: &Profile, used: &[bool], strings: &mut Strings, new:
     new.mappings = libraries.into_iter().zip(1..).map(mapping).collect();
 }
 
+/// Where a row's weight stands in the file.
+#[derive(Clone, Copy)]
+struct Place {
+    sample: usize,
+    column: usize,
+}
+
+/// For each sample, its `times`. `places` are by row.
+fn times(profile: &Profile, places: &[Option<Place>], samples: usize) -> Vec<Vec<u64>> {
+    let (mut times, mut last) = (vec![Vec::new(); samples], vec![0; samples]);
+    let mut spans: Vec<_> = profile.timeline.iter().flat_map(Timeline::spans).collect();
+    spans.sort_unstable();
+    for span in spans {
+        if let Some(&Some(Place { sample, column })) = places.get(span.row as usize) {
+            let since_last = span.time - std::mem::replace(&mut last[sample], span.time);
+            times[sample].extend([column as u64, since_last, span.length, span.weight]);
+        }
+    }
+    times
+}
+
 pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dyn Write) -> io::Result<()> {
     let (labeller, mut strings, mut new) =
         (Labeller::new(profile, &style.view), Strings::default(), pb::Profile::default());
@@ -92,19 +122,24 @@ pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dy
         .and_then(|start| start.duration_since(UNIX_EPOCH).ok())
         .map_or(0, |since| since.as_nanos() as i64);
     new.comments = style.title.iter().chain(&profile.comments).map(|line| strings.index(line)).collect();
-    let mut rows = IndexMap::<_, Vec<i64>, FxBuildHasher>::default();
+    let (mut rows, mut places) = (IndexMap::<_, Vec<i64>, FxBuildHasher>::default(), Vec::new());
     for (key, weight) in &profile.weights {
-        if let Some(column) = chosen.iter().position(|index| *index == key.metric) {
-            rows.entry(crate::core::profile::Key { metric: 0, ..*key }).or_insert_with(|| vec![0; chosen.len()])
-                [column] = (*weight).min(i64::MAX as u64) as i64;
-        }
+        let column = chosen.iter().position(|index| *index == key.metric);
+        places.push(column.map(|column| {
+            let entry = rows.entry(Key { metric: 0, ..*key });
+            let sample = entry.index();
+            entry.or_insert_with(|| vec![0; chosen.len()])[column] = (*weight).min(i64::MAX as u64) as i64;
+            Place { sample, column }
+        }));
     }
+    let times = times(profile, &places, rows.len());
+    new.timeline = profile.timeline.as_ref().map(|timeline| strings.timeline(timeline));
     let labels: Vec<_> = profile.owners.iter().map(|owner| strings.labels(owner)).collect();
     // Messages that follow one another merge, so the samples need not be held all at once.
     let (mut out, mut used, mut frames) =
         (GzEncoder::new(out, Compression::fast()), vec![false; profile.frames.len()], Vec::new());
     out.write_all(&std::mem::take(&mut new).encode_to_vec())?;
-    for (key, values) in rows.into_iter() {
+    for ((key, values), times) in rows.into_iter().zip(times) {
         if labeller.frames(&key, &mut frames) {
             if !style.view.reverse {
                 frames.reverse();
@@ -113,7 +148,7 @@ pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dy
                 used[*frame as usize] = true;
             }
             let locations = frames.iter().map(|frame| u64::from(*frame) + 1).collect();
-            new.samples.push(pb::Sample { locations, values, labels: labels[key.owner as usize].clone() });
+            new.samples.push(pb::Sample { locations, values, labels: labels[key.owner as usize].clone(), times });
         }
         if new.samples.len() >= 256 {
             out.write_all(&std::mem::take(&mut new).encode_to_vec())?;

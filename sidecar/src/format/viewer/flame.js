@@ -7,6 +7,8 @@ import { INLINED, KIND } from './model.js';
 
 const ROW = 18;
 const NARROWEST = 0.5;
+const MATCH = 'hsl(312 88% 68%)';
+const LEADS_TO_MATCH = 'hsl(312 90% 42%)';
 
 /** @type {[name: string, hue: number, saturation: number][]} By kind, and then for inlined frames. */
 export const PALETTE = [
@@ -15,24 +17,26 @@ export const PALETTE = [
   ['Java', 128, 46],
   ['JavaScript', 51, 84],
   ['Other JIT', 266, 60],
-  ['Process or gap', 216, 12],
+  ['Process, thread or note', 216, 12],
   ['Inlined', 182, 48],
 ];
 
 /**
+ * Each is light enough for dark names. So a frame is dimmed by taking its colour away, and not its light.
  * @param {number} index Into the palette.
  * @param {number} shade From 0 to 1.
  */
-export function paint(index, shade = 0.5) {
+export function paint(index, shade = 0.5, isDimmed = false) {
   const [, hue, saturation] = PALETTE[index];
   const isDark = document.documentElement.classList.contains('dark');
-  return `hsl(${hue + 8 * shade - 4} ${isDark ? saturation * 0.8 : saturation}% ${(isDark ? 55 : 67) + 9 * shade}%)`;
+  const lightness = (isDark ? 62 : 67) + 9 * shade + (isDimmed && !isDark ? 9 : 0);
+  return `hsl(${hue + 8 * shade - 4} ${saturation * (isDark ? 0.8 : 1) * (isDimmed ? 0.4 : 1)}% ${lightness}%)`;
 }
 
-/** @param {number} change From -1 for what has vanished to 1 for what is new. */
-export function paintChange(change) {
-  const strength = Math.sqrt(Math.abs(change));
-  return `hsl(${change > 0 ? 4 : 216} ${88 * strength}% ${86 - 24 * strength}%)`;
+/** @param {{before: number, after: number}} weights */
+export function paintChange({ before, after }, isDimmed = false) {
+  const strength = Math.sqrt(Math.abs(after - before) / Math.max(after, before, 1e-9)) * (isDimmed ? 0.5 : 1);
+  return `hsl(${after > before ? 4 : 216} ${88 * strength}% ${86 - 22 * strength}%)`;
 }
 
 /**
@@ -50,8 +54,8 @@ export function freshContext(canvas) {
 export class Flame {
   /** @type {Box[][]} By depth, from left to right. */
   levels = [];
-  /** @type {?Uint8Array} By label. */
-  matches = null;
+  /** @type {?import('./search.js').Search} */
+  search = null;
   /** @type {?FrameNode} */
   current = null;
   zoomDepth = 0;
@@ -92,15 +96,26 @@ export class Flame {
     this.scroller.scrollTop = Math.min(node.depth * ROW, Math.max(scrollTop, (node.depth + 1) * ROW - clientHeight));
   }
 
+  /**
+   * Scrolls so that a node is near the top, if much of what it calls would be out of sight.
+   * @param {FrameNode} node
+   */
+  bringUp(node) {
+    const { scrollTop, clientHeight } = this.scroller;
+    const y = node.depth * ROW - scrollTop;
+    if (y < 0 || y > clientHeight / 2) this.scroller.scrollTop = node.depth * ROW - Math.min(4 * ROW, clientHeight / 3);
+  }
+
   /** @param {FrameNode} node */
   colour(node) {
     const { labels, facts } = this.paths.model;
-    if (this.matches?.[node.label]) return 'hsl(312 88% 68%)';
-    if (facts.scale !== null) return paintChange((node.after - node.before) / Math.max(node.after, node.before, 1e-9));
+    if (this.search?.matches[node.label]) return MATCH;
+    const isDimmed = node.depth < this.zoomDepth || this.search !== null;
+    if (facts.scale !== null) return paintChange(node, isDimmed);
     const { name, kind } = labels[node.label] ?? { name: '', kind: KIND.marker };
     let hash = 0;
     for (let at = Math.max(0, name.length - 16); at < name.length; at++) hash = (hash * 31 + name.charCodeAt(at)) % 101;
-    return paint(kind !== KIND.native && node.tiers[INLINED] * 2 > node.both ? PALETTE.length - 1 : kind, hash / 100);
+    return paint(kind !== KIND.native && node.tiers[INLINED] * 2 > node.both ? PALETTE.length - 1 : kind, hash / 100, isDimmed);
   }
 
   /**
@@ -129,10 +144,11 @@ export class Flame {
     for (const level of this.levels.slice(Math.floor(scrollTop / ROW), Math.ceil((scrollTop + clientHeight) / ROW))) {
       for (const { node, x, width } of level) {
         const y = node.depth * ROW - scrollTop;
-        context.globalAlpha = node.depth < this.zoomDepth || (this.matches && !this.matches[node.label]) ? 0.72 : 1;
         context.fillStyle = this.colour(node);
         context.fillRect(x, y, width > 2 ? width - 0.7 : width, ROW - 1);
-        context.globalAlpha = 1;
+        const leading = this.search && node.depth >= this.zoomDepth ? this.search.partBelow(node) : 0;
+        context.fillStyle = LEADS_TO_MATCH;
+        if (leading > 0) context.fillRect(x, y + ROW - 4, Math.max(Math.min(width, 3), leading * width), 3);
         context.fillStyle = '#111418';
         if (width > 30) context.fillText(this.caption(context, node, width - 8), x + 4, y + ROW / 2, width - 6);
         if (node === this.current) context.strokeRect(x + 1, y + 1, Math.max(1, width - 3), ROW - 3);

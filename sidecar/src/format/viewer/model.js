@@ -1,18 +1,33 @@
 // The profile, as the page carries it.
 //
-// Rows and moments are variable-length numbers in base64. A row is its metric, its owner, its weight, how many
-// frames it shares with the row before, how many follow, and those. A moment is a slice of time, a row and a weight.
+// Rows and spans are variable-length numbers in base64. A row is its metric, its owner, its weight, how many frames
+// stand on the one that has its self weight, how many frames it shares with the row before, how many follow, and those.
+// A span is the microseconds since the one before, its length, a row and a weight.
+
+/**
+ * @typedef {object} Pause
+ * @property {number} from In seconds, as all times are.
+ * @property {number} length
+ * @property {number} pid
+ * @property {string} kind
+ * @property {string} culprit
+ * @property {boolean} isStall
+ * @property {boolean} isCollection
+ */
 
 /**
  * @typedef {object} Facts
  * @property {string} title
+ * @property {?string} host
+ * @property {?number} start Since 1970.
  * @property {string[]} summary
  * @property {[name: string, noun: string][]} metrics
  * @property {[process: string, pid: number, thread: string, tid: number, program: string][]} owners
  * @property {number} rowCount
  * @property {number} frameCount The frames of all rows together.
- * @property {number} slices
  * @property {number} seconds
+ * @property {number} period Between the clock's samples, or 0.
+ * @property {Pause[]} pauses
  * @property {?number} scale In a comparison, what multiplies the weights before.
  * @property {boolean} threads
  * @property {boolean} tiers
@@ -27,11 +42,11 @@ export const TIERS = ['optimised', 'interpreted', 'baseline', 'inlined'];
 export const INLINED = 3;
 
 /** @param {string} id */
-function payload(id) {
+export function payload(id) {
   return document.getElementById(id)?.textContent ?? '';
 }
 
-class NumberStream {
+export class NumberStream {
   /** @param {string} base64 */
   constructor(base64) {
     this.bytes = atob(base64);
@@ -71,18 +86,18 @@ export class Model {
       process ? this.addFrame(process, KIND.marker, 0, '') : -1,
       thread || tid ? this.addFrame(tid ? `[${thread} tid=${tid}]` : `[${thread}]`, KIND.marker, 0, '') : -1,
     ]);
+    /** Stands for a stack of which no frame is shown. */
+    this.allHidden = this.addFrame('[only hidden frames]', KIND.marker, 0, '');
 
     const count = this.facts.rowCount;
     this.metric = new Uint8Array(count);
     this.owner = new Uint32Array(count);
     this.weight = new Float64Array(count);
+    this.aboveSelf = new Uint32Array(count);
     /** Where each row's frames start, and the last one's end. */
     this.starts = new Uint32Array(count + 1);
     this.frames = new Int32Array(this.facts.frameCount);
     this.readRows(new NumberStream(payload('rows-data')));
-    /** @type {number[]} */
-    this.moments = [];
-    for (const stream = new NumberStream(payload('moments-data')); stream.hasMore(); ) this.moments.push(stream.next());
   }
 
   /**
@@ -115,24 +130,12 @@ export class Model {
       this.metric[row] = stream.next();
       this.owner[row] = stream.next();
       this.weight[row] = stream.next();
+      this.aboveSelf[row] = stream.next();
       const shared = stream.next();
       if (shared > 0) frames.copyWithin(end, starts[row - 1], starts[row - 1] + shared);
       end += shared;
       for (let rest = stream.next(); rest > 0; rest--) frames[end++] = stream.next();
       starts[row + 1] = end;
     }
-  }
-
-  /**
-   * The weight of each row in some slices of time.
-   * @param {?[from: number, until: number]} period
-   */
-  weightsIn(period) {
-    if (!period) return this.weight;
-    const weights = new Float64Array(this.weight.length);
-    for (let at = 0; at < this.moments.length; at += 3) {
-      if (this.moments[at] >= period[0] && this.moments[at] < period[1]) weights[this.moments[at + 1]] += this.moments[at + 2];
-    }
-    return weights;
   }
 }

@@ -6,7 +6,7 @@ import { KIND } from './model.js';
 /**
  * @typedef {object} Selection
  * @property {(row: number) => boolean} wants
- * @property {?[number, number]} period
+ * @property {Float64Array} weights By row.
  * @property {boolean} threads
  * @property {boolean} reverse
  * @property {boolean} hideNative
@@ -62,28 +62,36 @@ export class Paths {
    * @param {Selection} selection
    */
   constructor(model, selection) {
-    const weights = model.weightsIn(selection.period);
+    const { weights } = selection;
     const isHidden = Uint8Array.from(model.labelOf, (label) => {
       const { kind } = model.labels[label];
       return Number((kind === KIND.native && selection.hideNative) || (kind === KIND.kernel && selection.hideKernel));
     });
     this.model = model;
     this.isReversed = selection.reverse;
-    this.frames = new Int32Array(model.frames.length + 2 * weights.length);
+    this.frames = new Int32Array(model.frames.length + 3 * weights.length);
     this.starts = [0];
     /** @type {number[]} */
     this.weights = [];
     /** @type {boolean[]} */
     this.isBefore = [];
+    /** @type {number[]} By path, where in `frames` the one is that has its self weight. */
+    this.selves = [];
     this.root = new FrameNode(null, -1);
     for (let row = 0, end = 0; row < weights.length; row++) {
       if (weights[row] === 0 || !selection.wants(row)) continue;
       const [process, thread] = model.roots[model.owner[row]];
       if (process >= 0) this.frames[end++] = process;
       if (thread >= 0 && selection.threads) this.frames[end++] = thread;
+      const [first, ownFrame] = [end, model.starts[row + 1] - 1 - model.aboveSelf[row]];
+      let own = first;
       for (let at = model.starts[row]; at < model.starts[row + 1]; at++) {
-        if (!isHidden[model.frames[at]]) this.frames[end++] = model.frames[at];
+        if (isHidden[model.frames[at]]) continue;
+        if (at <= ownFrame) own = end;
+        this.frames[end++] = model.frames[at];
       }
+      if (end === first && model.starts[row + 1] > model.starts[row]) this.frames[end++] = model.allHidden;
+      this.selves.push(Math.min(own, end - 1));
       const isBefore = model.facts.scale !== null && model.metric[row] === 0;
       this.starts.push(end);
       this.isBefore.push(isBefore);
@@ -91,6 +99,21 @@ export class Paths {
       this.root.members.push(path);
       this.root.add(this, path);
     }
+    /** What shares are of. */
+    this.whole = Math.max(this.root.before, this.root.after);
+  }
+
+  /** @param {number} path */
+  depth(path) {
+    return this.starts[path + 1] - this.starts[path];
+  }
+
+  /**
+   * @param {number} path
+   * @param {number} index In the direction of the graph.
+   */
+  frameAt(path, index) {
+    return this.frames[this.isReversed ? this.starts[path + 1] - 1 - index : this.starts[path] + index];
   }
 
   /**
@@ -103,10 +126,8 @@ export class Paths {
     /** @type {Map<number, FrameNode>} */
     const byLabel = new Map();
     for (const path of node.members) {
-      const start = this.starts[path];
-      const end = this.starts[path + 1];
-      if (node.depth >= end - start) continue;
-      const frame = this.frames[this.isReversed ? end - 1 - node.depth : start + node.depth];
+      if (node.depth >= this.depth(path)) continue;
+      const frame = this.frameAt(path, node.depth);
       let child = byLabel.get(labelOf[frame]);
       if (!child) byLabel.set(labelOf[frame], (child = new FrameNode(node, labelOf[frame])));
       child.members.push(path);
@@ -116,22 +137,6 @@ export class Paths {
     node.known = [...byLabel.values()].sort((a, b) => (labels[a.label].name < labels[b.label].name ? -1 : 1));
     node.known.reduce((start, child) => (child.start = start) + child.both, node.start);
     return node.known;
-  }
-
-  /**
-   * The weight of a node's stacks that have a matching frame. None counts twice.
-   * @param {FrameNode} node
-   * @param {Uint8Array} matches By label.
-   */
-  matched(node, matches) {
-    const { labelOf } = this.model;
-    const sum = new Weights();
-    for (const path of node.members) {
-      let at = this.starts[path];
-      while (at < this.starts[path + 1] && !matches[labelOf[this.frames[at]]]) at++;
-      if (at < this.starts[path + 1]) sum.add(this, path);
-    }
-    return sum;
   }
 
   /**
@@ -146,7 +151,7 @@ export class Paths {
       for (let at = this.starts[path], end = this.starts[path + 1]; at < end; at++) {
         const label = labelOf[this.frames[at]];
         if (seenIn[label] !== path) rows[label].total.add(this, path);
-        if (at === end - 1) rows[label].own.add(this, path);
+        if (at === this.selves[path]) rows[label].own.add(this, path);
         seenIn[label] = path;
       }
     }
@@ -154,15 +159,16 @@ export class Paths {
   }
 
   /**
-   * The callers (-1) or the callees (1) of a function, wherever it is. Greatest first.
+   * The callers (-1) or the callees (1) of a function, in the stacks of a node. Greatest first.
+   * @param {FrameNode} node
    * @param {number} label
    * @param {-1 | 1} step
    */
-  neighbours(label, step) {
+  neighbours(node, label, step) {
     const { labelOf } = this.model;
     /** @type {Map<number, {weights: Weights, seenIn: number}>} */
     const found = new Map();
-    for (const path of this.root.members) {
+    for (const path of node.members) {
       for (let at = this.starts[path] + Number(step < 0), end = this.starts[path + 1] - Number(step > 0); at < end; at++) {
         if (labelOf[this.frames[at]] !== label) continue;
         const other = labelOf[this.frames[at + step]];

@@ -27,6 +27,7 @@ mod methods;
 pub mod names;
 mod places;
 mod remedies;
+mod safepoints;
 mod settings;
 mod stream;
 mod structs;
@@ -37,6 +38,9 @@ mod virtual_threads;
 mod vm;
 mod walker;
 mod x86_64;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
 
@@ -51,7 +55,7 @@ use crate::core::model::{Frame, Mapping, Preferences};
 use crate::core::process::Process;
 use crate::core::process::core_file::CoreProcess;
 use crate::core::process::launch::Launch;
-use crate::core::source::{Probes, Timed};
+use crate::core::source::{HaltProbes, Probes, Scope, Source, Timed};
 
 const LIBRARY: &str = "libjvm.so";
 /// The engines, as the summary calls them.
@@ -93,6 +97,37 @@ impl Runtime for HotSpot {
 
     fn dump_tasks_of_core(&self, core: &CoreProcess, take: &mut dyn FnMut(Timed)) {
         virtual_threads::dump_core(core, take);
+    }
+
+    fn has_halts(&self, process: Process, _: &HaltProbes) -> bool {
+        Jvm::is_in(process)
+    }
+
+    fn watch_halts(
+        &self,
+        probes: HaltProbes,
+        scope: &Scope,
+        has_found: &Arc<AtomicBool>,
+    ) -> Result<Option<Box<dyn Source>>> {
+        Ok(Some(Box::new(safepoints::Safepoints::open(probes, scope, has_found.clone())?)))
+    }
+
+    fn collectors(&self) -> &'static [&'static str] {
+        &[
+            "VM_G1",
+            "VM_Parallel",
+            "VM_Serial",
+            "VM_GenCollect",
+            "G1EvacuateRegions",
+            "G1ParTask",
+            "G1FullGC",
+            "G1BatchedTask",
+            "GCTaskThread::run",
+            "ScavengeRootsTask",
+            "MarkFromRootsTask",
+            "PSParallelCompact",
+            "ParNewGenTask",
+        ]
     }
 
     fn driver(&self, probes: &Probes, settings: &super::Settings, preferences: Preferences) -> Option<Box<dyn Driver>> {

@@ -81,7 +81,13 @@ impl Threads {
         self.all(memory).into_iter().flatten().collect()
     }
 
-    fn tid(&self, thread: u64, memory: &dyn Memory) -> Option<i32> {
+    /// Those that a safepoint has to wait for: `_thread_in_vm` to `_thread_in_Java_trans` of `JavaThreadState`.
+    pub fn in_java_or_vm(&self, memory: &dyn Memory) -> Vec<Address> {
+        let state = |thread| memory.int(thread, self.structs.find("JavaThread::_thread_state")?);
+        self.all(memory).into_iter().flatten().filter(|thread| matches!(state(*thread), Some(6..=9))).collect()
+    }
+
+    pub fn tid(&self, thread: u64, memory: &dyn Memory) -> Option<i32> {
         memory
             .int(memory.word(thread, self.structs.find(names::OS_THREAD)?)?, self.structs.find("OSThread::_thread_id")?)
     }

@@ -28,10 +28,20 @@ impl Jvm {
         mappings.iter().filter(|mapping| mapping.executable && mapping.file_name() == LIBRARY)
     }
 
+    fn file(process: Process, library: &Mapping) -> Option<(Elf, u64)> {
+        let file = Elf::open(library.open(process, process.root().ok().as_ref())?)?;
+        let bias = file.bias(library.range.start, library.offset)?;
+        Some((file, bias))
+    }
+
     /// `None` if the file cannot be read.
     fn exports(process: Process, library: &Mapping) -> Option<Exports> {
-        let file = Elf::open(library.open(process, process.root().ok().as_ref())?)?;
-        Some(Exports::of(&file, file.bias(library.range.start, library.offset)?))
+        Self::file(process, library).map(|(file, bias)| Exports::of(&file, bias))
+    }
+
+    /// The VM's file, and what was added to the addresses that it was linked for.
+    pub(super) fn library(process: Process) -> Option<(Elf, u64)> {
+        Self::libraries(&process.mappings().ok()?).find_map(|library| Self::file(process, library))
     }
 
     /// Whether the process has loaded HotSpot. OpenJ9 has a library of the same name, but none of its tables.

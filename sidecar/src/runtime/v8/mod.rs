@@ -4,11 +4,16 @@ mod ages;
 mod allocations;
 mod ask;
 mod detect;
+mod event_loops;
 mod heap_profile;
 mod instance;
 mod launch;
 mod names;
 mod sources;
+mod turns;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
 
@@ -17,7 +22,7 @@ use super::{Host, Instance, Runtime};
 use crate::core::model::{Frame, Preferences};
 use crate::core::process::Process;
 use crate::core::process::launch::Launch;
-use crate::core::source::{AllocationProbe, Source};
+use crate::core::source::{AllocationProbe, HaltProbes, Scope, Source};
 
 pub struct V8;
 
@@ -63,6 +68,24 @@ impl Runtime for V8 {
             "start it with `stackweave record -e alloc -- node ...`; or send it SIGUSR1, which opens its inspector, and use \
              the allocation sampling of Chrome's DevTools",
         )
+    }
+
+    fn has_halts(&self, process: Process, probes: &HaltProbes) -> bool {
+        probes.stalls.is_some() && launch::runs_node(process)
+    }
+
+    fn watch_halts(
+        &self,
+        probes: HaltProbes,
+        scope: &Scope,
+        has_found: &Arc<AtomicBool>,
+    ) -> Result<Option<Box<dyn Source>>> {
+        let Some(stalls) = probes.stalls else { return Ok(None) };
+        Ok(Some(Box::new(event_loops::EventLoops::open(probes, stalls, scope, has_found.clone())?)))
+    }
+
+    fn collectors(&self) -> &'static [&'static str] {
+        &["v8::internal::Heap::CollectGarbage", "v8::internal::Heap::PerformGarbageCollection"]
     }
 
     fn parse_jit_name(&self, name: &str) -> Option<Frame> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::host::Host;
-use super::options::{Capture, Options};
+use super::options::{Capture, Options, Rule};
 use crate::core::advice::{Advice, Right, refuse};
 use crate::core::model::{Probe, nanos};
 use crate::core::pipeline::{Route, Routes};
@@ -18,15 +18,19 @@ use crate::core::source::exact::{MAX_STACK, Programs};
 use crate::core::source::perf::Access;
 use crate::core::source::perf_event::{PROBED_BY_NAME, TRACEPOINT};
 use crate::core::source::{
-    AllocationProbe, ClockProbe, CountedProbe, FunctionProbe, NativeMemoryProbe, Probes, Rate, StackCopy, wakeups,
+    AllocationProbe, ClockProbe, CountedProbe, FunctionProbe, HaltProbes, NativeMemoryProbe, Probes, Rate, StackCopy,
+    wakeups,
 };
 
 /// The events that are ours and not perf's.
-pub const OWN_EVENTS: [&str; 6] = ["cpu", "offcpu", "wall", "alloc", "lock", "nativemem"];
+pub const OWN_EVENTS: [&str; 8] = ["cpu", "offcpu", "wall", "alloc", "lock", "nativemem", "stall", "ttsp"];
 /// async-profiler's names for `cpu`.
 const CLOCKS: [&str; 2] = ["itimer", "ctimer"];
 
 const DEFAULT_HERTZ: u64 = 99;
+/// A wait for a safepoint is worth knowing from a few milliseconds on.
+const SAFEPOINT_HERTZ: u64 = 499;
+const DEFAULT_STALL: Duration = Duration::from_millis(50);
 /// The kernel's clocks tick no faster, and a target would do little else than being sampled.
 const MAX_HERTZ: u64 = 25_000;
 const LONGEST_PERIOD: Duration = Duration::from_secs(3600);
@@ -93,6 +97,13 @@ impl Plan {
                 planner.add(name)?;
             }
         }
+        // What a rule goes by is measured, though it may be in no profile.
+        for rule in &options.rules {
+            match rule {
+                Rule::CpuAbove(_) => planner.cpu().map(drop)?,
+                Rule::StallAbove(_) => planner.stalls().map(drop)?,
+            }
+        }
         planner.finish()
     }
 }
@@ -117,7 +128,12 @@ impl<'a> Planner<'a> {
     }
 
     fn clock_period(&self) -> Result<Duration> {
-        let period = self.options.period.unwrap_or(NANOS_IN_A_SECOND / self.options.frequency.unwrap_or(DEFAULT_HERTZ));
+        let hertz = self.options.frequency.unwrap_or(if self.options.events == ["ttsp"] {
+            SAFEPOINT_HERTZ
+        } else {
+            DEFAULT_HERTZ
+        });
+        let period = self.options.period.unwrap_or(NANOS_IN_A_SECOND / hertz);
         let most = self.host.max_sample_rate().unwrap_or(MAX_HERTZ).min(MAX_HERTZ);
         let shortest = NANOS_IN_A_SECOND / most;
         if period < shortest {
@@ -191,6 +207,11 @@ impl<'a> Planner<'a> {
                 self.add_native_memory();
                 Metric::new(name, "bytes")
             }
+            "stall" | "ttsp" => {
+                let probe = if name == "stall" { self.stalls()? } else { self.safepoints()? };
+                self.route(probe, self.in_microseconds());
+                Metric::new(name, "microseconds")
+            }
             _ if name.starts_with("uprobe:") || name.starts_with("kprobe:") || PROBED_BY_NAME.contains(&name) => {
                 self.add_function(name)?;
                 Metric::new(name, "count")
@@ -199,6 +220,30 @@ impl<'a> Planner<'a> {
         };
         self.plan.routes.metrics.push(metric);
         Ok(())
+    }
+
+    fn halts(&mut self) -> Result<HaltProbes> {
+        if let Some(halts) = self.plan.probes.halts {
+            return Ok(halts);
+        }
+        self.access.require()?;
+        let shortest = Some(self.options.waits.shortest).filter(|chosen| !chosen.is_zero()).unwrap_or(DEFAULT_STALL);
+        let of_rule = |rule: &Rule| if let Rule::StallAbove(limit) = rule { Some(*limit) } else { None };
+        let shortest = self.options.rules.iter().filter_map(of_rule).fold(shortest, Duration::min);
+        Ok(HaltProbes { stalls: None, safepoints: None, clock: self.cpu()?, blocked: self.new_probe(), shortest })
+    }
+
+    fn stalls(&mut self) -> Result<Probe> {
+        let halts = self.halts()?;
+        let probe = halts.stalls.unwrap_or_else(|| self.new_probe());
+        self.plan.probes.halts = Some(HaltProbes { stalls: Some(probe), ..halts });
+        Ok(probe)
+    }
+
+    fn safepoints(&mut self) -> Result<Probe> {
+        let (halts, probe) = (self.halts()?, self.new_probe());
+        self.plan.probes.halts = Some(HaltProbes { safepoints: Some(probe), ..halts });
+        Ok(probe)
     }
 
     fn add_off_cpu(&mut self) -> Result<()> {
@@ -318,6 +363,7 @@ impl<'a> Planner<'a> {
     fn refuse_idle_flags(&self) -> Result<()> {
         let (options, probes) = (self.options, &self.plan.probes);
         let has_filtered_event = probes.counted.iter().any(|counted| counted.event.filter.is_some());
+        let has_stalls = probes.halts.is_some_and(|halts| halts.stalls.is_some());
         for (is_idle, flag, event) in [
             (
                 options.live && probes.allocations.is_none() && probes.native_memory.is_none(),
@@ -325,7 +371,12 @@ impl<'a> Planner<'a> {
                 "-e alloc or -e nativemem",
             ),
             (options.waits.wakers && probes.chosen_waits.is_none(), "--wakers", "-e offcpu"),
-            (!options.waits.wants_all() && probes.chosen_waits.is_none(), "--state or --min-block", "-e offcpu"),
+            (!options.waits.states.is_empty() && probes.chosen_waits.is_none(), "--state", "-e offcpu"),
+            (
+                !options.waits.shortest.is_zero() && probes.chosen_waits.is_none() && !has_stalls,
+                "--min-block",
+                "-e offcpu or -e stall",
+            ),
             (options.tracepoint_filter.is_some() && !has_filtered_event, "--filter", "a tracepoint"),
         ] {
             if is_idle {
@@ -387,6 +438,7 @@ impl<'a> Planner<'a> {
                 "use -d in place of --every"
             );
         }
+        routes.halts = probes.halts;
         // -F and -c are the clock's where there is one.
         if probes.cpu.is_some() {
             probes.wait_rate = Rate::AtMost(DEFAULT_BUDGET);

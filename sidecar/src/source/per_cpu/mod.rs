@@ -22,6 +22,7 @@ use self::sets::EventSets;
 use super::cpu_rings::{self, CpuRing};
 use super::exact::{Captured, Channel, Exact};
 use super::governor::{Governor, Period};
+use super::request::Tracing;
 use super::{Event, Loss, Pace, Rate, Request, Scope, Sleep, Source, Timed, decode, perf, wakeups};
 use crate::core::advice::Advice;
 use crate::core::model::{Pid, Sample, State, Timestamp, UserStack};
@@ -199,11 +200,18 @@ impl PerCpu {
     fn decode(&mut self, raw: &RawEventRecord<'_>) -> Option<Timed> {
         let time = decode::time(raw);
         let event = match raw.parse().ok()? {
-            EventRecord::Sample(record) => match self.request.wake_field {
-                Some(field) => {
+            EventRecord::Sample(record) => match self.request.tracing {
+                Some(tracing) => {
                     let origin = self.sets.origins.get(raw.id()?, time)?;
                     self.governor.weigh(origin.kind.period);
-                    wakeups::decode(&record, field)?
+                    match tracing {
+                        Tracing::Waking { woken } => wakeups::wakeup(&record, woken)?,
+                        Tracing::Timer { expiry } => wakeups::timeout(&record, expiry)?,
+                        Tracing::CallEntry { argument } => {
+                            decode::call(&record, Some(decode::field(&record, argument)?))?
+                        }
+                        Tracing::CallExit => decode::call(&record, None)?,
+                    }
                 }
                 None => self.sample(raw.id()?, &record, time)?.into(),
             },
@@ -243,6 +251,7 @@ impl PerCpu {
             Event::Fork { pid, .. } | Event::Exec { pid, .. } | Event::Rename { pid, .. } => (pid, true),
             Event::Exit { pid, .. }
             | Event::Map { pid, .. }
+            | Event::Call { pid, .. }
             | Event::SwitchOut { pid, .. }
             | Event::SwitchIn { pid, .. } => (pid, false),
             Event::Lost { loss, count } => {

@@ -8,13 +8,13 @@ use perf_event::{Builder, Counter, SampleFlag};
 use rustc_hash::FxHashSet;
 
 use super::family::{Family, Task};
-use crate::core::arch::{self, IP};
+use crate::core::arch::{self, IP, SP};
 use crate::core::model::Pid;
 use crate::core::process::{cgroup, raise_descriptor_limit};
 use crate::core::source::cpu_rings::CpuRing;
 use crate::core::source::exact::Channel;
 use crate::core::source::governor::Period;
-use crate::core::source::{Rate, Request, Scope, perf};
+use crate::core::source::{Rate, Request, Scope, StackCopy, perf};
 
 /// Descriptors that are left for other things.
 const RESERVE: u64 = 400;
@@ -47,12 +47,14 @@ pub fn builder<'a>(request: &Request, kind: SetKind) -> Builder<'a> {
     let has_mappings = request.side_band && kind.role == Role::Steady;
     perf::for_records(&mut builder, kind.role == Role::Steady);
     builder.mmap(has_mappings).mmap2(has_mappings).context_switch(request.switches).exclude_idle(true);
-    if request.exact.is_none() {
+    if request.copy == StackCopy::NONE {
+        builder.sample(SampleFlag::REGS_USER).sample_regs_user(arch::perf_mask([SP]));
+    } else if request.exact.is_none() {
         builder.sample(SampleFlag::CALLCHAIN | SampleFlag::REGS_USER | SampleFlag::STACK_USER);
         builder.exclude_callchain_user(!request.wants_chain());
         builder.sample_regs_user(arch::perf_mask(0..=IP)).sample_stack_user(request.copy.size);
     }
-    if request.state_field.is_some() || request.wake_field.is_some() {
+    if request.state_field.is_some() || request.tracing.is_some() {
         builder.sample(SampleFlag::RAW);
     }
     match request.rate {
