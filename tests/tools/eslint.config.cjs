@@ -7,5 +7,5 @@ module.exports = [
   js.configs.recommended,
   { files: ['sidecar/**'], languageOptions: { globals: globals.browser } },
   { ignores: ['sidecar/**'], languageOptions: { sourceType: 'commonjs', globals: globals.node } },
-  { files: ['tests/browser.js'], languageOptions: { globals: globals.browser } },
+  { files: ['tests/browser/**'], languageOptions: { globals: globals.browser } },
 ];

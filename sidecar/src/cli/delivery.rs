@@ -174,7 +174,7 @@ impl Delivery {
         options.runtimes.change(|java: &mut hotspot::Settings| java.tiers = view.tiers);
         options.detail.preferences.lines = view.lines || to.push.is_some() || any(|format| format == Format::Pprof);
         options.detail.threads = view.threads || to.push.is_some() || any(Format::shows_threads);
-        options.detail.timeline = any(Format::shows_time);
+        options.detail.timeline = any(Format::shows_time) || plan.probes.halts.is_some();
         let events = plan.routes.metrics.iter().map(|metric| metric.name.as_str()).collect::<Vec<_>>().join(", ");
         let length = options.duration.map_or("until Ctrl-C".into(), |duration| format!("for {duration:?}"));
         Ok(Self {

@@ -277,16 +277,30 @@ fn perf_s_own_files_convert_with_its_counts() {
 }
 
 #[test]
-fn the_page_works_in_a_browser() {
+fn the_page_works_in_chromium_and_in_firefox() {
     let _machine = shared();
     let scratch = Scratch::default();
     let evil = "</script><img src=x onerror=alert(1)>";
     scratch.write("before", format!("main;alpha;leaf 60\nmain;beta;leaf;vfs_read_[k] 30\nmain;{evil} 10\n"));
-    scratch.write("after", "main;alpha;leaf 60\n");
+    scratch.write("after", "main;alpha;leaf 60\nmain;gamma_[j] 40\n");
+    scratch.write("little", "main;gamma_[j] 1\nmain;other 900\n");
+    let calls: String = (0..200).map(|depth| format!("call{depth}_[j];")).collect();
+    scratch.write(
+        "deep",
+        format!("{calls}List$2.next_[j] 5\n{calls}HashMap.get_[j] 3\ncall0_[j];HashMap.put_[j] 1\nrest_[j] 991\n"),
+    );
     scratch.run(&[stackweave("convert before -o plain.html --title"), vec![evil.into()]].concat());
-    scratch.run(&stackweave("diff before after -o diff.html"));
+    for command in [
+        "convert deep -o deep.html",
+        "diff before after -o diff.html",
+        "diff before little --include alpha --include gamma -o filtered.html",
+    ] {
+        scratch.run(&stackweave(command));
+    }
     let script = format!("{} 0.6; {} switches 0.6", workload("known"), workload("waits"));
     scratch.run(&[stackweave("record -F 1000 -o timed.html -- sh -c"), vec![script]].concat());
-    let test = checkout().join("tests/browser.js").display().to_string();
+    let line = stackweave("record -e wall,stall --min-block 10ms -o stalls.html --");
+    scratch.run(&[line, java(21, "Troubles collect 0.4")].concat());
+    let test = checkout().join("tests/browser/main.js").display().to_string();
     scratch.run(&[words(&format!("env NODE_PATH={}", tool("web/node_modules"))), node(22, &test)].concat());
 }

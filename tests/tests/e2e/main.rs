@@ -20,6 +20,8 @@ mod probes;
 mod push;
 mod python;
 mod replay;
+mod stalls;
+mod times;
 mod totals;
 mod v8;
 mod virtual_threads;

@@ -133,7 +133,6 @@ pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dy
         }));
     }
     let times = times(profile, &places, rows.len());
-    new.timeline = profile.timeline.as_ref().map(|timeline| strings.timeline(timeline));
     let labels: Vec<_> = profile.owners.iter().map(|owner| strings.labels(owner)).collect();
     // Messages that follow one another merge, so the samples need not be held all at once.
     let (mut out, mut used, mut frames) =
@@ -155,6 +154,8 @@ pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dy
         }
     }
     describe_frames(profile, &used, &mut strings, &mut new);
+    // It comes last, since a file is recognised by its first fields.
+    new.timeline = profile.timeline.as_ref().map(|timeline| strings.timeline(timeline));
     new.strings = strings.0.into_iter().map(String::into_bytes).collect();
     out.write_all(&new.encode_to_vec())?;
     out.finish().map(drop)

@@ -70,7 +70,7 @@ pub fn large_profile(rounds: usize) {
         let (_, peak) = watch(&mut scratch.start(line));
         [start.elapsed().as_secs_f64(), peak]
     });
-    let browser = node(22, &format!("{} large.html", checkout().join("tests/browser.js").display()));
+    let browser = node(22, &format!("{} large.html", checkout().join("tests/browser/main.js").display()));
     let browser = [words(&format!("env NODE_PATH={}", tool("web/node_modules"))), browser].concat();
     compare("Its page", ["s to draw", "s to zoom"], &[("Chromium", browser)], rounds, |line| {
         let run = scratch.run(line);

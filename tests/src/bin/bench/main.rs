@@ -7,6 +7,7 @@ mod files;
 mod idle;
 mod profilers;
 mod slowdown;
+mod stalls;
 mod switches;
 mod table;
 mod virtual_threads;
@@ -14,7 +15,7 @@ mod whole_cost;
 
 type Section = fn(usize);
 
-const SECTIONS: [(&str, Section); 13] = [
+const SECTIONS: [(&str, Section); 14] = [
     ("default", whole_cost::default_rate),
     ("slowdown", slowdown::workloads),
     ("service", slowdown::service),
@@ -23,6 +24,7 @@ const SECTIONS: [(&str, Section); 13] = [
     ("idle", idle::idle_agent),
     ("offcpu", switches::off_cpu),
     ("nativemem", allocator::hooks),
+    ("stall", stalls::services),
     ("virtual", virtual_threads::costs),
     ("sidecar", costs::sidecar),
     ("scaling", costs::scaling),

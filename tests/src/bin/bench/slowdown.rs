@@ -14,10 +14,10 @@ pub const JDK: u32 = 21;
 const FLAGS: &str =
     "-XX:+PreserveFramePointer -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints -Dknown.progress=true";
 const OWN_CPU: &str = "profiler's own µs a sample";
-const WARM_UP: Duration = Duration::from_millis(800);
+pub const WARM_UP: Duration = Duration::from_millis(800);
 /// A machine's speed drifts, so many short turns tell more than a few long ones.
 const TURN: Duration = Duration::from_secs(1);
-const TURNS_IN_A_ROUND: usize = 3;
+pub const TURNS_IN_A_ROUND: usize = 3;
 
 /// Each turn is compared with the turn without a profiler that is next to it. The speed is the first column.
 fn print_slowdowns<const N: usize>(profilers: &[(&str, Profiler)], results: &[Vec<[f64; N]>]) {
@@ -95,20 +95,31 @@ pub fn service(rounds: usize) {
 }
 
 /// One wrk runs all the while, as each start of one gives it and the service other cores, and so another speed.
+pub struct SteadyLoad(Running);
+
+impl SteadyLoad {
+    pub fn start(scratch: &Scratch, service: &Running) -> Self {
+        Self(scratch.start(&words(&format!("wrk -t1 -c8 -d10h http://127.0.0.1:{}/", service.number_after("ready")))))
+    }
+
+    /// It writes each request with one system call.
+    fn requests(&self) -> f64 {
+        let counts = std::fs::read_to_string(format!("/proc/{}/io", self.0.pid())).expect("wrk runs");
+        counts.lines().find_map(|line| line.strip_prefix("syscw: ")?.parse().ok()).expect("a count")
+    }
+
+    /// Requests a second, over one turn.
+    pub fn speed(&self) -> f64 {
+        let (start, before) = (Instant::now(), self.requests());
+        std::thread::sleep(TURN);
+        (self.requests() - before) / start.elapsed().as_secs_f64()
+    }
+}
+
 pub fn steady_service(rounds: usize) {
     let scratch = Scratch::default();
     let service = scratch.ready(&java(JDK, &format!("{FLAGS} Service")));
-    let load = scratch.start(&words(&format!("wrk -t1 -c8 -d10h http://127.0.0.1:{}/", service.number_after("ready"))));
-    // It writes each request with one system call.
-    let requests = || {
-        let counts = std::fs::read_to_string(format!("/proc/{}/io", load.pid())).expect("wrk runs");
-        counts.lines().find_map(|line| line.strip_prefix("syscw: ")?.parse::<f64>().ok()).expect("a count")
-    };
-    let speed = || {
-        let (start, before) = (Instant::now(), requests());
-        std::thread::sleep(TURN);
-        (requests() - before) / start.elapsed().as_secs_f64()
-    };
+    let load = SteadyLoad::start(&scratch, &service);
     service.wait_for_work(15.0);
     let (profilers, columns) = ([PROFILERS[0], PROFILERS[1], PROFILERS[3]], ["requests a second", OWN_CPU]);
     let turns = interleave(
@@ -117,7 +128,7 @@ pub fn steady_service(rounds: usize) {
         &profilers,
         3 * rounds * TURNS_IN_A_ROUND,
         |profiler| {
-            let (speed, own) = profiler.during(&scratch, &service, 5000, || std::thread::sleep(WARM_UP), speed);
+            let (speed, own) = profiler.during(&scratch, &service, 5000, || std::thread::sleep(WARM_UP), || load.speed());
             [speed, own.microseconds_a_sample]
         },
     );
