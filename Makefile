@@ -88,7 +88,7 @@ tapes: workloads
 	cargo run --locked --bin tapes -- $(ARGS)
 
 tools:
-	$(INSTALL) system $(RUNTIMES) go linker clang web jars tomcat kotlin zstd allocators
+	$(INSTALL) system $(RUNTIMES) go linker clang web jars tomcat kotlin zstd jmh jmc allocators
 
 workloads: tools
 	tests/workloads/build $(TOOLS)/workloads

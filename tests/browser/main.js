@@ -41,6 +41,6 @@ async function inBrowser(launching, work) {
   const launching = chromium.launch({ executablePath: process.env.CHROMIUM ?? find(['chromium', 'chromium-browser']) });
   if (process.argv[2]) return inBrowser(launching, (page) => time(page, process.argv[2]));
   await inBrowser(launching, checks);
-  // The channel is for a Firefox that has none of Playwright's patches.
+  // The channel is for a Firefox that has none of Playwright's patches. Playwright 1.66 sends it a command that 153 lacks.
   return inBrowser(firefox.launch({ channel: 'moz-firefox', executablePath: find(['firefox-esr', 'firefox']) }), checks);
 })();
