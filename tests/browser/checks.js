@@ -123,7 +123,7 @@ async function search({ page, text, open, press, pixel }) {
   assert.deepEqual([await text('status'), await text('position')], ['HashMap.get: 3 samples (0.30%)', '1 of 2']);
   assert.ok((await scrolled()) > 150 * ROW);
   await press('Enter');
-  assert.deepEqual([await text('status'), await scrolled()], ['HashMap.put: 1 samples (0.10%)', 0]);
+  assert.deepEqual([await text('status'), await scrolled()], ['HashMap.put: 1 sample (0.10%)', 0]);
   await page.fill('#search', 'List$2.next');
   await press('Enter');
   await page.focus('#flame');

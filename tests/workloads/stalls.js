@@ -20,6 +20,7 @@ const cases = {
   compute: () => { setInterval(steady, 5); setInterval(timed(rebuildIndex), 500); },
   child: () => setInterval(timed(runReport), 500),
   worker: () => new Worker(__filename),
+  pool: () => new Worker('setTimeout(() => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0), 1)', { eval: true }),
   steady: () => setInterval(steady, 0),
   hang: () => setTimeout(hang, 1),
 };

@@ -289,7 +289,7 @@ impl Reading {
                 "give a time since its start, below that"
             );
         }
-        part.comments.insert(0, format!("from {from:.3?} to {:.3?} of {extent:.3?}", to.min(extent)));
+        part.comments.insert(0, format!("from {:.3}s to {:.3?} of {extent:.3?}", from.as_secs_f64(), to.min(extent)));
         Ok(part)
     }
 

@@ -90,8 +90,8 @@ impl Writer {
             }
         }
         let mut outcomes = Vec::new();
-        for output in &self.to.outputs {
-            let output = &if self.has_rules && self.number > 0 { output.numbered() } else { output.clone() };
+        for given in &self.to.outputs {
+            let output = &if self.has_rules && self.number > 0 { given.numbered() } else { given.clone() };
             for (path, metric) in output.files(occasion, &profile.metrics) {
                 if whole.circumstances.has_command_failed
                     && profile.weights.is_empty()
@@ -103,7 +103,11 @@ impl Writer {
                 }
                 // The oldest go first, which makes room on a full disk.
                 if let Some(keep) = self.to.keep {
-                    let mut old = output.existing(&profile.metrics[usize::from(metric.unwrap_or(0))].name);
+                    let event = &profile.metrics[usize::from(metric.unwrap_or(0))].name;
+                    let mut old = output.existing(event);
+                    if output.template() != given.template() {
+                        old.splice(..0, given.existing(event));
+                    }
                     old.retain(|old| old.file_name() != path.file_name());
                     for old in old.iter().rev().skip(keep as usize - 1) {
                         let _ = std::fs::remove_file(old);

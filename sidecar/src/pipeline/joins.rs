@@ -76,6 +76,7 @@ impl Pipeline {
                 self.count(Tally { probe: blame.probe, ..tally }, end, IfPending::Hold);
             }
         }
-        self.aggregator.add_pause(halt, culprits.greatest());
+        let culprit = self.suspects.as_mut().map(|suspects| suspects.culprit(&halt, culprits));
+        self.aggregator.add_pause(halt, culprit.unwrap_or_default());
     }
 }

@@ -29,6 +29,8 @@ pub struct Suspects {
     pub probes: HaltProbes,
     /// Oldest first.
     recent: VecDeque<Suspect>,
+    /// By process, thread and start, with when each was last told. A long halt is told in parts.
+    culprits: FxHashMap<(Pid, Pid, Timestamp), (Timestamp, Culprits)>,
 }
 
 /// A part of a blame's period, and the held sample that gets it.
@@ -41,7 +43,7 @@ pub struct Share {
 
 impl Suspects {
     pub fn new(probes: HaltProbes) -> Self {
-        Self { probes, recent: VecDeque::new() }
+        Self { probes, recent: VecDeque::new(), culprits: FxHashMap::default() }
     }
 
     /// Returns the token under which the sample is to be held, if it is.
@@ -61,6 +63,21 @@ impl Suspects {
         let oldest = now - self.probes.shortest - 2 * HaltProbes::INTERVAL;
         let is_stale = self.recent.front()?.time < oldest || self.recent.len() > MAX_SUSPECTS;
         is_stale.then(|| self.recent.pop_front())?.map(|suspect| suspect.token)
+    }
+
+    /// The culprit of all of a halt so far, given those of its newest part.
+    pub fn culprit(&mut self, halt: &Halt, newest: Culprits) -> String {
+        self.culprits.retain(|_, (told, _)| halt.period.end - *told < 3 * HaltProbes::INTERVAL);
+        if !halt.is_stall {
+            return newest.greatest();
+        }
+        let key = (halt.pid, halt.tid, halt.period.start);
+        let (told, all) = self.culprits.entry(key).or_insert_with(|| (halt.period.end, Culprits::default()));
+        *told = halt.period.end;
+        for (culprit, length) in newest.0 {
+            *all.0.entry(culprit).or_default() += length;
+        }
+        all.greatest()
     }
 
     /// They add up to the period, unless there is none.
@@ -91,7 +108,13 @@ impl Suspects {
 
 /// Finds the program's own frames that have the most of a halt.
 #[derive(Default)]
-pub struct Culprits(FxHashMap<Vec<String>, Duration>);
+pub struct Culprits(FxHashMap<Culprit, Duration>);
+
+#[derive(PartialEq, Eq, Hash)]
+struct Culprit {
+    rank: Option<u8>,
+    names: Vec<String>,
+}
 
 impl Culprits {
     pub fn add(&mut self, stack: &NamedStack, length: Duration, profile: &Profile) {
@@ -99,12 +122,16 @@ impl Culprits {
         let frames = stack.entries.iter().filter_map(known).map(|frame: FrameId| &profile.frames[frame as usize]);
         let best = frames.clone().map(rank).max().filter(|best| *best > 0);
         let own = frames.filter(|frame| Some(rank(frame)) == best).take(CULPRIT_FRAMES);
-        *self.0.entry(own.map(|frame| without_directories(&frame.name)).collect()).or_default() += length;
+        let names = own.map(|frame| without_directories(&frame.name)).collect();
+        *self.0.entry(Culprit { rank: best, names }).or_default() += length;
     }
 
-    /// Innermost first.
-    pub fn greatest(self) -> String {
-        self.0.into_iter().max_by_key(|(_, length)| *length).map(|(names, _)| names.join(" < ")).unwrap_or_default()
+    /// Innermost first. A stack that is cut off before the program's frames yields to any fair part that has them.
+    fn greatest(&self) -> String {
+        let fair = self.0.values().sum::<Duration>() / 10;
+        let greatest =
+            self.0.iter().max_by_key(|(culprit, length)| (culprit.rank.filter(|_| **length >= fair), **length));
+        greatest.map(|(culprit, _)| culprit.names.join(" < ")).unwrap_or_default()
     }
 }
 
@@ -120,6 +147,22 @@ fn without_directories(name: &str) -> String {
 mod tests {
     use super::*;
     use crate::core::source::ClockProbe;
+
+    #[test]
+    fn a_long_halt_s_culprit_is_the_heaviest_of_all_its_parts_that_is_the_program_s_own() {
+        let (second, clock) = (Duration::from_secs(1), ClockProbe { probe: 0, period: Duration::from_millis(10) });
+        let mut suspects =
+            Suspects::new(HaltProbes { stalls: Some(2), safepoints: None, clock, blocked: 1, shortest: second });
+        let parts = [("first", 4), ("second", 4), ("second", 4), ("sha", 2), ("sha", 2), ("sha", 2)];
+        let mut told = Vec::new();
+        for ((name, rank), count) in parts.into_iter().zip(1..) {
+            let (period, kind) = (Timestamp::BOOT..Timestamp::BOOT + second * count, String::new());
+            let halt = Halt { pid: 7, tid: 7, period, kind, is_stall: true, is_collection: false, blames: Vec::new() };
+            let part = [(Culprit { rank: Some(rank), names: vec![name.into()] }, second)];
+            told.push(suspects.culprit(&halt, Culprits(part.into_iter().collect())));
+        }
+        assert_eq!([&told[0], &told[2], &told[5]], ["first", "second", "second"]);
+    }
 
     #[test]
     fn a_halt_is_shared_among_its_own_threads_samples_by_what_they_stand_for() {

@@ -169,7 +169,7 @@ impl Timeline {
             && earlier.start.abs_diff(pause.start) < SAME_START.min(earlier.length)
         {
             earlier.length = earlier.length.max(pause.length);
-            if earlier.culprit.is_empty() {
+            if !pause.culprit.is_empty() {
                 earlier.culprit = pause.culprit;
             }
             return;

@@ -71,11 +71,9 @@ impl Trigger {
             }
             _ => None,
         });
-        let due = *time + AFTERMATH.min(self.pause / 4);
-        if self.last_write.is_none_or(|last| due >= last + self.pause)
-            && let Some(reason) = reason
-        {
-            self.due = Some((due, reason));
+        if let Some(reason) = reason {
+            let due = *time + AFTERMATH.min(self.pause / 4);
+            self.due = Some((self.last_write.map_or(due, |last| due.max(last + self.pause)), reason));
         }
     }
 
@@ -192,7 +190,7 @@ mod tests {
     use crate::core::model::Sample;
 
     #[test]
-    fn a_rule_fires_after_its_aftermath_and_then_pauses() {
+    fn a_rule_fires_after_its_aftermath_and_a_spike_in_the_pause_is_written_after_it() {
         struct Nowhere;
         impl Sink for Nowhere {
             fn deliver(&mut self, _: Profile, _: Summary, _: Mark) -> Result<()> {
@@ -205,8 +203,13 @@ mod tests {
         let mut writes = Vec::new();
         for tick in 0..1500 {
             let now = Timestamp::BOOT + Duration::from_millis(10 * tick);
-            trigger
-                .observe(&Event::from(Sample { weight: if tick < 200 { 1 } else { 2 }, ..Sample::default() }).at(now));
+            trigger.observe(
+                &Event::from(Sample {
+                    weight: if (200..280).contains(&tick) || (500..580).contains(&tick) { 2 } else { 1 },
+                    ..Sample::default()
+                })
+                .at(now),
+            );
             writes.extend(trigger.take_due(now).map(|_| tick));
         }
         assert_eq!(writes, [350, 1150]);

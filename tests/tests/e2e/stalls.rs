@@ -83,6 +83,8 @@ fn a_loop_that_is_never_idle_has_no_stall_and_one_that_was_stuck_before_has_one(
     let steady = Recording::of_work(&scratch.ready(&looping(22, "steady")), "-e stall --min-block 250ms", 0.5);
     steady.assert_says("Node had no stall");
     assert_eq!(steady.stacks.weight(""), 0.0);
+    let pool = node(22, &format!("{} pool 1.5", workload("stalls.js")));
+    assert_eq!(Recording::launch("-e stall --min-block 700ms", pool).stacks.weight(""), 0.0);
     let mut stuck = scratch.ready(&looping(24, "hang"));
     stuck.wait_to_say("hung");
     let run = scratch.run(&stackweave(&format!("record {OUTPUTS} -o a.txt -e stall -d 1.3 -p {}", stuck.pid())));

@@ -56,8 +56,16 @@ let offeredKey = '';
 /** @type {string[]} Those of the chosen process, heaviest first. */
 let threads = [];
 const flame = new Flame(part('graph'), /** @type {HTMLCanvasElement} */ (part('flame')), part('extent'), paths);
+/** @param {?import('./times.js').Period} period */
+const spellPeriod = (period) => period?.map((time) => time.toFixed(6)).join('-') ?? '';
 const timeline = new Timeline(times, {
-  period: (period, isStep) => update({ period: period?.map((time) => time.toFixed(6)).join('-') ?? '' }, isStep),
+  period: (period, isStep) => update({ period: spellPeriod(period) }, isStep),
+  pause: (period, isStall) => {
+    // A stall that is spent off the CPU has no samples on it.
+    const stalls = facts.metrics.findIndex(([name]) => name === 'stall');
+    const shows = isStall && stalls >= 0 && facts.metrics[Number(state.metric)][0] !== 'wall';
+    update({ period: spellPeriod(period), metric: shows ? String(stalls) : state.metric });
+  },
   thread: (key) => update({ thread: key === state.thread ? '' : key }),
 });
 

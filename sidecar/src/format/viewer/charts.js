@@ -58,7 +58,8 @@ export function drawAxis(canvas, { seconds }) {
   for (let tick = 0; tick * step < seconds; tick++) {
     const x = Math.round(((tick * step) / seconds) * canvas.clientWidth);
     context.fillRect(x, 3, 1, canvas.clientHeight);
-    context.fillText(`${Number((tick * step).toPrecision(6))} s`, x + 4, 11);
+    const label = `${Number((tick * step).toPrecision(6))} s`;
+    if (x + 4 + context.measureText(label).width <= canvas.clientWidth) context.fillText(label, x + 4, 11);
   }
 }
 

@@ -63,7 +63,7 @@ export function amount(weight, noun) {
  */
 export function amountWithNoun(weight, noun) {
   const text = amount(weight, noun);
-  return text.includes(' ') ? text : `${text} ${noun}`;
+  return text.includes(' ') ? text : `${text} ${text === '1' ? noun.replace(/s$/, '') : noun}`;
 }
 
 /**

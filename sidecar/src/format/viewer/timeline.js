@@ -37,7 +37,7 @@ export class Timeline {
 
   /**
    * @param {import('./times.js').Times} times
-   * @param {{period: (period: ?Period, isStep?: boolean) => void, thread: (key: string) => void}} choose
+   * @param {{period: (period: ?Period, isStep?: boolean) => void, pause: (period: Period, isStall: boolean) => void, thread: (key: string) => void}} choose
    */
   constructor(times, choose) {
     this.times = times;
@@ -91,7 +91,7 @@ export class Timeline {
 
   /** @param {Pause | undefined} pause */
   choosePause(pause) {
-    if (pause) this.choose.period([Math.max(0, pause.from), pause.from + pause.length]);
+    if (pause) this.choose.pause([Math.max(0, pause.from), pause.from + pause.length], pause.isStall);
   }
 
   /**

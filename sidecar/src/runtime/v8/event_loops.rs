@@ -33,10 +33,10 @@ pub struct EventLoops {
     longest: Duration,
 }
 
-/// Whether its first thread is in a turn. The line of `/proc/PID/syscall` starts with the call's number, or with `running`.
-fn is_in_turn(process: Process) -> bool {
-    let is_poll = |word: &str| word.parse().is_ok_and(|number| POLL_CALLS.contains(&number));
-    process.read("syscall").is_ok_and(|line| !line.split(' ').next().is_some_and(is_poll))
+/// Whether a thread is blocked in one of these. Its `syscall` file starts with the call's number, or with `running`.
+fn is_in_call(process: Process, tid: Pid, calls: &[i64]) -> Option<bool> {
+    let line = process.read(&format!("task/{tid}/syscall")).ok()?;
+    Some(line.split(' ').next()?.parse().is_ok_and(|number| calls.contains(&number)))
 }
 
 impl EventLoops {
@@ -54,7 +54,7 @@ impl EventLoops {
         for process in scope.present().into_iter().filter(|process| runs_node(*process)) {
             let (now, event_loop): (_, &mut EventLoop) =
                 (Timestamp::now(), loops.entry((process.0, process.0)).or_default());
-            event_loop.turn = is_in_turn(process).then(|| Turn::new(now));
+            event_loop.turn = (is_in_call(process, process.0, &POLL_CALLS) == Some(false)).then(|| Turn::new(now));
             has_found.store(true, Ordering::Relaxed);
         }
         let is_node = FxHashMap::default();
@@ -124,6 +124,14 @@ impl EventLoops {
         for (&(pid, tid), event_loop) in &mut loops {
             let Some(turn) = &mut event_loop.turn else { continue };
             if now - turn.last_look >= interval {
+                // The workers of a pool idle in `Atomics.wait`, and never return to their loops. One look may have met a lock.
+                let is_parked = tid != pid && is_in_call(Process(pid), tid, &[libc::SYS_futex]) == Some(true);
+                if is_parked && turn.was_parked {
+                    self.tell((pid, tid), turn, turn.last_look, out);
+                    *turn = Turn { was_parked: true, ..Turn::new(now) };
+                    continue;
+                }
+                turn.was_parked = is_parked;
                 let (probe, weight) = (self.probes.blocked, nanos(now - std::mem::replace(&mut turn.last_look, now)));
                 let sample = blocked::capture(Process(pid), tid).map(|sample| Sample { probe, weight, ..sample });
                 // If the turn has ended meanwhile, it lies after that end and counts for nothing.
@@ -172,7 +180,13 @@ impl Source for EventLoops {
         self.read(PerCpu::finish, Duration::ZERO, out);
         if self.turns > 0 && self.longest < self.probes.shortest {
             let cause = format!("Node had no stall: the longest of {} turns took {:.1?}", self.turns, self.longest);
-            out.push(Event::Note(Advice::new(cause, "lower --min-block to see it")).now());
+            out.push(
+                Event::Note(Advice::new(
+                    cause,
+                    "lower --min-block to see it; what runs before a loop's first wait is in no turn",
+                ))
+                .now(),
+            );
         }
     }
 

@@ -15,11 +15,13 @@ pub struct Turn {
     pub told_until: Timestamp,
     /// When its thread's stack was last looked at.
     pub last_look: Timestamp,
+    /// Whether its thread, a worker's, was in a futex then.
+    pub was_parked: bool,
 }
 
 impl Turn {
     pub fn new(since: Timestamp) -> Self {
-        Self { since, told_until: since, last_look: since }
+        Self { since, told_until: since, last_look: since, was_parked: false }
     }
 
     /// What has not been told of it, if it is a stall by now.

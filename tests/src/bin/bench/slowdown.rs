@@ -128,7 +128,8 @@ pub fn steady_service(rounds: usize) {
         &profilers,
         3 * rounds * TURNS_IN_A_ROUND,
         |profiler| {
-            let (speed, own) = profiler.during(&scratch, &service, 5000, || std::thread::sleep(WARM_UP), || load.speed());
+            let (speed, own) =
+                profiler.during(&scratch, &service, 5000, || std::thread::sleep(WARM_UP), || load.speed());
             [speed, own.microseconds_a_sample]
         },
     );
