@@ -64,6 +64,7 @@ agent:
 # Only the last link is done again with the portable linker, so that no crate is compiled twice.
 dist: export STACKWEAVE_AGENT = $(AGENT)
 dist: agent
+	$(INSTALL) jdk8 jmh
 	$(BUILD)
 	touch sidecar/src/main.rs
 	PATH=$(CURDIR)/packaging:$$PATH $(BUILD)

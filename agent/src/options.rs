@@ -27,7 +27,7 @@ impl Options {
                 Some(("sidecar", path)) => options.sidecar = Some(path.into()),
                 Some(("launcher", pid)) => options.launcher = pid.parse().ok(),
                 Some(("lobby", id)) => options.lobby = Some(id.into()),
-                None if option == "start" => options.start = true,
+                None if option == "start" || option == "resume" => options.start = true,
                 None if option == "lobbychildren" => options.children = true,
                 None if MapStyle::OPTIONS.contains(&option) => options.style.apply(option),
                 _ => options.others.push(option.to_owned()),

@@ -48,6 +48,8 @@ mod core {
 
     pub mod advice;
 
+    pub mod http;
+
     pub mod model;
 
     pub mod arch;

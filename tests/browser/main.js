@@ -1,13 +1,8 @@
 // Drives the pages in the working directory in headless Chromium and Firefox. With a page's name, it times that page instead.
 'use strict';
 const assert = require('assert/strict');
-const { execSync } = require('child_process');
-const { chromium, firefox } = require('playwright-core');
+const { launchChromium, launchFirefox } = require('./browsers.js');
 const checks = require('./checks.js');
-
-// A Firefox with none of Playwright's patches cannot emulate these.
-const UNEMULATED = { colorScheme: null, reducedMotion: null, forcedColors: null, contrast: null };
-const find = (names) => execSync(names.map((name) => `command -v ${name}`).join(' || ')).toString().trim();
 
 async function time(page, name) {
   await page.goto(`file://${process.cwd()}/${name}`);
@@ -25,7 +20,7 @@ async function time(page, name) {
 async function inBrowser(launching, work) {
   const browser = await launching;
   try {
-    const page = await browser.newPage(UNEMULATED);
+    const page = await browser.newPage();
     const faults = [];
     page.on('pageerror', (error) => faults.push(error));
     page.on('dialog', (dialog) => faults.push(dialog.message()));
@@ -38,9 +33,8 @@ async function inBrowser(launching, work) {
 }
 
 (async () => {
-  const launching = chromium.launch({ executablePath: process.env.CHROMIUM ?? find(['chromium', 'chromium-browser']) });
+  const launching = launchChromium();
   if (process.argv[2]) return inBrowser(launching, (page) => time(page, process.argv[2]));
   await inBrowser(launching, checks);
-  // The channel is for a Firefox that has none of Playwright's patches. Playwright 1.66 sends it a command that 153 lacks.
-  return inBrowser(firefox.launch({ channel: 'moz-firefox', executablePath: find(['firefox-esr', 'firefox']) }), checks);
+  return inBrowser(launchFirefox(), checks);
 })();

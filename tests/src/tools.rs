@@ -51,12 +51,19 @@ pub fn java(version: u32, arguments: &str) -> Line {
         ("Service", "jars/*"),
         ("groovy", "jars/*"),
         ("Store", "tomcat/*"),
+        ("Totals", "jmc/*"),
         ("Troubles", "zstd/*"),
         ("ShelfKt", "kotlin/kotlin-stdlib.jar"),
     ];
     let jars = libraries.iter().find(|(user, _)| arguments.contains(user)).map(|(_, jars)| format!(":{}", tool(jars)));
     let jars = jars.unwrap_or_default();
     words(&format!("{java} -XX:-UsePerfData -cp {classes}{jars} -Dknown.lib={classes}libknown.so {arguments}"))
+}
+
+/// Runs a script of tests/browser.
+pub fn in_browser(arguments: &str) -> Line {
+    let script = format!("{}/tests/browser/{arguments}", checkout().display());
+    [words(&format!("env NODE_PATH={}", tool("web/node_modules"))), node(22, &script)].concat()
 }
 
 pub fn node(version: u32, arguments: &str) -> Line {

@@ -71,7 +71,7 @@ impl Profile {
         Self { inner, shows_tiers: false }
     }
 
-    /// Reads folded stacks, `perf script` text, perf.data, pprof or jstack dumps, each recognised by its content.
+    /// Reads any format that `stackweave convert` does, which it recognises by the content.
     ///
     /// ```
     /// # let dir = tempfile::tempdir()?;
@@ -82,7 +82,7 @@ impl Profile {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn read(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let preferences = Preferences { lines: true, ..Preferences::default() };
+        let preferences = Preferences { lines: true, source_maps: true, ..Preferences::default() };
         let detail = Detail { preferences, threads: true, timeline: true, ..Detail::default() };
         let outcome = input::read(path.as_ref(), &Settings { detail, ..Settings::default() });
         let input = outcome.and_then(input::Outcome::or_error).map_err(Error::of)?;
@@ -92,8 +92,9 @@ impl Profile {
         Ok(Self { inner, shows_tiers })
     }
 
-    /// Writes the format that the name ends in: `.html`, `.svg`, `.folded`, `.pb.gz`, `.json` or `.txt`. The file
-    /// appears whole or not at all. Only `.html`, `.pb.gz` and `.txt` hold several events.
+    /// Writes the format that the name ends in: `.html`, `.svg`, `.folded`, `.pb.gz`, `.jfr`, `.cpuprofile`,
+    /// `.speedscope.json`, `.json` or `.txt`. The file appears whole or not at all. `.svg`, `.folded`, `.cpuprofile` and
+    /// Firefox's `.json` hold only one event.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         self.write_file(path.as_ref()).map_err(Error::of)
     }

@@ -12,6 +12,7 @@ use crate::core::format::{Style, jstack};
 use crate::core::model::Preferences;
 use crate::core::pipeline::Detail;
 use crate::core::profile::{Profile, View};
+use crate::core::runtime::matching::{Matcher, Purpose};
 use crate::core::runtime::{Settings, hotspot};
 use crate::core::session::Target;
 use crate::core::session::input::{self, Outcome};
@@ -196,7 +197,7 @@ pub struct Reading {
     /// Of a file with several events, take this one
     #[arg(short, long, value_name = "NAME")]
     event: Option<String>,
-    /// Weigh perf's samples by their periods, and not one each
+    /// Weigh the samples of perf, .cpuprofile and JFR's wall clock by their periods, and not one each
     #[arg(long)]
     total: bool,
     /// From thread dumps, take only threads in these states, such as runnable,blocked
@@ -234,6 +235,7 @@ impl Reading {
             detail: Detail { timeline: true, ..self.naming.detail(true)? },
         };
         let (mut all, mut empty, mut has_warned) = (None::<Profile>, Vec::new(), false);
+        let mut matcher = Matcher::default();
         for path in paths {
             // An idle window of a continuous recording is no reason to refuse the others.
             let input = match input::read(path.as_ref(), &settings)? {
@@ -244,7 +246,10 @@ impl Reading {
                 }
             };
             style.view.tiers |= input.has_spelt_tiers();
-            let Input { profile, warnings, .. } = input;
+            let Input { mut profile, warnings, .. } = input;
+            if paths.len() > 1 {
+                matcher.add(&profile);
+            }
             if !has_warned && let Some(note) = all.as_ref().and_then(|all| other_rate(all, &profile)) {
                 note.print("warning");
                 has_warned = true;
@@ -253,7 +258,11 @@ impl Reading {
                 warning.print("warning");
             }
             match &mut all {
-                Some(all) => all.merge(&profile).map_err(anyhow::Error::msg)?,
+                Some(all) => {
+                    all.scale_weights_to(profile.weight_scale());
+                    profile.scale_weights_to(all.weight_scale());
+                    all.merge(&profile).map_err(anyhow::Error::msg)?;
+                }
                 None => all = Some(profile),
             }
         }
@@ -263,7 +272,7 @@ impl Reading {
         for error in &empty {
             Advice::fact(format!("{error:#}, and is left out")).print("warning");
         }
-        self.cut(all.unwrap_or_default(), paths)
+        self.cut(matcher.renaming(Purpose::Merge).apply(all.unwrap_or_default()), paths)
     }
 
     /// To the period of `--from` and `--to`.

@@ -16,7 +16,7 @@ pub struct Arguments {
     /// Profiles to merge, each recognised by its content; - is stdin
     #[arg(value_name = "IN", required = true)]
     inputs: Vec<PathBuf>,
-    /// .html .svg .folded .collapsed .pb.gz .json .txt, or - for folded text (repeatable); %e becomes the event
+    /// .html .svg .folded .collapsed .pb.gz .jfr .cpuprofile .speedscope.json .json .txt, or - for folded text (repeatable); %e becomes the event
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     output: Vec<String>,
     #[command(flatten)]

@@ -176,7 +176,7 @@ impl Delivery {
         let (view, any) =
             (&to.style.view, |wants: fn(Format) -> bool| to.outputs.iter().any(|output| wants(output.format)));
         options.runtimes.change(|java: &mut hotspot::Settings| java.tiers = view.tiers);
-        options.detail.preferences.lines = view.lines || to.push.is_some() || any(|format| format == Format::Pprof);
+        options.detail.preferences.lines = view.lines || to.push.is_some() || any(Format::keeps_lines);
         options.detail.threads = view.threads || to.push.is_some() || any(Format::shows_threads);
         options.detail.timeline = any(Format::shows_time) || plan.probes.halts.is_some();
         let events = plan.routes.metrics.iter().map(|metric| metric.name.as_str()).collect::<Vec<_>>().join(", ");

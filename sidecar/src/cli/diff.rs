@@ -6,12 +6,18 @@ use std::time::SystemTime;
 use anyhow::Result;
 use regex::Regex;
 
-use super::arguments::{Reading, Showing};
-use crate::core::advice::refuse;
+use super::arguments::{Reading, Showing, percent};
+use super::gate::{self, Gate};
+use crate::core::advice::{Advice, refuse};
 use crate::core::format::output::{self, Occasion, Output};
 use crate::core::format::{Format, Style, html, report, svg};
-use crate::core::profile::{Comparison, View};
+use crate::core::profile::{Comparison, Graph, View};
 use crate::core::runtime::hotspot::names::LAMBDA_PATTERN;
+use crate::core::runtime::matching::{Matcher, Purpose};
+
+const EXIT_GROWN: u8 = 3;
+/// A gate that lets so many points more than its limit pass is told to be coarse.
+const COARSE: f64 = 5.0;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -23,6 +29,9 @@ pub struct Arguments {
     /// Compare the weights as they are, without scaling the first profile to the second's total
     #[arg(long, alias = "no-normalise")]
     no_normalize: bool,
+    /// Exit with 3 if a function's share has grown by more points than this, beyond sampling noise
+    #[arg(long, value_name = "PERCENT", value_parser = percent)]
+    fail_above: Option<f64>,
     /// Rows of the table
     #[arg(short = 'n', long, default_value_t = 25, value_name = "ROWS")]
     limit: usize,
@@ -32,9 +41,19 @@ pub struct Arguments {
     showing: Showing,
 }
 
-fn compare(arguments: &Arguments, style: &mut Style) -> Result<Comparison> {
-    let (before, after) =
-        (arguments.reading.read(&[&arguments.before], style)?, arguments.reading.read(&[&arguments.after], style)?);
+fn compare(arguments: &Arguments, style: &mut Style) -> Result<(Comparison, Option<Gate>)> {
+    let (mut of_before, mut of_after) = (style.clone(), style.clone());
+    let mut before = arguments.reading.read(&[&arguments.before], &mut of_before)?;
+    let mut after = arguments.reading.read(&[&arguments.after], &mut of_after)?;
+    // Tiers that only one file spells would make each function two.
+    style.view.tiers = of_before.view.tiers && of_after.view.tiers;
+    before.scale_weights_to(after.weight_scale());
+    after.scale_weights_to(before.weight_scale());
+    let mut matcher = Matcher::default();
+    matcher.add(&before);
+    matcher.add(&after);
+    let renaming = matcher.renaming(Purpose::Comparison);
+    let (before, after) = (renaming.apply(before), renaming.apply(after));
     let second = arguments.reading.metric(&after)?.unwrap_or(0);
     let wanted = &after.metrics[usize::from(second)];
     let same = before.metrics.iter().position(|metric| metric.name == wanted.name);
@@ -52,18 +71,53 @@ fn compare(arguments: &Arguments, style: &mut Style) -> Result<Comparison> {
         Some(passing.replace_all(name, "$1").into_owned()).filter(|name| !name.is_empty()).unwrap_or("[unknown]".into())
     };
     let forward = View { reverse: false, ..style.view.clone() };
-    Ok(Comparison::new([(&before, first as u16), (&after, second)], &forward, !arguments.no_normalize, steady))
+    let sides = [(&before, first as u16), (&after, second)];
+    let mut comparison = Comparison::new(sides, &forward, !arguments.no_normalize, steady);
+    comparison.drop_unmatched_root();
+    let gate = arguments.fail_above.map(|limit| {
+        let whole = Graph::new(&after, second, &View { include: Vec::new(), ..forward }).total;
+        let shown = comparison.profile.total(1) as f64 / whole.max(1) as f64;
+        Gate { limit, samples: sides.map(|(side, metric)| gate::samples(side, metric)), shown }
+    });
+    Ok((comparison, gate))
+}
+
+/// Returns the exit status.
+fn judge(gate: &Gate, comparison: &Comparison, view: &View) -> Result<u8> {
+    let [before, after] = gate.samples;
+    if before.min(after) == 0.0 {
+        refuse!(
+            "--fail-above cannot judge a profile with no samples",
+            "record for longer, or while the program is busy"
+        );
+    }
+    let (changes, _) = report::changes(comparison, view);
+    let excesses = gate.excesses(&changes);
+    for excess in excesses.iter().take(10) {
+        let cause =
+            format!("{} has grown by {:.1} points, where {:.1} would pass", excess.name, excess.growth, excess.allowed);
+        Advice::fact(cause).print("error");
+    }
+    let most = gate.allowed(50.0);
+    if excesses.is_empty() && most > gate.limit + COARSE {
+        let cause =
+            format!("with {before:.0} and {after:.0} samples, a growth of up to {most:.0} points may pass for noise");
+        Advice::new(cause, "record for longer, or with a higher -F").print("warning");
+    }
+    Ok(if excesses.is_empty() { 0 } else { EXIT_GROWN })
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
     let outputs = arguments.output.iter().map(|template| Output::new(template, None)).collect::<Result<Vec<_>>>()?;
-    if let Some(name) =
-        outputs.iter().find(|output| matches!(output.format, Format::Pprof | Format::Firefox)).map(Output::template)
+    if let Some(name) = outputs
+        .iter()
+        .find(|output| !matches!(output.format, Format::Html | Format::Svg | Format::Report | Format::Folded))
+        .map(Output::template)
     {
         refuse!("a difference cannot be written to `{name}`", "write .html, .svg, .txt or .folded");
     }
     let mut style = arguments.showing.style();
-    let mut comparison = compare(arguments, &mut style)?;
+    let (mut comparison, gate) = compare(arguments, &mut style)?;
     style.view = View { tiers: style.view.tiers, reverse: style.view.reverse, ..View::default() };
     let sides = format!("Before: {}. After: {}", arguments.before.display(), arguments.after.display());
     match style.title {
@@ -81,9 +135,10 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
             _ => crate::core::format::folded::write_comparison(&comparison, &style.view, out),
         })?;
     }
-    if outputs.iter().any(Output::is_stream) {
-        Ok(0)
-    } else {
-        super::print(|out| report::write_changes(&comparison, &style, arguments.limit, out))
+    if !outputs.iter().any(Output::is_stream) {
+        super::print(|out| report::write_changes(&comparison, &style, arguments.limit, out))?;
     }
+    gate.map_or(Ok(0), |gate| {
+        judge(&gate, &comparison, &View { tiers: arguments.showing.style().view.tiers, ..style.view })
+    })
 }

@@ -1,5 +1,6 @@
 //! The command line, with one file for each command.
 
+mod agent_options;
 mod agent_path;
 mod agent_sidecar;
 mod arguments;
@@ -8,6 +9,7 @@ mod delivery;
 mod diff;
 mod doctor;
 mod dump;
+mod gate;
 mod jcmd;
 pub mod list;
 mod logging;

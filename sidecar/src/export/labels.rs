@@ -1,18 +1,20 @@
-//! What Pyroscope is told of a window: its series' name and labels, and its values in the usual units.
+//! What a server is told of a window: its series' name and labels, and its values in the usual units.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 
+use super::server::Protocol;
 use crate::core::advice::refuse;
 use crate::core::model::Pid;
 use crate::core::process::Process;
 use crate::core::profile::{Metric, Owner, Profile};
 
-/// Reads `KEY=VALUE`.
-pub fn parse(label: &str) -> Result<(String, String)> {
+/// Reads `KEY=VALUE`. OpenTelemetry's keys have dots.
+pub fn parse(label: &str, protocol: Protocol) -> Result<(String, String)> {
     let is_key = |key: &str| {
-        key.starts_with(|c: char| c.is_ascii_alphabetic()) && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '.' && protocol == Protocol::Otlp;
+        key.starts_with(|c: char| c.is_ascii_alphabetic()) && key.chars().all(is_allowed)
     };
     match label
         .split_once('=')
@@ -27,9 +29,10 @@ pub fn parse(label: &str) -> Result<(String, String)> {
 }
 
 /// Container runtimes name a container's cgroup after its 64 hex digits.
-fn container(process: Process) -> Option<String> {
+fn container(process: Process, protocol: Protocol) -> Option<String> {
     let groups = process.read("cgroup").ok()?;
-    groups.split(|c: char| !c.is_ascii_hexdigit()).rfind(|word| word.len() == 64).map(|id| id[..12].to_owned())
+    let length = if protocol == Protocol::Otlp { 64 } else { 12 };
+    groups.split(|c: char| !c.is_ascii_hexdigit()).rfind(|word| word.len() == 64).map(|id| id[..length].to_owned())
 }
 
 /// One process's part of a window.
@@ -39,7 +42,7 @@ pub struct Series {
     pub profile: Profile,
 }
 
-/// Pyroscope makes a series of each set of labels, so threads are left out, and time is in nanoseconds.
+/// Time is in nanoseconds.
 fn in_usual_units(metric: &Metric) -> (Metric, u64) {
     let (name, unit, factor) = match (metric.name.as_str(), metric.unit.as_str(), metric.period) {
         ("cpu", _, Some(period)) => ("cpu".into(), "nanoseconds", period),
@@ -54,7 +57,7 @@ fn in_usual_units(metric: &Metric) -> (Metric, u64) {
 }
 
 /// With several processes in the window, each gets a series if it is still there to be told apart.
-pub fn split(window: &Profile, service: Option<&str>, given: &[(String, String)]) -> Vec<Series> {
+pub fn split(window: &Profile, service: Option<&str>, given: &[(String, String)], protocol: Protocol) -> Vec<Series> {
     let host = nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned()).unwrap_or_default();
     let is_single = window.owners.iter().all(|owner| owner.pid == window.owners[0].pid);
     let plain = |text: &str, is_kept: fn(char) -> bool| text.replace(|c: char| !is_kept(c), "_");
@@ -65,7 +68,7 @@ pub fn split(window: &Profile, service: Option<&str>, given: &[(String, String)]
         let found = [
             ("host", Some(host.clone())),
             ("pid", pid.map(|pid| pid.to_string())),
-            ("container", pid.and_then(|pid| container(Process(pid)))),
+            ("container", pid.and_then(|pid| container(Process(pid), protocol))),
             ("process", Some(process.into())),
             ("program", Some(program.into())),
         ];
@@ -102,7 +105,12 @@ pub fn split(window: &Profile, service: Option<&str>, given: &[(String, String)]
             let old = &window.frames[*frame as usize];
             *frame = profile.frames.get_index_of(old).map_or_else(|| profile.frame(old.clone()), |index| index as u32);
         }
-        let owner = profile.owner(Owner::default());
+        let Owner { thread, tid, .. } = &window.owners[key.owner as usize];
+        let owner = profile.owner(match protocol {
+            // It would make a series of each thread.
+            Protocol::Pyroscope => Owner::default(),
+            Protocol::Otlp => Owner { thread: thread.clone(), tid: *tid, ..Owner::default() },
+        });
         profile.add(0, owner, &stack, weight.saturating_mul(factor), None);
     }
     all.into_iter().map(|((name, _), profile)| Series { name: name.into(), profile }).collect()
@@ -121,10 +129,13 @@ mod tests {
             let owner = window.owner(Owner { process: "a{b=c}".into(), pid: -7, tid, ..Owner::default() });
             window.add(0, owner, &[frame], 3, None);
         }
-        let [series] = &split(&window, None, &[parse("host=h").unwrap()])[..] else { panic!("not one series") };
+        let [series] = &split(&window, None, &[parse("host=h", Protocol::Pyroscope).unwrap()], Protocol::Pyroscope)[..]
+        else {
+            panic!("not one series")
+        };
         assert_eq!(series.name, "a_b_c_{host=h,pid=-7,process=a_b_c_,service_name=a_b_c_}");
         assert_eq!(series.profile.metrics, [Metric::new("block_duration", "nanoseconds")]);
         assert_eq!(series.profile.weights.values().collect::<Vec<_>>(), [&6000]);
-        assert!(["a", "1=b", "a=", "a=b,c"].iter().all(|label| parse(label).is_err()));
+        assert!(["a", "1=b", "a=", "a=b,c"].iter().all(|label| parse(label, Protocol::Pyroscope).is_err()));
     }
 }

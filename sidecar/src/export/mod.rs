@@ -1,8 +1,10 @@
-//! Sends the windows of a recording to Grafana Pyroscope, through a spool on disk.
+//! Sends the windows of a recording to Grafana Pyroscope or by OTLP, through a spool on disk.
 
 mod labels;
-mod pyroscope;
+mod otlp;
+mod pieces;
 mod sender;
+mod server;
 mod spool;
 
 pub use sender::{Push, Settings};

@@ -1,17 +1,20 @@
 //! Windows that wait to be sent. Each file is a line of JSON with the request's parameters, and then its body.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
+use flate2::read::GzDecoder;
 use nix::fcntl::{Flock, FlockArg};
 use serde::{Deserialize, Serialize};
 
 use crate::core::advice::refuse;
+use crate::core::format::pprof;
+use crate::core::profile::Profile;
 
 const EXTENSION: &str = "window";
 /// What is kept in memory while the disk is full.
@@ -29,6 +32,20 @@ pub struct Window {
     pub body: Vec<u8>,
 }
 
+impl Window {
+    /// From a name such as `shop{host=a,pid=7}`.
+    pub fn labels(&self) -> impl Iterator<Item = (&str, &str)> {
+        let labels = self.name.split_once('{').map_or("", |(_, labels)| labels.trim_end_matches('}'));
+        labels.split(',').filter_map(|label| label.split_once('='))
+    }
+
+    pub fn profile(&self) -> Result<Profile> {
+        let mut bytes = Vec::new();
+        GzDecoder::new(&self.body[..]).read_to_end(&mut bytes).context("its file in the spool is damaged")?;
+        pprof::read(&bytes, false, &mut Vec::new())
+    }
+}
+
 /// The right to send a window. Another recording may share the spool, so a file is locked meanwhile.
 pub enum Claim {
     File(PathBuf, #[expect(dead_code, reason = "it holds the lock")] Flock<File>),
@@ -43,6 +60,9 @@ pub struct Spool {
     queue: VecDeque<(PathBuf, u64)>,
     size: u64,
     listed_at: Instant,
+    /// Those that have failed, and wait until each of the others has had its turn.
+    passed_over: HashSet<PathBuf>,
+    has_just_failed: bool,
 }
 
 /// `None` if the file is no window.
@@ -71,8 +91,17 @@ impl Spool {
             );
         }
         crate::core::format::output::check(&dir.join(EXTENSION))?;
-        let (unwritten, queue) = Default::default();
-        let mut spool = Self { dir: dir.into(), limit, unwritten, queue, size: 0, listed_at: Instant::now() };
+        let (unwritten, queue, passed_over) = Default::default();
+        let mut spool = Self {
+            dir: dir.into(),
+            limit,
+            unwritten,
+            queue,
+            size: 0,
+            listed_at: Instant::now(),
+            passed_over,
+            has_just_failed: false,
+        };
         spool.list();
         Ok(spool)
     }
@@ -87,6 +116,7 @@ impl Spool {
     fn remove(&mut self, index: usize) -> bool {
         let Some((path, size)) = self.queue.remove(index) else { return false };
         self.size -= size;
+        self.passed_over.remove(&path);
         fs::remove_file(path).is_ok()
     }
 
@@ -159,26 +189,45 @@ impl Spool {
         }
     }
 
-    /// The oldest window. A file that is none is removed.
+    /// A file that is no window is removed.
+    fn claim_file(&mut self) -> Option<(Window, Claim)> {
+        let mut passed = 0;
+        while passed < self.queue.len() {
+            let index = if self.has_just_failed { self.queue.len() - 1 - passed } else { passed };
+            let (path, _) = &self.queue[index];
+            if self.passed_over.contains(path) {
+                passed += 1;
+                continue;
+            }
+            match take(path) {
+                Ok(Some(claimed)) => return Some(claimed),
+                Err(error) if error.kind() != io::ErrorKind::NotFound => passed += 1,
+                _ => drop(self.remove(index)),
+            }
+        }
+        None
+    }
+
+    /// The oldest window; but after a failure the newest, so that no number of bad ones holds it up.
     pub fn claim(&mut self) -> Option<(Window, Claim)> {
         if self.queue.is_empty() {
             self.list();
         }
-        let mut index = 0;
-        while let Some((path, _)) = self.queue.get(index) {
-            match take(path) {
-                Ok(Some(claimed)) => return Some(claimed),
-                Err(error) if error.kind() != io::ErrorKind::NotFound => index += 1,
-                _ => {
-                    self.remove(index);
-                }
-            }
-        }
-        Some((self.unwritten.pop_front()?, Claim::Memory))
+        self.claim_file().or_else(|| {
+            self.passed_over.clear();
+            self.has_just_failed = false;
+            self.unwritten.pop_front().map(|window| (window, Claim::Memory)).or_else(|| self.claim_file())
+        })
+    }
+
+    /// Whether a window that has failed is yet to be tried again.
+    pub fn has_failed_window(&self) -> bool {
+        !self.passed_over.is_empty()
     }
 
     /// Ends a claim. A window that is not done with waits again.
     pub fn release(&mut self, window: Window, claim: Claim, is_done: bool) {
+        self.has_just_failed = !is_done;
         match claim {
             Claim::File(path, _) if is_done => {
                 if let Some(index) = self.queue.iter().position(|(known, _)| *known == path) {
@@ -188,8 +237,9 @@ impl Spool {
                     let _ = fs::remove_file(path);
                 }
             }
-            Claim::Memory if !is_done => self.unwritten.push_front(window),
-            _ => {}
+            Claim::File(path, _) => drop(self.passed_over.insert(path)),
+            Claim::Memory if !is_done => self.unwritten.push_back(window),
+            Claim::Memory => {}
         }
     }
 }
@@ -203,7 +253,7 @@ mod tests {
     }
 
     #[test]
-    fn a_full_spool_drops_its_oldest_and_the_next_run_sends_the_rest_in_order() {
+    fn a_full_spool_drops_its_oldest_and_the_next_run_sends_the_rest_past_one_that_fails() {
         let dir = tempfile::tempdir().unwrap();
         let mut spool = Spool::open(dir.path(), 2500).unwrap();
         assert_eq!([1, 2, 3].map(|from| spool.add(window(from)).is_some()), [false, false, true]);
@@ -214,7 +264,7 @@ mod tests {
             next_run.release(window, claim, is_taken);
             Some(seen)
         };
-        assert_eq!([false, true, true, true].map(&mut send), [Some((2, 1000)), Some((2, 1000)), Some((3, 1000)), None]);
+        assert_eq!([false, true, true, true].map(&mut send), [Some((2, 1000)), Some((3, 1000)), Some((2, 1000)), None]);
     }
 
     #[test]

@@ -146,7 +146,11 @@ pub fn write(profile: &Profile, metric: u16, style: &Style, out: &mut dyn Write)
         let Some((thread, stack)) = *place else { continue };
         let (time, cpu) = (
             fx::Timestamp::from_nanos_since_reference(moment.time.saturating_mul(1000)),
-            measured.period.unwrap_or(0).saturating_mul(moment.weight),
+            measured
+                .period
+                .filter(|_| measured.units_in_a_second().is_none())
+                .unwrap_or(0)
+                .saturating_mul(moment.weight),
         );
         // A weight has 31 bits there.
         let parts = moment.weight.div_ceil(i32::MAX as u64).min(1 << 12);

@@ -26,17 +26,47 @@ pub fn write(graph: &Graph, out: &mut dyn Write) -> io::Result<()> {
     })
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Weight {
+    whole: u64,
+    fraction: f64,
+}
+
 /// The stack and its weight.
-pub(super) fn split(line: &[u8]) -> Option<(&[u8], u64)> {
+pub(super) fn split(line: &[u8]) -> Option<(&[u8], Weight)> {
     let at = line.iter().rposition(|byte| matches!(byte, b' ' | b'\t'))?;
     let number =
         std::str::from_utf8(&line[at + 1..]).ok().filter(|number| number.starts_with(|c: char| c.is_ascii_digit()))?;
-    let fraction = || number.parse::<f64>().ok().filter(|number| *number < 1e19).map(|number| number.round() as u64);
-    Some((line[..at].trim_ascii(), number.parse().ok().or_else(fraction)?)).filter(|(stack, _)| !stack.is_empty())
+    let fractional = || number.parse::<f64>().ok().filter(|number| *number < 1e19);
+    let weight = match number.parse() {
+        Ok(whole) => Weight { whole, fraction: 0.0 },
+        Err(_) => fractional().map(|number| Weight { whole: number as u64, fraction: number.fract() })?,
+    };
+    Some((line[..at].trim_ascii(), weight)).filter(|(stack, _)| !stack.is_empty())
+}
+
+/// Multiplies all weights by the least power of ten at which rounding takes no stack away and moves no share.
+fn add_fractions(profile: &mut Profile, fractions: &FxHashMap<u32, f64>) -> u64 {
+    let total = profile.total(0) as f64 + fractions.values().sum::<f64>();
+    let is_enough = |scale: f64| {
+        let vanishes = |(row, fraction): (&u32, &f64)| profile.weights[*row as usize] == 0 && fraction * scale < 0.5;
+        let error: f64 = fractions.values().map(|fraction| (fraction * scale - (fraction * scale).round()).abs()).sum();
+        error <= total * scale / 10_000.0 && !fractions.iter().any(vanishes)
+    };
+    let mut scale = 1;
+    while !is_enough(scale as f64) && total * (scale as f64) < 1e14 && scale < 10u64.pow(18) {
+        scale *= 10;
+    }
+    profile.scale_weights_to(scale);
+    for (row, fraction) in fractions {
+        let weight = &mut profile.weights[*row as usize];
+        *weight = weight.saturating_add((fraction * scale as f64).round() as u64);
+    }
+    scale
 }
 
 /// The kind of code that a name with `_[j]` after it is likely to be.
-fn generated_kind(name: &str) -> Kind {
+pub(super) fn generated_kind(name: &str) -> Kind {
     let has_place =
         name.rsplit_once(':').is_some_and(|(front, line)| front.contains(' ') && line.parse::<u32>().is_ok());
     match has_place {
@@ -47,7 +77,7 @@ fn generated_kind(name: &str) -> Kind {
     }
 }
 
-fn frame(spelt: &str) -> Frame {
+pub(super) fn frame(spelt: &str) -> Frame {
     let marked = spelt.rsplit_once("_[").filter(|(name, _)| !name.is_empty());
     let (name, tier) = match marked {
         Some((name, "k]")) => return Frame::new(name, Kind::Kernel),
@@ -75,7 +105,7 @@ fn roots(head: &[u8]) -> FxHashSet<&[u8]> {
 /// A private method of JavaScript's starts with `#` too.
 fn is_comment(line: &[u8]) -> bool {
     let is_stack =
-        |(stack, _): (&[u8], u64)| !stack.starts_with(b"# ") && (stack.contains(&b';') || stack.ends_with(b"]"));
+        |(stack, _): (&[u8], Weight)| !stack.starts_with(b"# ") && (stack.contains(&b';') || stack.ends_with(b"]"));
     line.starts_with(b"#") && !split(line).is_some_and(is_stack)
 }
 
@@ -106,7 +136,7 @@ pub(super) fn read(head: &[u8], whole: impl BufRead, lines: &mut Lines<'_>) -> R
     let mut known = Spellings::default();
     // Neighbouring lines mostly share their roots, so the last stack is kept with where each frame ended.
     let (mut last, mut stack, mut ends) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut rounded_off, mut has_two_counts) = (0.0, true);
+    let (mut fractions, mut has_two_counts) = (FxHashMap::default(), true);
     lines.each(whole, |line, lines| {
         let is_preamble = profile.weights.is_empty();
         if line.is_empty() || is_comment(line) || is_preamble && is_prompt(line.trim_ascii()) {
@@ -125,10 +155,6 @@ pub(super) fn read(head: &[u8], whole: impl BufRead, lines: &mut Lines<'_>) -> R
             lines.skip(line, "frames with `;` between them, a space and a count");
             return Ok(());
         };
-        let count = line[spelt.len()..].rsplit(u8::is_ascii_whitespace).next().unwrap_or_default();
-        if count.contains(&b'.') {
-            rounded_off += text(count).parse().map_or(0.0, |exact: f64| (exact - weight as f64).abs());
-        }
         has_two_counts = has_two_counts && split(spelt).is_some();
         let words =
             spelt.as_chunks::<16>().0.iter().zip(last.as_chunks::<16>().0).take_while(|(new, old)| new == old).count();
@@ -146,12 +172,14 @@ pub(super) fn read(head: &[u8], whole: impl BufRead, lines: &mut Lines<'_>) -> R
             }
         }
         spelt.clone_into(&mut last);
-        profile.add(0, owner, &stack, weight, None);
+        let row = profile.add_lasting(0, owner, &stack, weight.whole, None);
+        if weight.fraction > 0.0 {
+            *fractions.entry(row).or_default() += weight.fraction;
+        }
         Ok(())
     })?;
-    if rounded_off > 0.0 && rounded_off > profile.total(0) as f64 / 100.0 {
-        let cause = format!("weights are rounded to whole numbers, which moves them by {rounded_off:.1} in all");
-        lines.warnings.push(Advice::new(cause, "give them in a smaller unit, such as microseconds"));
+    if let scale @ 2.. = add_fractions(&mut profile, &fractions) {
+        lines.warnings.push(Advice::fact(format!("weights have fractions, so all are multiplied by {scale}")));
     }
     if has_two_counts && profile.weights.len() > 1 {
         let cause = "every stack has two counts, as in a difference; the first is taken for a part of the last name";

@@ -11,19 +11,22 @@ use flate2::read::MultiGzDecoder;
 
 use super::encoding::unmarked_utf16;
 use super::lines::Lines;
-use super::{folded, jstack, perf_script, pprof};
+use super::{folded, jfr, json, jstack, perf_script, pprof, stack_maps};
 use crate::core::advice::{Advice, refuse};
 use crate::core::profile::{Profile, Tier};
 
 /// The format is told from this much.
 const HEAD: u64 = 1 << 20;
 const MAX_INFLATED: u64 = 1 << 30;
-/// What must be held in memory whole: pprof, and perf.data from a pipe.
+/// What must be held in memory whole: pprof, JSON, and perf.data from a pipe.
 const MAX_BINARY: u64 = 512 << 20;
 const GZIP: [u8; 2] = [0x1f, 0x8b];
 pub const PERF_DATA_MAGIC: &[u8] = b"PERFILE2";
 pub const EMPTY: &str = "it is empty";
-const EXPECTED: &str = "give folded stacks (`main;work 42`), `perf script` text, perf.data, pprof or jstack dumps";
+/// A JFR file that cannot be read in place goes to a temporary file past this size.
+const MAX_SPOOLED: usize = 16 << 20;
+const EXPECTED: &str = "give folded stacks (`main;work 42`), pprof, JFR, .cpuprofile, .heapprofile, perf.data, thread dumps, or \
+    the text of `perf script`, bpftrace or bcc";
 
 pub struct Reading<'a> {
     /// For warnings.
@@ -32,6 +35,8 @@ pub struct Reading<'a> {
     pub total: bool,
     /// The states of the threads to take from thread dumps, or none for all.
     pub states: &'a [String],
+    /// The root below which scripts and their source maps are looked for.
+    pub source_maps: Option<&'a Path>,
 }
 
 pub trait Seekable: Read + Seek {}
@@ -95,28 +100,54 @@ fn read_text(source: Source<'_>, encoding: Option<&'static Encoding>, reading: &
     if text.trim().is_empty() && (head.len() as u64) < HEAD {
         return Ok(Content::Blank(Advice::new(EMPTY, EXPECTED)));
     }
+    if json::recognises(&text) {
+        let (wishes, mut warnings) = (
+            json::Wishes { total: reading.total, states: reading.states, source_maps: reading.source_maps },
+            Vec::new(),
+        );
+        let profile = json::read(limited(whole, MAX_BINARY, "for JSON"), &wishes, &mut warnings)?;
+        return Ok(Content::Profile(Box::new(Input { profile, is_folded: false, warnings })));
+    }
     // A stack may start with `<module>`.
     if ["<!", "<?", "<svg", "<html", "{\""].iter().any(|start| text.trim_start().starts_with(start))
         || text.trim_start().starts_with(['<', '{'])
             && text.lines().next().and_then(|line| folded::split(line.trim().as_bytes())).is_none()
         || memchr::memchr_iter(0, &head).count() > 8
     {
-        refuse!("it is in no format that can be read", "{EXPECTED}; HTML, SVG and JSON are only written");
+        refuse!(
+            "it is in no format that can be read",
+            "{EXPECTED}; HTML, SVG, and Firefox's and speedscope's JSON are only written"
+        );
     }
-    let is_folded = !jstack::recognises(&text) && !perf_script::recognises(&text);
-    let profile = match jstack::recognises(&text) {
-        _ if is_folded => folded::read(&head, whole, &mut lines)?,
-        true => jstack::read(whole, &mut lines, reading.states)?,
-        false => perf_script::read(whole, &mut lines, reading.total)?,
+    let mut is_folded = false;
+    let profile = if jstack::recognises(&text) {
+        jstack::read(whole, &mut lines, reading.states)?
+    } else if stack_maps::is_bpftrace(&text) {
+        stack_maps::read_bpftrace(whole, &mut lines)?
+    } else if stack_maps::is_bcc(&text) && !perf_script::has_frames_under_tabs(&text) {
+        stack_maps::read_bcc(whole, &mut lines)?
+    } else if perf_script::recognises(&text) {
+        perf_script::read(&text, whole, &mut lines, reading.total)?
+    } else {
+        is_folded = true;
+        folded::read(&head, whole, &mut lines)?
     };
     // Prose has a line here and there that ends in a number.
-    if is_folded
-        && (profile.weights.is_empty() || lines.skipped > 10 * (lines.number - lines.skipped - lines.blank) + 10)
-    {
+    if lines.are_mostly_skipped() || is_folded && profile.weights.is_empty() {
         let first = lines.warnings.first().map(|warning| format!(" ({})", warning.cause)).unwrap_or_default();
-        refuse!("it is in no format that can be read{first}", "{EXPECTED}");
+        let part = if profile.weights.is_empty() { "it" } else { "most of it" };
+        refuse!(
+            "{part} is in no format that can be read{first}",
+            "{EXPECTED}; and cut away what is no part of the profile"
+        );
     }
     Ok(Content::Profile(Box::new(Input { profile, is_folded, warnings: lines.warnings })))
+}
+
+fn read_jfr(source: impl Read + Seek, reading: &Reading<'_>) -> Result<Content> {
+    let mut warnings = Vec::new();
+    let profile = jfr::read(source, reading.name, reading.total, &mut warnings)?;
+    Ok(Content::Profile(Box::new(Input { profile, is_folded: false, warnings })))
 }
 
 pub fn from_stream(source: Source<'_>, reading: &Reading<'_>) -> Result<Content> {
@@ -130,6 +161,11 @@ pub fn from_stream(source: Source<'_>, reading: &Reading<'_>) -> Result<Content>
                 "when inflated; text of any size can be piped in with zcat",
             )))?;
         }
+    }
+    if head.starts_with(jfr::MAGIC) {
+        let mut copy = tempfile::spooled_tempfile(MAX_SPOOLED);
+        io::copy(&mut source, &mut copy)?;
+        return read_jfr(copy, reading);
     }
     let is_perf_data = head.starts_with(PERF_DATA_MAGIC);
     let utf16 = unmarked_utf16(&head);
@@ -154,6 +190,9 @@ pub fn from_file(path: &Path, reading: &Reading<'_>) -> Result<Content> {
         file.rewind()?;
         if is_perf_data {
             return Ok(Content::PerfData(Box::new(BufReader::new(file))));
+        }
+        if magic.starts_with(jfr::MAGIC) {
+            return read_jfr(file, reading);
         }
     }
     from_stream(Box::new(file), reading)

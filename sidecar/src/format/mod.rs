@@ -2,18 +2,24 @@
 
 mod amounts;
 pub mod annotation;
+mod devtools;
 mod encoding;
 pub mod firefox;
 pub mod folded;
 pub mod html;
 pub mod input;
+mod jfr;
+mod json;
 pub mod jstack;
 mod lines;
 pub mod output;
 pub mod perf_script;
 pub mod pprof;
 pub mod report;
+mod samples;
 pub mod sources;
+mod speedscope;
+mod stack_maps;
 pub mod svg;
 
 use std::io::{self, Write};
@@ -31,6 +37,9 @@ pub enum Format {
     Pprof,
     Firefox,
     Report,
+    Jfr,
+    CpuProfile,
+    Speedscope,
 }
 
 /// How a profile is shown, in any format.
@@ -59,19 +68,27 @@ impl Style {
 }
 
 impl Format {
-    pub const EXTENSIONS: [(&str, Self); 8] = [
+    /// The first that fits counts.
+    pub const EXTENSIONS: [(&str, Self); 11] = [
         (".folded", Self::Folded),
         (".collapsed", Self::Folded),
         (".svg", Self::Svg),
         (".html", Self::Html),
         (".pb.gz", Self::Pprof),
         (".pprof", Self::Pprof),
+        (".jfr", Self::Jfr),
+        (".cpuprofile", Self::CpuProfile),
+        (".speedscope.json", Self::Speedscope),
         (".json", Self::Firefox),
         (".txt", Self::Report),
     ];
 
     pub fn holds_several_events(self) -> bool {
-        matches!(self, Self::Html | Self::Pprof | Self::Report)
+        matches!(self, Self::Html | Self::Pprof | Self::Report | Self::Jfr | Self::Speedscope)
+    }
+
+    pub fn keeps_lines(self) -> bool {
+        matches!(self, Self::Pprof | Self::Jfr)
     }
 
     pub fn shows_threads(self) -> bool {
@@ -79,7 +96,7 @@ impl Format {
     }
 
     pub fn shows_time(self) -> bool {
-        matches!(self, Self::Html | Self::Firefox | Self::Pprof)
+        !matches!(self, Self::Folded | Self::Svg | Self::Report)
     }
 
     /// With no `metric` it writes all, or the first if it holds only one.
@@ -96,6 +113,9 @@ impl Format {
             Self::Html => html::write(profile, metric, None, style, out),
             Self::Pprof => pprof::write(profile, metric, style, out),
             Self::Firefox => firefox::write(profile, one, style, out),
+            Self::Jfr => jfr::write(profile, metric, style, out),
+            Self::CpuProfile => devtools::write(profile, one, style, out),
+            Self::Speedscope => speedscope::write(profile, metric, style, out),
             Self::Report => report::write(profile, metric, style, &report::Layout::default(), out),
         }
     }

@@ -139,7 +139,10 @@ impl Output {
     /// With `-%n` before its extension, unless each of its files has a name of its own already.
     pub(crate) fn numbered(&self) -> Self {
         let lowercase = self.template.to_ascii_lowercase();
-        let stem = Format::EXTENSIONS.iter().find_map(|(end, _)| lowercase.strip_suffix(end)).unwrap_or(&lowercase);
+        let stem = Format::EXTENSIONS.iter().find_map(|(end, _)| lowercase.strip_suffix(end));
+        let stem = stem
+            .or(lowercase.rsplit_once('.').filter(|(_, end)| !end.contains('/')).map(|(stem, _)| stem))
+            .unwrap_or(&lowercase);
         let mut numbered = self.clone();
         if !self.has("%t") && !self.has("%n") && !self.is_stream() {
             numbered.template.insert_str(stem.len(), "-%n");

@@ -228,47 +228,59 @@ pub fn write(
     Ok(())
 }
 
-/// Changes are in percent of the whole after.
-pub fn write_changes(comparison: &Comparison, style: &Style, limit: usize, out: &mut dyn Write) -> io::Result<()> {
+/// A function's self and total shares, in percent of the whole after.
+pub(crate) struct Change {
+    pub name: String,
+    pub before: [f64; 2],
+    pub after: [f64; 2],
+}
+
+impl Change {
+    fn growth(&self) -> [f64; 2] {
+        [self.after[0] - self.before[0], self.after[1] - self.before[1]]
+    }
+
+    fn size(&self) -> f64 {
+        self.growth().map(f64::abs).into_iter().fold(0.0, f64::max)
+    }
+}
+
+/// With the two sums.
+pub(crate) fn changes(comparison: &Comparison, view: &View) -> (Vec<Change>, [u64; 2]) {
     let [(before, sum_before), (after, sum)] =
-        [0, 1].map(|metric| tally(&comparison.profile, metric, &style.view, Table::Function));
+        [0, 1].map(|metric| tally(&comparison.profile, metric, view, Table::Function));
     let names = after.keys().chain(before.keys().filter(|name| !after.contains_key(*name)));
     let share = |weight: f64| 100.0 * weight / (if sum == 0 { sum_before } else { sum }).max(1) as f64;
-    let shares = |name: &String| {
-        [(&before, comparison.scale), (&after, 1.0)]
-            .map(|(side, scale)| side.get(name).copied().unwrap_or_default().map(|weight| share(weight as f64 * scale)))
+    let change = |name: &String| {
+        let [before, after] = [(&before, comparison.scale), (&after, 1.0)].map(|(side, scale)| {
+            side.get(name).copied().unwrap_or_default().map(|weight| share(weight as f64 * scale))
+        });
+        Change { name: name.clone(), before, after }
     };
-    let mut rows: Vec<_> = names.map(|name| (name, shares(name))).collect();
-    let changes = |[before, after]: &[[f64; 2]; 2]| [after[0] - before[0], after[1] - before[1]];
-    let size = |shares: &[[f64; 2]; 2]| changes(shares).map(f64::abs).into_iter().fold(0.0, f64::max);
-    rows.retain(|(_, shares)| size(shares) >= style.min_width.unwrap_or(0.0).max(0.005));
+    (names.map(change).collect(), [sum_before, sum])
+}
+
+/// Changes are in percent of the whole after.
+pub fn write_changes(comparison: &Comparison, style: &Style, limit: usize, out: &mut dyn Write) -> io::Result<()> {
+    let (mut rows, [sum_before, sum]) = changes(comparison, &style.view);
+    rows.retain(|change| change.size() >= style.min_width.unwrap_or(0.0).max(0.005));
     rows.sort_by(|a, b| {
-        size(&b.1)
-            .total_cmp(&size(&a.1))
-            .then(changes(&b.1)[0].abs().total_cmp(&changes(&a.1)[0].abs()))
-            .then(a.0.cmp(b.0))
+        let by_self = b.growth()[0].abs().total_cmp(&a.growth()[0].abs());
+        b.size().total_cmp(&a.size()).then(by_self).then(a.name.cmp(&b.name))
     });
     let scaled = if comparison.scale == 1.0 { "" } else { ", scaled to the same total" };
     writeln!(out, "# {sum_before} {} before, {sum} after{scaled}", printable(comparison.profile.metrics[1].noun()))?;
     writeln!(out, "{:>9} {:>9} {:>8} {:>8}  Function", "Total", "Self", "Before", "After")?;
-    for (name, shares) in rows.iter().take(limit) {
-        let ([own, total], note) = (
-            changes(shares),
-            if !after.contains_key(*name) {
-                "  (vanished)"
-            } else if !before.contains_key(*name) {
-                "  (new)"
-            } else {
-                ""
-            },
-        );
-        writeln!(
-            out,
-            "{total:>+8.2}% {own:>+8.2}% {:>7.2}% {:>7.2}%  {}{note}",
-            shares[0][1],
-            shares[1][1],
-            printable(name)
-        )?;
+    for change in rows.iter().take(limit) {
+        let ([own, total], [before, after]) = (change.growth(), [change.before[1], change.after[1]]);
+        let note = if after == 0.0 {
+            "  (vanished)"
+        } else if before == 0.0 {
+            "  (new)"
+        } else {
+            ""
+        };
+        writeln!(out, "{total:>+8.2}% {own:>+8.2}% {before:>7.2}% {after:>7.2}%  {}{note}", printable(&change.name))?;
     }
     if rows.is_empty() { writeln!(out, "no changes") } else { Ok(()) }
 }

@@ -19,11 +19,13 @@ pub struct Route {
     pub over: u64,
     /// Only the waits that it picks take this way.
     pub selector: Option<&'static dyn WaitSelector>,
+    /// Only the waits that have lasted so long.
+    pub shortest: Duration,
 }
 
 impl Route {
     pub fn to(metric: u16) -> Self {
-        Self { metric, times: 1, over: 1, selector: None }
+        Self { metric, times: 1, over: 1, selector: None, shortest: Duration::ZERO }
     }
 
     /// Rounding at random keeps the sum of many short waits right.
@@ -130,7 +132,8 @@ impl Aggregator {
         let mut samples = 0;
         for route in self.routes.get(usize::from(tally.probe)).into_iter().flatten() {
             let weight = route.scale(tally.weight);
-            if weight == 0 {
+            let waited = tally.held_since.map_or(Duration::MAX, |since| time - since);
+            if weight == 0 || waited < route.shortest {
                 continue;
             }
             let is_time = self.profile.metrics[usize::from(route.metric)].units_in_a_second().is_some();

@@ -312,6 +312,9 @@ impl Pipeline {
 
     /// The profile up to `time`. After a window, the next one starts empty.
     pub fn cut(&mut self, time: Timestamp, mark: Mark, circumstances: Circumstances) -> (Profile, Summary) {
+        if mark == Mark::End {
+            crate::core::symbol::wait_for_downloads();
+        }
         self.count_those_held_for_names(IfPending::Wait);
         self.processes.report(&mut self.aggregator.summary);
         self.aggregator.extend_to(time);

@@ -1,10 +1,39 @@
 //! New profiles from old ones: merged, narrowed, and set side by side.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Frame, FrameId, Graph, Key, Kind, Labeller, Metric, Owner, Profile, Timeline, View};
+use super::{Frame, FrameId, Graph, Key, Kind, Labeller, Metric, Owner, Profile, View};
+
+/// Starts the comment that tells how weights with fractions were made whole.
+const SCALED: &str = "weights are multiplied by ";
 
 impl Profile {
+    /// What its file's weights have been multiplied by.
+    pub(crate) fn weight_scale(&self) -> u64 {
+        self.comments.iter().find_map(|line| line.strip_prefix(SCALED)?.parse().ok()).unwrap_or(1).max(1)
+    }
+
+    /// Does nothing if its scale is as great already.
+    pub(crate) fn scale_weights_to(&mut self, scale: u64) {
+        let factor @ 2.. = scale / self.weight_scale() else { return };
+        let timed =
+            self.timeline.iter_mut().flat_map(|timeline| &mut timeline.moments).map(|moment| &mut moment.weight);
+        for weight in self.weights.values_mut().chain(timed) {
+            *weight = weight.saturating_mul(factor);
+        }
+        self.comments.retain(|line| !line.starts_with(SCALED));
+        self.comments.push(format!("{SCALED}{scale}"));
+    }
+
+    /// The same with other frames, of which those that have become equal are one.
+    pub(crate) fn with_frames(&self, edit: impl Fn(Frame) -> Frame) -> Self {
+        let (metrics, comments) = (self.metrics.clone(), self.comments.clone());
+        let mut new = Self { metrics, comments, start: self.start, duration: self.duration, ..Self::default() };
+        let rows = new.absorb_rows(self, Some, edit);
+        new.timeline = self.timeline.as_ref().map(|old| old.with_rows(&rows));
+        new
+    }
+
     /// Adds another profile's rows. `metric` gives ours for each of its metrics, and `edit` may change each frame.
     pub fn absorb(&mut self, other: &Self, metric: impl Fn(u16) -> Option<u16>, edit: impl Fn(Frame) -> Frame) {
         self.absorb_rows(other, metric, edit);
@@ -54,7 +83,9 @@ impl Profile {
         self.timeline = self.joint_timeline(other, &rows);
         self.start = self.start.into_iter().chain(other.start).min();
         self.duration = self.duration.saturating_add(other.duration);
-        self.comments.retain(|line| line.starts_with(Self::HOST) && other.comments.contains(line));
+        self.comments.retain(|line| {
+            [Self::HOST, SCALED].iter().any(|start| line.starts_with(start)) && other.comments.contains(line)
+        });
         Ok(())
     }
 
@@ -101,12 +132,7 @@ impl Profile {
             rows.push(Some(entry.index() as u32));
             entry.and_modify(|sum| *sum = sum.saturating_add(*weight)).or_insert(*weight);
         }
-        new.timeline = self.timeline.as_ref().map(|old| {
-            let mut timeline = Timeline::default();
-            timeline.append(old, 0, |row| *rows.get(row as usize)?);
-            timeline.extent = old.extent;
-            timeline
-        });
+        new.timeline = self.timeline.as_ref().map(|old| old.with_rows(&rows));
         new
     }
 }
@@ -153,6 +179,30 @@ impl Comparison {
         };
         let [before, after] = [0, 1].map(|index| total(index) as f64);
         Self { scale: if normalise && before > 0.0 && after > 0.0 { after / before } else { 1.0 }, profile }
+    }
+
+    /// A file that names its process at the root matches one that does not.
+    pub(crate) fn drop_unmatched_root(&mut self) {
+        let (profile, mut stack) = (&mut self.profile, Vec::new());
+        let [mut roots, mut seconds, mut frames] = <[[FxHashSet<FrameId>; 2]; 3]>::default();
+        for key in profile.weights.keys() {
+            let side = usize::from(key.metric);
+            profile.stacks.read(key.stack, &mut stack);
+            roots[side].extend(stack.first());
+            seconds[side].extend(stack.get(1));
+            frames[side].extend(&stack);
+        }
+        let has_extra_root = |side: usize| {
+            let is_one_name = roots[side].len() == 1
+                && roots[side].iter().all(|root| profile.frames[*root as usize].kind == Kind::Native);
+            is_one_name && roots[side].is_disjoint(&frames[1 - side]) && !seconds[side].is_disjoint(&roots[1 - side])
+        };
+        let Some(side) = (0..2).find(|side| has_extra_root(*side)) else { return };
+        for (key, weight) in std::mem::take(&mut profile.weights) {
+            profile.stacks.read(key.stack, &mut stack);
+            let dropped = usize::from(usize::from(key.metric) == side && stack.len() > 1);
+            profile.add(key.metric, key.owner, &stack[dropped..], weight, None);
+        }
     }
 
     /// Each stack of labels with its weight before, scaled, and after. They come in the order of a flame graph.

@@ -60,6 +60,14 @@ impl Profile {
 }
 
 impl Timeline {
+    /// `rows` are the new ones, by the old.
+    pub(super) fn with_rows(&self, rows: &[Option<u32>]) -> Self {
+        let mut new = Self::default();
+        new.append(self, 0, |row| *rows.get(row as usize)?);
+        new.extent = self.extent;
+        new
+    }
+
     /// Adds another's spans and pauses, so many microseconds later. `row` gives ours for each of its rows.
     pub(super) fn append(&mut self, other: &Self, delay: u64, row: impl Fn(u32) -> Option<u32>) {
         for span in other.spans() {

@@ -8,6 +8,7 @@
 mod events;
 #[deprecated(note = "use `stackweave::Profile::read`")]
 mod input;
+mod output;
 #[deprecated(note = "use `stackweave::Recording`")]
 mod plugins;
 #[deprecated(note = "use `stackweave::Recording`")]
@@ -38,7 +39,8 @@ pub mod fleet {
 }
 
 pub mod format {
-    pub use crate::core::format::{Format, MAX_DEPTH, Style};
+    pub use super::output::Format;
+    pub use crate::core::format::{MAX_DEPTH, Style};
 
     pub mod firefox {
         pub use crate::core::format::firefox::write;
@@ -63,7 +65,8 @@ pub mod format {
     }
 
     pub mod output {
-        pub use crate::core::format::output::{Occasion, Output, check, is_stdout, write};
+        pub use crate::core::format::output::{Occasion, check, is_stdout, write};
+        pub use crate::released::output::Output;
     }
 
     pub mod perf_data {

@@ -129,7 +129,11 @@ impl Pump {
         window: Option<u64>,
     ) -> std::io::Result<Self> {
         let sources = sources.into_iter().map(|source| Box::new(Packing(source)) as Box<dyn source::Source>).collect();
-        let timing = Timing { deadline: deadline.map(Timestamp::from_nanos), window: window.map(Duration::from_nanos) };
+        let timing = Timing {
+            deadline: deadline.map(Timestamp::from_nanos),
+            window: window.map(Duration::from_nanos),
+            first_window: None,
+        };
         source::Pump::start(sources, controls, timing).map(Self)
     }
 

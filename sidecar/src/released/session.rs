@@ -62,6 +62,8 @@ impl Options {
             tracepoint_filter: self.tracepoint_filter.clone(),
             waits: self.waits.to_core(),
             live: self.live,
+            first_window: None,
+            shortest_lock_wait: Duration::ZERO,
             duration: self.duration,
             window: self.window,
             detail: self.detail.clone(),

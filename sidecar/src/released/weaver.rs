@@ -114,6 +114,7 @@ pub(super) fn routes_of(metrics: Vec<Metric>, taps: &[Vec<Tap>]) -> Routes {
         times,
         over,
         selector: only_locks.then_some(LOCK_WAITS),
+        ..Route::to(metric)
     };
     Routes {
         metrics,
@@ -124,8 +125,12 @@ pub(super) fn routes_of(metrics: Vec<Metric>, taps: &[Vec<Tap>]) -> Routes {
 }
 
 pub(super) fn taps_of(routes: &Routes) -> Vec<Vec<Tap>> {
-    let tap =
-        |&Route { metric, times, over, selector }: &Route| Tap { metric, times, over, only_locks: selector.is_some() };
+    let tap = |&Route { metric, times, over, selector, .. }: &Route| Tap {
+        metric,
+        times,
+        over,
+        only_locks: selector.is_some(),
+    };
     routes.by_probe.iter().map(|routes| routes.iter().map(tap).collect()).collect()
 }
 

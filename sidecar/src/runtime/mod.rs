@@ -14,10 +14,12 @@ mod go;
 pub mod hotspot;
 mod instance;
 pub mod malloc;
+pub mod matching;
 mod options;
 pub mod own_frames;
 mod python;
 mod remedies;
+pub mod spelling;
 mod unsupported;
 pub mod v8;
 

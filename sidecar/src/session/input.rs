@@ -26,6 +26,18 @@ pub struct Settings {
     pub detail: Detail,
 }
 
+impl Settings {
+    fn reading<'a>(&'a self, name: &'a str) -> Reading<'a> {
+        let root = self.detail.search.symfs.as_deref().unwrap_or(Path::new("/"));
+        Reading {
+            name,
+            total: self.total,
+            states: &self.states,
+            source_maps: self.detail.preferences.source_maps.then_some(root),
+        }
+    }
+}
+
 pub enum Outcome {
     Read(Box<Input>),
     /// All that is wrong with the file is that it has nothing in it, as an idle window's has not.
@@ -110,14 +122,14 @@ fn finish(content: Content, settings: &Settings) -> Result<Outcome> {
 
 /// `name` is for warnings.
 pub fn read_from(source: Box<dyn Read + '_>, name: &str, settings: &Settings) -> Result<Outcome> {
-    finish(input::from_stream(source, &Reading { name, total: settings.total, states: &settings.states })?, settings)
+    finish(input::from_stream(source, &settings.reading(name))?, settings)
 }
 
 /// `-` is stdin.
 pub fn read(path: &Path, settings: &Settings) -> Result<Outcome> {
     let is_stdin = path == Path::new("-");
     let name = if is_stdin { "stdin".into() } else { path.display().to_string() };
-    let reading = Reading { name: &name, total: settings.total, states: &settings.states };
+    let reading = settings.reading(&name);
     let content = match is_stdin {
         true => input::from_stream(Box::new(std::io::stdin().lock()), &reading),
         false => input::from_file(path, &reading),

@@ -51,6 +51,8 @@ pub struct Options {
     pub alloc_interval: Option<u64>,
     /// The same for native memory.
     pub native_interval: Option<u64>,
+    /// Shorter waits for locks are left out.
+    pub shortest_lock_wait: Duration,
     pub user_only: bool,
     pub capture: Capture,
     pub stack_size: Option<u32>,
@@ -59,6 +61,8 @@ pub struct Options {
     pub live: bool,
     pub duration: Option<Duration>,
     pub window: Option<Duration>,
+    /// The length of the first window, where that is another.
+    pub first_window: Option<Duration>,
     /// For a flight recorder, how much is kept.
     pub last: Option<Duration>,
     pub rules: Vec<Rule>,

@@ -118,7 +118,11 @@ impl<'a> Session<'a> {
     fn start_pump(&mut self, sink: &mut dyn Sink) -> Result<Pump> {
         let start = Timestamp::now();
         let window = self.options.window.or(self.options.last.map(flight::slice));
-        let timing = Timing { deadline: self.options.duration.map(|length| start + length), window };
+        let timing = Timing {
+            deadline: self.options.duration.map(|length| start + length),
+            window,
+            first_window: self.options.first_window,
+        };
         let pump = Pump::start(std::mem::take(&mut self.sources.opened.sources), self.controls.clone(), timing)?;
         self.relay.ring_for_signals(pump.bell());
         self.watch_ends(&pump);

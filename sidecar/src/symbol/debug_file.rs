@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use super::debuginfod;
 use super::elf::{Elf, c_string};
 use crate::core::process::Root;
 
@@ -33,7 +34,7 @@ impl SearchPaths {
         Elf::open(Root::open(self.symfs.as_ref()?).ok()?.open_file(path).ok()?)
     }
 
-    /// Looks where gdb does, in the target's root, under `--symfs` and in ours, and then in `--debug-dir`.
+    /// Looks where gdb does, in the target's root, under `--symfs` and in ours, in `--debug-dir`, and in debuginfod's cache.
     pub fn separate(&self, file: &Elf, path: &Path, root: Option<&Root>) -> Option<Elf> {
         let (build_id, link) = (file.build_id().filter(|id| id.len() > 2), file.contents(".gnu_debuglink"));
         let link_name = link.as_ref().map(|link| PathBuf::from(String::from_utf8_lossy(c_string(link, 0)).as_ref()));
@@ -57,7 +58,8 @@ impl SearchPaths {
             .filter_map(|dir| dir.canonicalize().ok())
             .flat_map(|debug| places(&debug).into_iter().chain(path.file_name().map(|name| debug.join(name))));
         let opened = opened.chain(chosen.filter_map(|place| host.open_file(&place).ok()));
-        opened.filter_map(Elf::open).chain(self.mirrored(path)).find(|found| {
+        let cached = build_id.iter().filter_map(|id| debuginfod::cached(id));
+        opened.filter_map(Elf::open).chain(self.mirrored(path)).chain(cached).find(|found| {
             let matches = || match (&build_id, link.as_ref().and_then(|link| link.last_chunk())) {
                 (Some(_), _) => found.build_id() == build_id,
                 (None, sum) => sum.is_some_and(|sum| checksum(found) == Some(u32::from_le_bytes(*sum))),

@@ -11,6 +11,7 @@ use std::thread::JoinHandle;
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 use stackweave_limits::{Budget, Lease};
 
+use super::debuginfod::Fetch;
 use super::dwarf::Dwarf;
 use super::plt::{self, Callee};
 use super::table::Table;
@@ -40,7 +41,22 @@ pub struct Module {
     debug_frame: OnceCell<Option<Tables>>,
     names: OnceCell<Names>,
     reader: RefCell<Option<JoinHandle<Names>>>,
+    download: RefCell<Download>,
+    /// They take the place of the others, whenever they come.
+    fetched: OnceCell<Fetched>,
     account: Arc<Account>,
+}
+
+struct Fetched {
+    debug: Elf,
+    names: Names,
+}
+
+enum Download {
+    NotAsked,
+    Running(Fetch<Fetched>),
+    Failed(String),
+    Over,
 }
 
 /// What one file has taken of the budgets.
@@ -96,11 +112,42 @@ impl Module {
             debug_frame: OnceCell::new(),
             names: OnceCell::new(),
             reader: RefCell::new(None),
+            download: RefCell::new(Download::NotAsked),
+            fetched: OnceCell::new(),
             account: Arc::default(),
         }
     }
 
+    fn start_download(&self) -> Option<Fetch<Fetched>> {
+        let has_debug_info =
+            [Some(&self.file), self.debug()].into_iter().flatten().any(|file| file.section(".debug_info").is_some());
+        let (file, account) = (self.file.try_clone().filter(|_| !has_debug_info)?, self.account.clone());
+        Fetch::start(&self.library.build_id, move |debug| Fetched {
+            names: Names::read(&file, Some(&debug), &account),
+            debug,
+        })
+    }
+
+    fn is_downloading(&self) -> bool {
+        let mut download = self.download.borrow_mut();
+        let Download::Running(fetch) = &*download else { return false };
+        *download = match fetch.take() {
+            None => return true,
+            Some(Err(error)) => Download::Failed(format!("{error:#}")),
+            Some(Ok(fetched)) => {
+                if let Some(fetched) = fetched {
+                    self.fetched.get_or_init(|| fetched);
+                }
+                Download::Over
+            }
+        };
+        false
+    }
+
     fn debug(&self) -> Option<&Elf> {
+        if let Some(fetched) = self.fetched.get() {
+            return Some(&fetched.debug);
+        }
         let find = || {
             let path = Path::new(&self.library.path);
             self.search.separate(&self.file, path, self.root.as_deref()).or_else(|| {
@@ -123,8 +170,18 @@ impl Module {
         usual.or_else(|| self.debug_frame.get_or_init(debug_frame).as_ref()?.rule(address))
     }
 
-    /// Tells if a part of it was left unread for lack of memory.
+    /// Tells if a part of it was left unread for lack of memory, or has not come from its server.
     pub(crate) fn shortage(&self) -> Option<Advice> {
+        if self.is_downloading() {
+            let cause = format!("the debug file of {} has not come from debuginfod in time", self.library.name());
+            return Some(Advice::new(cause, "record for longer, or fetch it with debuginfod-find"));
+        }
+        if let Download::Failed(reason) = &*self.download.borrow() {
+            return Some(Advice::new(
+                format!("debug files cannot be had from debuginfod: {reason}"),
+                "check DEBUGINFOD_URLS",
+            ));
+        }
         let (name, tables, debug_info) = (self.library.name(), TABLES.megabytes(), DEBUG_INFO.megabytes());
         self.account.was_refused.load(Relaxed).then(|| {
             let cause = format!(
@@ -135,7 +192,13 @@ impl Module {
         })
     }
 
+    /// It waits for what is being read, but for no download.
     fn names(&self) -> &Names {
+        if !self.is_downloading()
+            && let Some(fetched) = self.fetched.get()
+        {
+            return &fetched.names;
+        }
         let read = || self.reader.take().and_then(|reader| reader.join().ok());
         self.names.get_or_init(|| read().unwrap_or_else(|| Names::read(&self.file, self.debug(), &self.account)))
     }
@@ -159,8 +222,11 @@ impl Module {
         })
     }
 
-    /// Whether [`Self::frames`] would be quick. If not, names are being read on another thread, which can take seconds.
+    /// Whether [`Self::frames`] would be quick. If not, names are being read or fetched on another thread.
     pub fn is_ready(&self) -> bool {
+        if matches!(*self.download.borrow(), Download::NotAsked) {
+            self.download.replace(self.start_download().map_or(Download::Over, Download::Running));
+        }
         let mut reader = self.reader.borrow_mut();
         if self.names.get().is_none() && reader.is_none() {
             *reader = self.file.try_clone().and_then(|file| {
@@ -171,12 +237,19 @@ impl Module {
                     .ok()
             });
         }
-        reader.as_ref().is_none_or(JoinHandle::is_finished)
+        let is_awaited = self.is_downloading() && self.names.get().is_none();
+        !is_awaited && reader.as_ref().is_none_or(JoinHandle::is_finished)
     }
 
     /// The start of the function at an address, if all of it is known to have the same [`Self::frames`].
     pub fn plain_function(&self, address: u64) -> Option<u64> {
-        self.names.get().filter(|names| names.dwarf.is_none())?.tables.first()?.0.start(address)
+        self.names
+            .get()
+            .filter(|names| names.dwarf.is_none() && self.fetched.get().is_none())?
+            .tables
+            .first()?
+            .0
+            .start(address)
     }
 
     /// The instruction of the same function that runs just before the one at `address`, if that is known and matters.

@@ -4,19 +4,19 @@ use std::io::Write;
 
 use stackweave_tests::process::{Scratch, wait_for};
 use stackweave_tests::recording::Stacks;
-use stackweave_tests::tools::{checkout, has_root, java, node, stackweave, tool, words, workload};
+use stackweave_tests::tools::{checkout, has_root, in_browser, java, node, stackweave, tool, words, workload};
 
 use crate::shared;
 
-fn convert(scratch: &Scratch, arguments: &str) -> String {
+pub fn convert(scratch: &Scratch, arguments: &str) -> String {
     scratch.run(&stackweave(&format!("convert {arguments}"))).stdout()
 }
 
-fn fixture(name: &str) -> String {
+pub fn fixture(name: &str) -> String {
     std::fs::read_to_string(checkout().join("tests/fixtures").join(name)).unwrap()
 }
 
-fn gzip(bytes: &[u8]) -> Vec<u8> {
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     encoder.write_all(bytes).unwrap();
     encoder.finish().unwrap()
@@ -89,7 +89,9 @@ fn folded_text_keeps_its_weights_or_says_what_it_cannot() {
     for (text, expected, warning) in [
         ("#secret a.js:3_[j];main 70\n", "#secret a.js:3_[j];main 70\n", ""),
         ("a;b 1\n# run 2\nElapsed seconds: 300\na;c 2\n", "a;b 1\na;c 2\n", "line 3 was skipped"),
-        ("a;b 0.4\na;c 1.4\n", "a;c 1\n", "moves them by 0.8"),
+        ("a;b 0.4\na;c 1.4\na;d 2\n", "a;b 4\na;c 14\na;d 20\n", "multiplied by 10"),
+        ("a;b 30000.2\na;c 1e5\n", "a;b 30000\na;c 100000\n", ""),
+        ("a;b 3e-7\na;c 1e-7\n", "a;b 3\na;c 1\n", "multiplied by 10000000"),
         ("a;b 1 2\na;c 3 4\n", "a;b_1 2\na;c_3 4\n", "two counts"),
         (&deep, &deep, ""),
     ] {
@@ -301,6 +303,5 @@ fn the_page_works_in_chromium_and_in_firefox() {
     scratch.run(&[stackweave("record -F 1000 -o timed.html -- sh -c"), vec![script]].concat());
     let line = stackweave("record -e wall,stall --min-block 10ms -o stalls.html --");
     scratch.run(&[line, java(21, "Troubles collect 0.4")].concat());
-    let test = checkout().join("tests/browser/main.js").display().to_string();
-    scratch.run(&[words(&format!("env NODE_PATH={}", tool("web/node_modules"))), node(22, &test)].concat());
+    scratch.run(&in_browser("main.js"));
 }

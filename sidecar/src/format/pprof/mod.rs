@@ -8,7 +8,8 @@ mod messages;
 mod read;
 mod write;
 
-pub(super) use read::{read, recognises};
+pub(crate) use read::read;
+pub(super) use read::recognises;
 pub use write::write;
 
 use crate::core::profile::{Kind, Tier};

@@ -101,8 +101,8 @@ fn build(old: &pb::Profile, total: bool) -> Option<Profile> {
         old.period_type.is_some_and(|kind| text(kind.unit).as_deref() == Some("nanoseconds")) && old.period > 0;
     for kind in columns.iter().map(|column| old.sample_types[*column]) {
         let metric = Metric::new(&text(kind.name)?, &text(kind.unit)?);
-        new.metrics
-            .push(Metric { period: (is_timed && metric.noun() == "samples").then_some(old.period as u64), ..metric });
+        let is_of_cpu = metric.noun() == "samples" || metric == Metric::new("cpu", "nanoseconds") && columns.len() == 1;
+        new.metrics.push(Metric { period: (is_timed && is_of_cpu).then_some(old.period as u64), ..metric });
     }
     let library = |mapping: &pb::Mapping| {
         Some((mapping.id, Arc::new(Library { path: text(mapping.file)?, build_id: text(mapping.build_id)? })))

@@ -34,7 +34,7 @@ mod structs;
 mod switches;
 mod symbols;
 mod threads;
-mod virtual_threads;
+pub(super) mod virtual_threads;
 mod vm;
 mod walker;
 mod x86_64;

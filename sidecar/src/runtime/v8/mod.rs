@@ -8,8 +8,8 @@ mod event_loops;
 mod heap_profile;
 mod instance;
 mod launch;
-mod names;
-mod sources;
+pub(super) mod names;
+pub(super) mod sources;
 mod turns;
 
 use std::sync::Arc;

@@ -314,11 +314,17 @@ impl<'a> Planner<'a> {
     fn add_locks(&mut self) {
         let probe = self.new_probe();
         self.plan.probes.locks = Some(probe);
-        self.route(probe, self.in_microseconds());
+        let route = Route { shortest: self.options.shortest_lock_wait, ..self.in_microseconds() };
+        if !route.shortest.is_zero() {
+            self.plan
+                .notes
+                .push(Advice::fact(format!("waits for locks of less than {:?} are left out", route.shortest)));
+        }
+        self.route(probe, route);
         match self.access.require() {
             Ok(()) => {
                 let waits = self.all_waits();
-                self.route(waits, Route { selector: Some(LOCK_WAITS), ..self.in_microseconds() });
+                self.route(waits, Route { selector: Some(LOCK_WAITS), ..route });
             }
             Err(Advice { cause, cure }) => {
                 self.plan.notes.push(Advice::new(format!("{}: {cause}", LOCK_WAITS.loss_without_waits()), cure));

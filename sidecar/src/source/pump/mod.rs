@@ -307,7 +307,7 @@ mod tests {
 
     fn all_events(sources: Vec<Scripted>, deadline: Option<Timestamp>) -> (Pump, Vec<Event>) {
         let sources = sources.into_iter().map(|source| Box::new(source) as Box<dyn Source>).collect();
-        let pump = Pump::start(sources, Controls::default(), Timing { deadline, window: None }).unwrap();
+        let pump = Pump::start(sources, Controls::default(), Timing { deadline, ..Timing::default() }).unwrap();
         let batches: Vec<Batch> = std::iter::from_fn(|| pump.receive()).collect();
         assert_eq!(batches.last().unwrap().mark, Some(Mark::End));
         (pump, batches.into_iter().flat_map(|batch| batch.events).map(|timed| timed.event).collect())

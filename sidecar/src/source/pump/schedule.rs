@@ -17,6 +17,7 @@ pub struct Timing {
     pub deadline: Option<Timestamp>,
     /// The length of each window of a continuous recording.
     pub window: Option<Duration>,
+    pub first_window: Option<Duration>,
 }
 
 /// What the next stage needs.
@@ -54,7 +55,7 @@ impl Schedule {
             start,
             deadline: timing.deadline.unwrap_or(Timestamp::NEVER),
             window,
-            next_window: start + window,
+            next_window: start + timing.first_window.unwrap_or(window),
             last_tick: start,
             next_tick: start,
             last_batch: Timestamp::BOOT,
@@ -177,7 +178,7 @@ mod tests {
 
     #[test]
     fn windows_do_not_drift_and_none_ends_just_before_the_deadline() {
-        let timing = Timing { deadline: Some(at(3002)), window: Some(Duration::from_secs(1)) };
+        let timing = Timing { deadline: Some(at(3002)), window: Some(Duration::from_secs(1)), first_window: None };
         let mut schedule = Schedule::new(timing, at(0));
         let ends = [999, 1040, 1999, 2000, 3000].map(|now| schedule.turn_window(at(now)));
         assert_eq!(ends, [false, true, false, true, false]);

@@ -1,4 +1,4 @@
-//! Large inputs: a perf map of millions of lines, and 200 MB of folded text.
+//! Large inputs: a perf map of millions of lines, and 200 MB of folded text and of JFR.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -6,9 +6,10 @@ use std::time::Instant;
 
 use stackweave_tests::process::Scratch;
 use stackweave_tests::recording::OUTPUTS;
-use stackweave_tests::tools::{checkout, java, node, stackweave, tool, words, workload};
+use stackweave_tests::tools::{in_browser, java, stackweave, tool, words, workload};
 
 use crate::costs::watch;
+use crate::profilers::tell_peer;
 use crate::slowdown::JDK;
 use crate::table::compare;
 
@@ -70,10 +71,48 @@ pub fn large_profile(rounds: usize) {
         let (_, peak) = watch(&mut scratch.start(line));
         [start.elapsed().as_secs_f64(), peak]
     });
-    let browser = node(22, &format!("{} large.html", checkout().join("tests/browser/main.js").display()));
-    let browser = [words(&format!("env NODE_PATH={}", tool("web/node_modules"))), browser].concat();
+    let browser = in_browser("main.js large.html");
     compare("Its page", ["s to draw", "s to zoom"], &[("Chromium", browser)], rounds, |line| {
         let run = scratch.run(line);
         [run.number_after("draw"), run.number_after("zoom")]
     });
+}
+
+/// Joins copies of a recording until they are so large. Each is made to start where the last has ended.
+fn repeat_chunks(scratch: &Scratch, name: &str, size: usize) {
+    let one = std::fs::read(scratch.path(name)).expect("it was recorded");
+    let word = |bytes: &[u8], at: usize| u64::from_be_bytes(bytes[at..at + 8].try_into().expect("a header"));
+    let mut all = Vec::new();
+    for copy in 0..size.div_ceil(one.len()) as u64 {
+        let mut rest = &one[..];
+        while let Some((chunk, others)) = rest.get(8..16).and_then(|_| rest.split_at_checked(word(rest, 8) as usize)) {
+            let start = word(chunk, 32) + copy * 30_000_000_000;
+            all.extend([&chunk[..32], &start.to_be_bytes(), &chunk[40..]].concat());
+            rest = others;
+        }
+    }
+    scratch.write(name, all);
+}
+
+/// javac has many deep stacks, and the other many samples of few.
+pub fn large_recording(rounds: usize) {
+    let scratch = Scratch::default();
+    for (name, workload, options) in
+        [("javac", "Compile 600", "interval=500us"), ("split", "Busy 600", "interval=50us,alloc=1k")]
+    {
+        let jvm = scratch.ready(&java(JDK, workload));
+        tell_peer(&scratch, &jvm, &format!("start,event=cpu,{options},file={}", scratch.path("large.jfr").display()));
+        jvm.wait_for_work(15.0);
+        tell_peer(&scratch, &jvm, "stop");
+        drop(jvm);
+        repeat_chunks(&scratch, "large.jfr", 200_000_000);
+        let peer = java(JDK, &format!("-jar {} large.jfr peer.html", tool("jars/jfr-converter.jar")));
+        let variants =
+            [("to HTML", stackweave("convert large.jfr -e cpu -o large.html")), ("async-profiler's converter", peer)];
+        compare(&format!("200 MB of JFR: {name}"), ["s", "MB"], &variants, rounds, |line| {
+            let start = Instant::now();
+            let (_, peak) = watch(&mut scratch.start(line));
+            [start.elapsed().as_secs_f64(), peak]
+        });
+    }
 }

@@ -15,7 +15,7 @@ mod whole_cost;
 
 type Section = fn(usize);
 
-const SECTIONS: [(&str, Section); 14] = [
+const SECTIONS: [(&str, Section); 15] = [
     ("default", whole_cost::default_rate),
     ("slowdown", slowdown::workloads),
     ("service", slowdown::service),
@@ -30,6 +30,7 @@ const SECTIONS: [(&str, Section); 14] = [
     ("scaling", costs::scaling),
     ("map", files::large_map),
     ("convert", files::large_profile),
+    ("jfr", files::large_recording),
 ];
 
 fn main() {

@@ -1,17 +1,17 @@
-//! Pyroscope's `POST /ingest`. Credentials stay in this file: no message made here has them.
+//! The requests of Pyroscope's `/ingest` and of OTLP/HTTP. Credentials stay in this file: no message made here has them.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use ureq::http::{HeaderValue, Uri};
-use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
+use super::otlp;
 use super::spool::Window;
 use crate::core::advice::refuse;
+use crate::core::http;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const TOKEN: &str = "STACKWEAVE_PUSH_TOKEN";
@@ -26,7 +26,14 @@ pub enum Outcome {
     Failed(String, Option<Duration>),
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Protocol {
+    Pyroscope,
+    Otlp,
+}
+
 pub struct Server {
+    pub protocol: Protocol,
     agent: ureq::Agent,
     /// Without any credentials.
     pub url: String,
@@ -65,52 +72,32 @@ fn credentials(file: Option<&Path>, in_url: Option<&str>) -> Result<(Option<Stri
     Ok((Some(header), [encoded, secret].into_iter().chain(password).collect()))
 }
 
-fn roots() -> Result<RootCerts> {
-    let named = std::env::var_os("SSL_CERT_FILE")
-        .map(|file| std::fs::read(file).context("cannot read SSL_CERT_FILE"))
-        .transpose()?;
-    let system = || {
-        ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"]
-            .iter()
-            .find_map(|file| std::fs::read(file).ok())
-    };
-    let pem = named.or_else(system).unwrap_or_default();
-    let found: Vec<_> = parse_pem(&pem)
-        .filter_map(|item| if let Ok(PemItem::Certificate(certificate)) = item { Some(certificate) } else { None })
-        .collect();
-    Ok(if found.is_empty() { RootCerts::WebPki } else { found.into() })
-}
-
 impl Server {
     pub fn new(address: &str, tenant: Option<String>, credentials_file: Option<&Path>) -> Result<Self> {
+        let (protocol, address, path) = match address.strip_prefix("otlp+") {
+            Some(address) => (Protocol::Otlp, address, otlp::PATH),
+            None => (Protocol::Pyroscope, address, "/ingest"),
+        };
         let uri = address
             .parse::<Uri>()
             .ok()
             .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")) && uri.query().is_none());
         let Some((uri, authority)) = uri.as_ref().and_then(|uri| Some((uri, uri.authority()?.as_str()))) else {
-            refuse!("--push takes an http or https URL with no query", "write it as in http://localhost:4040")
+            refuse!(
+                "--push takes an http or https URL with no query",
+                "write it as in http://localhost:4040, or otlp+http://localhost:4318"
+            )
         };
         let (in_url, host) = authority.rsplit_once('@').map_or((None, authority), |(user, host)| (Some(user), host));
         let (authorization, secrets) = credentials(credentials_file, in_url)?;
         if tenant.as_ref().is_some_and(|tenant| HeaderValue::from_str(tenant).is_err()) {
             refuse!("--tenant has a character that no header can hold", "use letters, digits, - and _");
         }
-        #[allow(deprecated, reason = "the other provider adds post-quantum key exchange, and minutes to each build")]
-        let tls = TlsConfig::builder()
-            .root_certs(roots()?)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
         // A redirect could lead the credentials elsewhere.
-        let config = ureq::Agent::config_builder()
-            .tls_config(tls.build())
-            .timeout_global(Some(TIMEOUT))
-            .http_status_as_error(false)
-            .max_redirects(0);
-        let is_local =
-            uri.host().is_some_and(|host| host == "localhost" || host.starts_with("127.") || host == "[::1]");
-        let config = if is_local { config.proxy(None) } else { config };
-        let base = uri.path().trim_end_matches('/').trim_end_matches("/ingest");
-        let url = format!("{}://{host}{base}/ingest", uri.scheme_str().unwrap_or_default());
-        Ok(Self { agent: config.build().into(), url, tenant, authorization, secrets })
+        let config = http::client_for(uri)?.timeout_global(Some(TIMEOUT)).max_redirects(0);
+        let base = uri.path().trim_end_matches('/').trim_end_matches(path);
+        let url = format!("{}://{host}{base}{path}", uri.scheme_str().unwrap_or_default());
+        Ok(Self { protocol, agent: config.build().into(), url, tenant, authorization, secrets })
     }
 
     /// A server may echo what it was sent.
@@ -128,14 +115,25 @@ impl Server {
             ("format", "pprof"),
             ("spyName", "stackweave"),
         ];
-        let mut request = self.agent.post(&self.url).query_pairs(parameters).content_type("application/octet-stream");
+        let request = self.agent.post(&self.url);
+        let (mut request, body) = match self.protocol {
+            Protocol::Pyroscope => {
+                (request.query_pairs(parameters).content_type("application/octet-stream"), window.body.clone())
+            }
+            Protocol::Otlp => match otlp::request(window) {
+                Ok(body) => (request.content_type("application/x-protobuf").header("Content-Encoding", "gzip"), body),
+                Err(error) => return Outcome::Refused(format!("{error:#}")),
+            },
+        };
         for (header, value) in [("Authorization", &self.authorization), ("X-Scope-OrgID", &self.tenant)] {
             if let Some(value) = value {
                 request = request.header(header, value);
             }
         }
-        let mut response = match request.send(&window.body[..]) {
-            Ok(response) if response.status().is_success() => return Outcome::Taken,
+        let mut response = match request.send(&body[..]) {
+            Ok(response) if response.status().is_success() && self.protocol == Protocol::Pyroscope => {
+                return Outcome::Taken;
+            }
             Ok(response) => response,
             Err(error) => return Outcome::Failed(self.without_secrets(&error.to_string()), None),
         };
@@ -147,10 +145,16 @@ impl Server {
         let mut body = Vec::new();
         let _ =
             std::io::Read::read_to_end(&mut std::io::Read::take(response.body_mut().as_reader(), 1 << 16), &mut body);
+        if response.status().is_success() {
+            return otlp::rejection(&body)
+                .map_or(Outcome::Taken, |reason| Outcome::Refused(self.without_secrets(&reason)));
+        }
         let reason = self.without_secrets(&format!("{}: {}", response.status(), String::from_utf8_lossy(&body)));
         match response.status().as_u16() {
             // Credentials and addresses can be mended, and the window is as good then.
             401 | 403 | 404 | 408 | 429 | 300..=399 | 500.. => Outcome::Failed(reason, wait),
+            // Its answer when its own backend is away, too (pkg/ingester/pyroscope/ingest_handler.go).
+            422 if self.protocol == Protocol::Pyroscope => Outcome::Failed(reason, wait),
             _ => Outcome::Refused(reason),
         }
     }

@@ -1,0 +1,97 @@
+//! `diff --fail-above`: which functions have grown by more than a limit and than sampling noise explains.
+
+use crate::core::format::report::Change;
+use crate::core::profile::Profile;
+
+/// A growth must pass the limit by so many standard errors.
+const MARGIN: f64 = 2.0;
+/// It must also be so many, as among hundreds of functions some are off by three.
+const CERTAINTY: f64 = 3.5;
+
+/// How many samples a metric rests on. A time or a size does not tell, and is taken to be made of its smallest weights.
+pub fn samples(profile: &Profile, metric: u16) -> f64 {
+    let (measured, total) = (&profile.metrics[usize::from(metric)], profile.total(metric));
+    if measured.noun() == "samples" {
+        return total as f64;
+    }
+    let is_own = |row: u32| profile.weights.get_index(row as usize).is_some_and(|(key, _)| key.metric == metric);
+    if let Some(timeline) = &profile.timeline {
+        return timeline.moments.iter().filter(|moment| is_own(moment.row)).count() as f64;
+    }
+    let weights = profile.weights.iter().filter(|(key, weight)| key.metric == metric && **weight > 0);
+    total as f64 / weights.map(|(_, weight)| *weight).min().unwrap_or(1) as f64
+}
+
+pub struct Gate {
+    /// In points of percent, as all else here.
+    pub limit: f64,
+    /// Before and after.
+    pub samples: [f64; 2],
+    /// The part of the whole after that the shares count from, which `--include` makes less than 1.
+    pub shown: f64,
+}
+
+pub struct Excess<'a> {
+    pub name: &'a str,
+    pub growth: f64,
+    pub allowed: f64,
+}
+
+impl Gate {
+    /// The most that passes for a function with this share.
+    pub fn allowed(&self, share: f64) -> f64 {
+        let part = (share / 100.0).clamp(0.0, 1.0);
+        let error =
+            100.0 * (part * (1.0 - part) * self.samples.iter().map(|count| 1.0 / count.max(1.0)).sum::<f64>()).sqrt();
+        (self.limit + MARGIN * error).max(CERTAINTY * error)
+    }
+
+    /// By a function's self or its total share, greatest first.
+    pub fn excesses<'a>(&self, changes: &'a [Change]) -> Vec<Excess<'a>> {
+        let mut excesses = Vec::new();
+        for change in changes {
+            let shares =
+                change.before.into_iter().zip(change.after).map(|(old, new)| [old * self.shown, new * self.shown]);
+            let each = shares.map(|[old, new]| Excess {
+                name: &change.name,
+                growth: new - old,
+                allowed: self.allowed((old + new) / 2.0),
+            });
+            excesses.extend(each.filter(|own| own.growth > own.allowed).max_by(|a, b| a.growth.total_cmp(&b.growth)));
+        }
+        excesses.sort_by(|a, b| b.growth.total_cmp(&a.growth));
+        excesses
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Of 200 pairs of runs, in which each sample falls to one of many functions by these shares.
+    fn failures(samples: usize, shares: [[f64; 3]; 2]) -> usize {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut run = |shares: [f64; 3]| {
+            let mut seen = [0.0; 43];
+            for _ in 0..samples {
+                let point = 100.0 * random.f64();
+                let wide = (0..3).find(|last| point < shares[..=*last].iter().sum());
+                seen[wide.unwrap_or_else(|| random.usize(3..43))] += 100.0 / samples as f64;
+            }
+            seen
+        };
+        let gate = Gate { limit: 3.0, samples: [samples as f64; 2], shown: 1.0 };
+        let mut fails = || {
+            let change = |(old, new)| Change { name: String::new(), before: [old; 2], after: [new; 2] };
+            let changes: Vec<_> = run(shares[0]).into_iter().zip(run(shares[1])).map(change).collect();
+            !gate.excesses(&changes).is_empty()
+        };
+        (0..200).filter(|_| fails()).count()
+    }
+
+    #[test]
+    fn equal_runs_pass_and_ten_more_points_fail() {
+        assert_eq!([100, 1000, 5000].map(|samples| failures(samples, [[40.0, 20.0, 10.0]; 2])), [0; 3]);
+        assert_eq!(failures(4000, [[40.0, 20.0, 10.0], [30.0, 30.0, 10.0]]), 200);
+    }
+}

@@ -1,0 +1,366 @@
+//! Makes a profile of a file's events, one chunk at a time.
+
+use std::io::{Read, Seek};
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::Result;
+use indexmap::IndexSet;
+use rustc_hash::FxHashMap;
+
+use super::bytes::Bytes;
+use super::chunk::{Chunk, event_head};
+use super::constants::Constants;
+use super::events::{Layout, Role, Sampled, role};
+use super::metadata::{Metadata, Record, Type};
+use crate::core::advice::{Advice, refuse};
+use crate::core::model::Pid;
+use crate::core::profile::{Frame, FrameId, Key, Kind, Metric, Owner, Pause, Profile, Span, Timeline};
+use crate::core::runtime::LOCK_WAITS;
+
+/// A small file can name a deep stack for many threads.
+const MAX_FRAMES: usize = 1 << 30;
+/// Microseconds, and about nine years.
+const MAX_TIME: i64 = 1 << 48;
+/// async-profiler's, in nanoseconds.
+const USUAL_WALL_INTERVAL: u64 = 50_000_000;
+const USUAL_CPU_INTERVAL: u64 = 10_000_000;
+
+/// What the samples of one of our types count, and what each weighs.
+struct Measure {
+    metric: Metric,
+    weight: u64,
+}
+
+/// async-profiler's settings and ours. They stand before the samples that they apply to.
+#[derive(Default)]
+struct Settings {
+    event: Option<String>,
+    interval: Option<u64>,
+    wall_interval: Option<u64>,
+    measures: FxHashMap<u64, Measure>,
+    processes: FxHashMap<u64, (String, Pid)>,
+}
+
+/// All that the samples of one row have in common, by the chunk's keys.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Identity {
+    sampled: Sampled,
+    measure: u64,
+    thread: u64,
+    stack: u64,
+    class: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Row {
+    index: u32,
+    factor: u64,
+}
+
+struct Reader {
+    profile: Profile,
+    total: bool,
+    /// By metric, the kind of event that it first came from.
+    origins: Vec<Sampled>,
+    pids: IndexSet<Pid>,
+    /// Since the epoch: that of the first chunk.
+    start: Option<Duration>,
+    /// Microseconds from there to the end of the last chunk.
+    extent: i64,
+    frames_left: usize,
+    /// Nanoseconds that have not made up a microsecond yet.
+    remainder: u64,
+    without_stack: u64,
+    damaged_chunks: u64,
+}
+
+struct Pass<'a> {
+    reader: &'a mut Reader,
+    chunk: &'a Chunk,
+    constants: Constants,
+    is_whole: bool,
+    /// Microseconds from the profile's start to the chunk's.
+    offset: i64,
+    cpu_state: Option<u64>,
+    settings: Settings,
+    /// `None` for samples whose stack is lost.
+    rows: FxHashMap<Identity, Option<Row>>,
+    frames: Vec<FrameId>,
+}
+
+impl Pass<'_> {
+    fn micros(&self, ticks: u64) -> i64 {
+        self.offset.saturating_add(self.chunk.micros_at(ticks)).clamp(-MAX_TIME, MAX_TIME)
+    }
+
+    fn measure(&self, identity: Identity) -> Measure {
+        let Settings { event, interval, wall_interval, measures, .. } = &self.settings;
+        if let Some(Measure { metric, weight }) = measures.get(&identity.measure) {
+            return Measure { metric: metric.clone(), weight: *weight };
+        }
+        let usual = identity.sampled.metric();
+        let metric = match (identity.sampled, event.as_deref()) {
+            (Sampled::Execution, Some("cpu" | "itimer" | "ctimer" | "cpu-clock")) => {
+                Metric { period: Some(interval.unwrap_or(USUAL_CPU_INTERVAL)), ..usual }
+            }
+            (Sampled::Execution, Some(event)) => Metric::new(event, "samples"),
+            (Sampled::Wall, _) if self.reader.total => {
+                let own = interval.filter(|_| event.as_deref() == Some("wall"));
+                let weight = wall_interval.or(own).unwrap_or(USUAL_WALL_INTERVAL) / 1000;
+                return Measure { metric: Metric::new("wall", "microseconds"), weight };
+            }
+            // The two kinds count the same bytes, so they must not be added.
+            (Sampled::Allocation, _) => Metric::new("alloc-sample", "bytes"),
+            (Sampled::Park, _) if self.is_wait_for_lock() => Sampled::Monitor.metric(),
+            _ => usual,
+        };
+        Measure { metric, weight: 1 }
+    }
+
+    /// async-profiler records only such parks, and the JDK those of idle pools too.
+    fn is_wait_for_lock(&self) -> bool {
+        let mut frames = self.frames.iter().rev().map(|frame| &self.reader.profile.frames[*frame as usize]);
+        self.constants.has_native_frames || LOCK_WAITS.awaited(&mut frames).is_some()
+    }
+
+    fn new_row(&mut self, identity: Identity) -> Result<Option<Row>> {
+        let profile = &mut self.reader.profile;
+        if self.constants.frames(identity.stack, profile, &mut self.frames).is_none() {
+            if !self.is_whole && identity.stack != 0 {
+                return Ok(None);
+            }
+            self.frames.clear();
+        }
+        if self.frames.is_empty() {
+            self.frames.push(profile.frame(Frame::new(Frame::UNKNOWN, Kind::Native)));
+        }
+        let Measure { metric, weight } = self.measure(identity);
+        let Reader { profile, origins, frames_left, .. } = &mut *self.reader;
+        self.frames.extend(self.constants.class(identity.class).map(|class| profile.frame(class)));
+        *frames_left = frames_left.saturating_sub(self.frames.len());
+        if *frames_left == 0 || profile.metrics.len() >= Profile::MAX_METRICS {
+            let most = Profile::MAX_METRICS;
+            refuse!(
+                "it has over {MAX_FRAMES} frames in its chunks' distinct stacks, or over {most} events",
+                "split it with `jfr disassemble`"
+            );
+        }
+        let (process, pid) = self.settings.processes.get(&identity.thread).cloned().unwrap_or(("java".into(), 0));
+        let owner = profile.owner(Owner { process, pid, ..self.constants.owner(identity.thread) });
+        let metric = profile.metric(metric);
+        origins.resize(profile.metrics.len(), identity.sampled);
+        Ok(Some(Row { index: profile.add_lasting(metric, owner, &self.frames, 0, None), factor: weight }))
+    }
+
+    fn sample(&mut self, type_id: u64, layout: &Layout, record: &Record) -> Result<()> {
+        let is_wall = layout.sampled == Sampled::Execution
+            && match self.cpu_state {
+                Some(state) => record.number(layout.state) != state,
+                None => self.settings.event.as_deref() == Some("wall"),
+            };
+        let identity = Identity {
+            sampled: if is_wall { Sampled::Wall } else { layout.sampled },
+            measure: if layout.measure.is_some() { record.number(layout.measure) } else { type_id },
+            thread: record.number(layout.thread),
+            stack: record.number(layout.stack),
+            class: record.number(layout.class),
+        };
+        let row = match self.rows.get(&identity) {
+            Some(row) => *row,
+            None => {
+                let row = self.new_row(identity)?;
+                *self.rows.entry(identity).or_insert(row)
+            }
+        };
+        let Some(Row { index, factor }) = row else {
+            self.reader.without_stack += 1;
+            return Ok(());
+        };
+        let nanos = self.chunk.nanos(record.number(layout.duration));
+        let weight = if layout.sampled.weighs_its_duration() {
+            let all = nanos.saturating_add(self.reader.remainder);
+            self.reader.remainder = all % 1000;
+            all / 1000
+        } else if layout.weights.is_empty() {
+            factor
+        } else {
+            let mut weights = layout.weights.iter().map(|field| record.number(Some(*field)) as i64);
+            (weights.find(|weight| *weight > 0).unwrap_or(0) as u64).saturating_mul(factor)
+        };
+        let start = self.micros(record.number(layout.time));
+        let end = start.saturating_add_unsigned(nanos / 1000).clamp(0, MAX_TIME);
+        let Reader { profile, extent, .. } = &mut *self.reader;
+        if !self.chunk.is_whole {
+            *extent = end.max(*extent);
+        }
+        let sum = &mut profile.weights[index as usize];
+        *sum = sum.saturating_add(weight);
+        if let Some(timeline) = &mut profile.timeline {
+            let time = start.max(0) as u64;
+            timeline.add_span(Span { time, row: index, length: end as u64 - time, weight });
+        }
+        Ok(())
+    }
+
+    fn fact(&mut self, role: &Role, kind: &Type, record: &Record) {
+        let number = |name| record.number(kind.field(name));
+        let text = |name| self.constants.text(&record.text(kind.field(name))).unwrap_or_default().to_owned();
+        match role {
+            Role::Setting => {
+                let value = text("value");
+                let nanos = value.parse().ok().filter(|nanos| *nanos > 0);
+                match text("name").as_str() {
+                    "event" if !value.is_empty() => self.settings.event = Some(value),
+                    "interval" => self.settings.interval = nanos,
+                    "wall" => self.settings.wall_interval = nanos,
+                    _ => {}
+                }
+            }
+            Role::Pause => {
+                let (start, length) = (self.micros(number("startTime")), self.chunk.nanos(number("duration")) / 1000);
+                let length = length.min(MAX_TIME as u64);
+                let pause = Pause { start, length, kind: text("name"), is_collection: true, ..Pause::default() };
+                if let Some(timeline) = &mut self.reader.profile.timeline {
+                    timeline.add_pause(pause);
+                }
+            }
+            Role::Process => self.reader.pids.extend(Pid::try_from(number("pid"))),
+            Role::Measure => {
+                let period = Some(number("period")).filter(|period| *period > 0);
+                let metric = Metric { period, ..Metric::new(&text("name"), &text("unit")) };
+                self.settings.measures.insert(number("id"), Measure { metric, weight: number("weight") });
+            }
+            Role::Thread => {
+                self.settings.processes.insert(number("eventThread"), (text("process"), number("pid") as Pid));
+            }
+            Role::Sample(_) => {}
+        }
+    }
+
+    fn run(&mut self, bytes: &mut Bytes<impl Read + Seek>, metadata: &Metadata) -> Result<()> {
+        let roles: FxHashMap<u64, (&Type, Role)> =
+            metadata.types.iter().filter_map(|(id, kind)| Some((*id, (kind, role(kind)?)))).collect();
+        let mut record = Record::default();
+        bytes.seek(self.chunk.events.start);
+        while bytes.position() < self.chunk.events.end
+            && let Some((type_id, end)) = event_head(bytes)
+        {
+            if let Some((kind, role)) = roles.get(&type_id) {
+                if metadata.record(bytes, kind, &mut record).is_none() || bytes.position() > end {
+                    self.is_whole = false;
+                    break;
+                }
+                match role {
+                    Role::Sample(layout) => self.sample(type_id, layout, &record)?,
+                    role => self.fact(role, kind, &record),
+                }
+            }
+            bytes.seek(end);
+        }
+        Ok(())
+    }
+}
+
+impl Reader {
+    fn chunk(&mut self, chunk: &Chunk, bytes: &mut Bytes<impl Read + Seek>) -> Result<()> {
+        let Some(metadata) = chunk.metadata.clone().and_then(|place| Metadata::read(bytes, place)) else {
+            self.damaged_chunks += 1;
+            return Ok(());
+        };
+        let (constants, has_all_constants) = Constants::read(bytes, &metadata, &chunk.checkpoints);
+        let first = *self.start.get_or_insert(chunk.start);
+        // Recordings that were joined out of order have no one start to count from.
+        self.profile.timeline.take_if(|_| chunk.start < first);
+        let micros = |time: Duration| time.as_micros().min(MAX_TIME as u128) as i64;
+        let offset = micros(chunk.start.saturating_sub(first));
+        self.extent = self.extent.max(offset + micros(chunk.duration));
+        let mut pass = Pass {
+            reader: self,
+            chunk,
+            is_whole: chunk.is_whole && has_all_constants,
+            offset,
+            cpu_state: constants.state_of_cpu_samples(),
+            constants,
+            settings: Settings::default(),
+            rows: FxHashMap::default(),
+            frames: Vec::new(),
+        };
+        pass.run(bytes, &metadata)?;
+        self.damaged_chunks += u64::from(!pass.is_whole);
+        Ok(())
+    }
+
+    fn finish(self) -> Profile {
+        let mut profile = self.profile;
+        profile.start = self.start.map(|start| UNIX_EPOCH + start);
+        profile.duration = Duration::from_micros(self.extent as u64);
+        if !profile.metrics.iter().any(|metric| metric.name == "alloc")
+            && let Some(only) = profile.metrics.iter_mut().find(|metric| metric.name == "alloc-sample")
+        {
+            only.name = "alloc".into();
+        }
+        let mut order: Vec<usize> = (0..profile.metrics.len()).collect();
+        order.sort_by_key(|metric| self.origins[*metric]);
+        let mut places = vec![0; order.len()];
+        for (metric, place) in order.iter().zip(0..) {
+            places[*metric] = place;
+        }
+        profile.metrics = order.iter().map(|metric| profile.metrics[*metric].clone()).collect();
+        let rows = std::mem::take(&mut profile.weights).into_iter();
+        profile.weights =
+            rows.map(|(key, weight)| (Key { metric: places[usize::from(key.metric)], ..key }, weight)).collect();
+        if self.pids.len() == 1 && profile.owners.iter().all(|owner| owner.pid == 0) {
+            let pid = self.pids[0];
+            profile.owners = profile.owners.into_iter().map(|owner| Owner { pid, ..owner }).collect();
+            for pause in profile.timeline.iter_mut().flat_map(|timeline| &mut timeline.pauses) {
+                pause.pid = pid;
+            }
+        }
+        profile
+    }
+}
+
+/// With `total`, samples of the wall clock weigh their intervals.
+pub fn read(source: impl Read + Seek, name: &str, total: bool, warnings: &mut Vec<Advice>) -> Result<Profile> {
+    let mut bytes = Bytes::new(source)?;
+    let mut reader = Reader {
+        profile: Profile { timeline: Some(Timeline::default()), ..Profile::default() },
+        total,
+        origins: Vec::new(),
+        pids: IndexSet::new(),
+        start: None,
+        extent: 0,
+        frames_left: MAX_FRAMES,
+        remainder: 0,
+        without_stack: 0,
+        damaged_chunks: 0,
+    };
+    let (mut next, mut chunks, mut read_bytes) = (Some(0), 0, 0);
+    while let Some(position) = next.take()
+        && let Some(chunk) = Chunk::at(position, &mut bytes)?
+    {
+        reader.chunk(&chunk, &mut bytes)?;
+        read_bytes += chunk.events.end - position;
+        chunks += 1;
+        next = chunk.next;
+    }
+    if let Some(error) = bytes.error {
+        return Err(error.into());
+    }
+    let (damaged, lost, unread) = (reader.damaged_chunks, reader.without_stack, bytes.length - read_bytes);
+    if damaged == 0 && unread == 0 {
+        return Ok(reader.finish());
+    }
+    if reader.profile.weights.is_empty() {
+        refuse!(
+            "it is a JFR file that is damaged, or was cut off before any stack was written",
+            "stop the recording before you copy it; stacks are written at the end of each chunk, so `chunktime` bounds the loss"
+        );
+    }
+    let loss = format!(
+        "{damaged} of its {chunks} chunks are cut off or damaged; {lost} samples with no stack and {unread} bytes are left out"
+    );
+    warnings.push(Advice::fact(format!("{name}: {loss}")));
+    reader.profile.comments.push(loss);
+    Ok(reader.finish())
+}
