@@ -40,6 +40,8 @@ public final class stackweave implements InternalProfiler, ExternalProfiler {
     private static final long POLL_MILLIS = 10;
     /** Longer names are shortened to leave room for an extension. */
     private static final int MAX_NAME = 200;
+    private static final List<String> OUTPUTS =
+            Arrays.asList("html", "svg", "folded", "collapsed", "pb.gz", "jfr", "cpuprofile", "speedscope.json", "json", "txt");
 
     private final Map<String, String> options = new LinkedHashMap<>();
     private final Map<String, Integer> forks = new HashMap<>();
@@ -69,6 +71,10 @@ public final class stackweave implements InternalProfiler, ExternalProfiler {
             } else if (!parts[0].isEmpty()) {
                 throw new ProfilerException("`" + option + "` is no option of stackweave's: " + usage);
             }
+        }
+        options.put("output", options.get("output").replace("flamegraph", "html").replace("text", "txt"));
+        if (!OUTPUTS.containsAll(Arrays.asList(options.get("output").split(",")))) {
+            throw new ProfilerException("`output=" + options.get("output") + "` names an unknown format: choose from " + OUTPUTS);
         }
     }
 

@@ -249,9 +249,16 @@ impl Wishes {
             self.hindrance = Some(Advice::new(cause, cure));
             return Ok(());
         }
-        // A tracepoint or a PMU's event may be there on one host and not on the next.
-        for name in options.events.iter().filter(|name| !session::is_own_event(name) && !name.contains([':', '/'])) {
-            PerfEvent::parse(name, &OWN_EVENTS)?;
+        for name in options.events.iter_mut().filter(|name| !session::is_own_event(name)) {
+            // A tracepoint or a PMU's event may be there on one host and not on the next.
+            if name.replace("::", "").contains([':', '/']) {
+                continue;
+            }
+            // async-profiler takes any other name for a native function's. We do unless it may be a slip.
+            match PerfEvent::parse(name, &OWN_EVENTS) {
+                Err(_) if name.contains(['_', ':']) => name.insert_str(0, "uprobe:"),
+                outcome => drop(outcome?),
+            }
         }
         Ok(())
     }

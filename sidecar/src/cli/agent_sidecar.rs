@@ -69,7 +69,7 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     };
     delivery.be_quiet();
     delivery.warns_early = true;
-    for note in &mut plan.notes {
+    for note in plan.notes.iter_mut().filter(|note| !note.cure.is_empty()) {
         let how = if nix::unistd::geteuid().is_root() { "on the host" } else { "as root" };
         note.cure = format!(
             "load the agent with no options, and run `stackweave record -p PID` {how}; or pass the option alluser"

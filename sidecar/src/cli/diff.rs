@@ -77,7 +77,12 @@ fn compare(arguments: &Arguments, style: &mut Style) -> Result<(Comparison, Opti
     let gate = arguments.fail_above.map(|limit| {
         let whole = Graph::new(&after, second, &View { include: Vec::new(), ..forward }).total;
         let shown = comparison.profile.total(1) as f64 / whole.max(1) as f64;
-        Gate { limit, samples: sides.map(|(side, metric)| gate::samples(side, metric)), shown }
+        Gate {
+            limit,
+            samples: sides.map(|(side, metric)| gate::samples(side, metric)),
+            shown,
+            is_normalised: !arguments.no_normalize,
+        }
     });
     Ok((comparison, gate))
 }

@@ -8,18 +8,22 @@ const MARGIN: f64 = 2.0;
 /// It must also be so many, as among hundreds of functions some are off by three.
 const CERTAINTY: f64 = 3.5;
 
+/// Folded text whose rarest stack weighs so much counts bytes or nanoseconds.
+const LEAST_AMOUNT: u64 = 100_000;
+
 /// How many samples a metric rests on. A time or a size does not tell, and is taken to be made of its smallest weights.
 pub fn samples(profile: &Profile, metric: u16) -> f64 {
     let (measured, total) = (&profile.metrics[usize::from(metric)], profile.total(metric));
-    if measured.noun() == "samples" {
+    let weights = profile.weights.iter().filter(|(key, weight)| key.metric == metric && **weight > 0);
+    let smallest = weights.map(|(_, weight)| *weight).min().unwrap_or(1);
+    if measured.noun() == "samples" && smallest < LEAST_AMOUNT {
         return total as f64;
     }
     let is_own = |row: u32| profile.weights.get_index(row as usize).is_some_and(|(key, _)| key.metric == metric);
     if let Some(timeline) = &profile.timeline {
         return timeline.moments.iter().filter(|moment| is_own(moment.row)).count() as f64;
     }
-    let weights = profile.weights.iter().filter(|(key, weight)| key.metric == metric && **weight > 0);
-    total as f64 / weights.map(|(_, weight)| *weight).min().unwrap_or(1) as f64
+    total as f64 / smallest as f64
 }
 
 pub struct Gate {
@@ -29,6 +33,8 @@ pub struct Gate {
     pub samples: [f64; 2],
     /// The part of the whole after that the shares count from, which `--include` makes less than 1.
     pub shown: f64,
+    /// If not, the whole has its own noise.
+    pub is_normalised: bool,
 }
 
 pub struct Excess<'a> {
@@ -41,8 +47,8 @@ impl Gate {
     /// The most that passes for a function with this share.
     pub fn allowed(&self, share: f64) -> f64 {
         let part = (share / 100.0).clamp(0.0, 1.0);
-        let error =
-            100.0 * (part * (1.0 - part) * self.samples.iter().map(|count| 1.0 / count.max(1.0)).sum::<f64>()).sqrt();
+        let variance = if self.is_normalised { part * (1.0 - part) } else { part };
+        let error = 100.0 * (variance * self.samples.iter().map(|count| 1.0 / count.max(1.0)).sum::<f64>()).sqrt();
         (self.limit + MARGIN * error).max(CERTAINTY * error)
     }
 
@@ -80,7 +86,7 @@ mod tests {
             }
             seen
         };
-        let gate = Gate { limit: 3.0, samples: [samples as f64; 2], shown: 1.0 };
+        let gate = Gate { limit: 3.0, samples: [samples as f64; 2], shown: 1.0, is_normalised: true };
         let mut fails = || {
             let change = |(old, new)| Change { name: String::new(), before: [old; 2], after: [new; 2] };
             let changes: Vec<_> = run(shares[0]).into_iter().zip(run(shares[1])).map(change).collect();

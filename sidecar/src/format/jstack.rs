@@ -32,7 +32,7 @@ const OTHER_STATES: [(&str, &str); 7] = [
 static HEADERS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     let patterns = [
         // jstack, `ThreadInfo`, VisualVM and most libraries; `Thread.dump_to_file`; and OpenJ9's javacore.
-        r#"^(?:#(?<id>\d+) |3XMTHREADINFO\s+)?"(?<name>.*)"(?<rest> .*)?$"#,
+        r#"^(?:#(?<id>\d+) |3XMTHREADINFO\s+)?"(?<name>.*?)"(?<rest> .*)?$"#,
         // `jstack -F`, and Hadoop's servlet.
         r"^Thread \d+(?: \((?<name>.*)\))?:(?<rest> \(state = .*)?$",
         // JConsole.

@@ -35,6 +35,9 @@ static HEADERS: LazyLock<[Regex; 5]> = LazyLock::new(|| {
 /// An address is padded to 16 columns, after a space. By that it is told from a number or a name before it.
 static PADDED_ADDRESS: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\s*\b[0-9a-f]{1,16}\b").expect("it is constant"));
+/// The fields that follow a sample's last frame.
+static AFTER_FRAME: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?:^|\s+)(?:insn|ilen|ABI|IPC):").expect("it is constant"));
 /// What `-F +srcline` puts under a frame.
 static SOURCE_LINE: LazyLock<Regex> = LazyLock::new(|| {
     let place = r"^(?:(?<file>\S.*):(?:(?<line>\d+)|\?)|\S+\[[0-9a-f]+\]|\S+\+\d+)(?: \(discriminator \d+\))?(?<inlined> \(inlined\))?$";
@@ -95,8 +98,16 @@ fn chain_line(line: &str) -> Option<(u64, &str)> {
 
 /// A sample with no call chain: its other fields, and its frame.
 fn flat_line(line: &str) -> Option<(&str, (u64, &str))> {
-    let is_whole_word = |found: &regex::Match<'_>| line[found.end()..].chars().next().is_none_or(|next| next == ' ');
-    let found = PADDED_ADDRESS.find_iter(line).filter(|found| found.len() >= 16 && is_whole_word(found)).last()?;
+    let is_address = |found: &regex::Match<'_>| {
+        let rest = &line[found.end()..];
+        // A name is padded too, and may be `dd`.
+        let is_name = found.start() == 0 && !found.as_str().contains(|c: char| c.is_ascii_digit());
+        found.len() >= 16
+            && !is_name
+            && (rest.is_empty() || rest.starts_with(' '))
+            && !rest.trim_start().starts_with(|c: char| c.is_ascii_digit())
+    };
+    let found = PADDED_ADDRESS.find_iter(line).filter(is_address).last()?;
     Some((&line[..found.start()], frame_line(&line[found.start()..])?))
 }
 
@@ -115,7 +126,10 @@ fn is_padded_frame(line: &str) -> bool {
 fn has_chains(lines: &[&str]) -> bool {
     let is_frame = |line: &str| {
         let is_counted = |rest: &str| rest.rsplit_once(' ').is_some_and(|(_, last)| last.parse::<f64>().is_ok());
-        chain_line(line).is_some_and(|(_, rest)| line.starts_with('\t') || !rest.is_empty() && !is_counted(rest))
+        let is_prose = |rest: &str| !rest.contains(['(', ':', '<']) && rest.split(' ').count() > 3;
+        chain_line(line).is_some_and(|(_, rest)| {
+            (line.starts_with('\t') || !rest.is_empty() && !is_counted(rest)) && !is_prose(rest)
+        })
     };
     let is_header = |line: &str| {
         let header = Header::parse(line);
@@ -147,6 +161,7 @@ pub(super) fn recognises(head: &str) -> bool {
 }
 
 pub(super) fn frame(place: &str, is_high: bool) -> Frame {
+    let place = AFTER_FRAME.find(place).map_or(place, |found| &place[..found.start()]);
     // With `-F ip,dso` there is no symbol.
     let place = if place.starts_with("(/") || place.starts_with("([") { &format!(" {place}") } else { place };
     let place = place.strip_suffix(" (deleted))").map_or(place.into(), |front| format!("{front})"));
@@ -270,7 +285,10 @@ pub(super) fn read(head: &str, whole: impl BufRead, lines: &mut Lines<'_>, total
     lines.each(whole, |bytes, lines| {
         let line = text(bytes);
         let is_after_frame = !reader.stack.is_empty();
-        if line.is_empty() || line.starts_with('#') {
+        if line.is_empty()
+            || line.starts_with('#')
+            || line.starts_with(' ') && AFTER_FRAME.find(&line).is_some_and(|found| found.start() == 0)
+        {
             if has_no_headers {
                 reader.close(lines);
             }

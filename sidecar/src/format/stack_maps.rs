@@ -12,6 +12,7 @@ use std::io::BufRead;
 use std::sync::LazyLock;
 
 use anyhow::Result;
+use indexmap::IndexSet;
 use regex::Regex;
 
 use super::encoding::text;
@@ -115,8 +116,8 @@ impl Entry {
         self.stacks.push(Vec::new());
     }
 
-    /// The scalars are the root, and the kernel's stack is the top in whichever order the keys stand.
-    fn add_to(mut self, profile: &mut Profile, owner: Owner, weight: u64) {
+    /// The scalars are the root, and the kernel's stack is the top in whichever order the keys stand. Returns its metric.
+    fn add_to(mut self, profile: &mut Profile, owner: Owner, weight: u64) -> u16 {
         for stack in &mut self.stacks {
             mark_kernel(stack);
         }
@@ -127,6 +128,7 @@ impl Entry {
             profile.metric(if self.map.is_empty() { Metric::unnamed() } else { Metric::new(&self.map, "samples") });
         let owner = profile.owner(owner);
         profile.add(metric, owner, &frames, weight, None);
+        metric
     }
 
     fn push(&mut self, line: &str, lines: &Lines<'_>) -> Result<()> {
@@ -137,9 +139,10 @@ impl Entry {
     }
 }
 
-/// Each map is an event.
+/// Each map is an event. One with no stacks is a script's own variable, such as the start of each call.
 pub(super) fn read_bpftrace(whole: impl BufRead, lines: &mut Lines<'_>) -> Result<Profile> {
     let (mut profile, mut open) = (Profile::default(), None::<Entry>);
+    let mut with_stacks = IndexSet::<u16>::new();
     lines.each(whole, |bytes, lines| {
         let line = text(bytes.trim_ascii());
         let (mut rest, mut has_scalars) = (&*line, line.starts_with(','));
@@ -161,7 +164,11 @@ pub(super) fn read_bpftrace(whole: impl BufRead, lines: &mut Lines<'_>) -> Resul
             entry.add_scalars(&end[1]);
             let weight = end.get(2).or(end.get(3)).and_then(|weight| weight.as_str().parse().ok());
             match open.take().zip(weight).filter(|_| profile.metrics.len() < Profile::MAX_METRICS) {
-                Some((entry, weight)) => entry.add_to(&mut profile, Owner::default(), weight),
+                Some((entry, weight)) => {
+                    let has_stack = entry.stacks.iter().any(|stack| !stack.is_empty());
+                    let metric = entry.add_to(&mut profile, Owner::default(), weight);
+                    with_stacks.extend(has_stack.then_some(metric));
+                }
                 None => lines.skip(bytes, "the end of a stack with a count, a sum or stats()"),
             }
         } else if has_scalars {
@@ -173,7 +180,13 @@ pub(super) fn read_bpftrace(whole: impl BufRead, lines: &mut Lines<'_>) -> Resul
         Ok(())
     })?;
     lines.skip_unfinished(open.map_or(0, |entry| entry.lines));
-    Ok(profile)
+    if with_stacks.is_empty() {
+        return Ok(profile);
+    }
+    let metrics = with_stacks.iter().map(|metric| profile.metrics[usize::from(*metric)].clone()).collect();
+    let mut chosen = Profile { metrics, ..Profile::default() };
+    chosen.absorb(&profile, |metric| with_stacks.get_index_of(&metric).map(|index| index as u16), |frame| frame);
+    Ok(chosen)
 }
 
 pub(super) fn read_bcc(whole: impl BufRead, lines: &mut Lines<'_>) -> Result<Profile> {

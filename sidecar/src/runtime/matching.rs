@@ -19,8 +19,9 @@ static INTERNAL_METHOD: LazyLock<Regex> = LazyLock::new(|| {
     let class = r"L?(?<class>(?:[a-z_][\w$]*/)+[A-Z$_][\w$]*(?:[/.+](?:0x[0-9a-f]+|\d+))*)";
     Regex::new(&format!(r"^{class}(?:\.|[:;]::)(?<method>[\w$<>]+)(?:\(.*)?$")).expect("it is constant")
 });
-/// The numbers that a compiler gives to anonymous classes and to lambdas.
-static NUMBER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\$\d+\b").expect("it is constant"));
+/// A method of an anonymous class. A constructor tells nothing of which class it is.
+static ANONYMOUS: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"^(?<outer>[^ (]+\$)\d+(?<method>\.[\w$]+)$").expect("it is constant"));
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 struct Name {
@@ -34,7 +35,7 @@ impl Name {
     }
 
     fn is_of_program(&self) -> bool {
-        !matches!(self.kind, Kind::Kernel | Kind::Marker)
+        self.kind != Kind::Kernel && !(self.kind == Kind::Marker && self.text.starts_with('['))
     }
 
     /// As we would spell it.
@@ -54,7 +55,7 @@ impl Name {
         let script = script_function(&Frame::new(&self.text, Kind::JavaScript)).filter(|_| self.kind != Kind::Java);
         match (script, self.text.rsplit_once(':')) {
             (Some(_), Some((front, _))) => front.into(),
-            _ => NUMBER.replace_all(without_parameters(&self.text), "$$").into_owned(),
+            _ => ANONYMOUS.replace(without_parameters(&self.text), "$outer$method").into_owned(),
         }
     }
 }
@@ -71,6 +72,28 @@ struct Manner {
 struct Run {
     pids: BTreeSet<Pid>,
     names: FxHashSet<Name>,
+    /// What the methods of anonymous classes call, all in our spelling.
+    callees: FxHashMap<String, FxHashSet<String>>,
+}
+
+impl Run {
+    fn add_callees(&mut self, profile: &Profile) {
+        let is_anonymous: Vec<bool> = profile.frames.iter().map(|frame| ANONYMOUS.is_match(&frame.name)).collect();
+        if !is_anonymous.contains(&true) {
+            return;
+        }
+        let (mut calls, mut stack) = (FxHashSet::default(), Vec::new());
+        for key in profile.weights.keys() {
+            profile.stacks.read(key.stack, &mut stack);
+            calls.extend(
+                stack.windows(2).map(|call| [call[0], call[1]]).filter(|[caller, _]| is_anonymous[*caller as usize]),
+            );
+        }
+        for call in calls {
+            let [caller, callee] = call.map(|frame| Name::of(&profile.frames[frame as usize]).in_our_spelling());
+            self.callees.entry(caller.text).or_default().insert(callee.stem());
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -87,35 +110,38 @@ pub struct Matcher {
 
 pub struct Renaming(FxHashMap<Name, Name>);
 
-/// For names of one stem, by run: the name that those which differ are to share, if that is safe.
-fn common_name(stem: &str, sides: &[BTreeSet<&Name>], purpose: Purpose) -> Option<Name> {
-    let is_everywhere = |name: &&&Name| sides.iter().all(|side| side.contains(**name));
-    let rests: Vec<Vec<&Name>> =
-        sides.iter().map(|side| side.iter().filter(|name| !is_everywhere(name)).copied().collect()).collect();
-    let last = rests.iter().flatten().next_back()?;
-    let kind = rests.iter().flatten().map(|name| name.kind).max()?;
-    if rests.iter().filter(|rest| !rest.is_empty()).count() < 2 {
-        return None;
-    }
-    let is_only_spelling = |side: &BTreeSet<&Name>| side.len() == 1 && side.iter().all(|name| name.text == stem);
-    let has_one_each = sides.iter().all(|side| side.len() == 1);
-    if sides.iter().any(is_only_spelling) {
-        Some(Name { text: stem.into(), kind })
-    } else if has_one_each && !stem.starts_with("<anonymous>") && !last.text.ends_with(')') {
-        Some(Name { text: last.text.clone(), kind })
-    } else {
-        (kind == Kind::JavaScript && purpose == Purpose::Comparison).then(|| Name { text: stem.into(), kind })
-    }
-}
-
 impl Matcher {
     pub fn add(&mut self, profile: &Profile) {
         let pids: BTreeSet<Pid> = profile.owners.iter().map(|owner| owner.pid).filter(|pid| *pid > 1).collect();
         if self.runs.last().is_none_or(|last| last.pids != pids || pids.is_empty()) {
-            self.runs.push(Run { pids, names: FxHashSet::default() });
+            self.runs.push(Run { pids, ..Run::default() });
         }
         if let Some(run) = self.runs.last_mut() {
             run.names.extend(profile.frames.iter().map(Name::of));
+            run.add_callees(profile);
+        }
+    }
+
+    /// Whether methods have a callee in common, or none at all.
+    fn call_alike(&self, methods: &[&Name]) -> bool {
+        let of_method =
+            |method: &&Name| self.runs.iter().filter_map(|run| run.callees.get(&method.text)).flatten().collect();
+        let callees: Vec<FxHashSet<&String>> = methods.iter().map(of_method).collect();
+        callees.windows(2).all(|pair| !pair[0].is_disjoint(&pair[1]) || pair[0].is_empty() && pair[1].is_empty())
+    }
+
+    /// For names of one stem, by run: whether those that differ are to go by the stem, which is true of each of them.
+    fn are_one(&self, stem: &str, sides: &[BTreeSet<&Name>], differing: &[&Name], purpose: Purpose) -> bool {
+        if sides.iter().filter(|side| differing.iter().any(|name| side.contains(name))).count() < 2 {
+            return false;
+        }
+        let has_one_each = sides.iter().all(|side| side.len() == 1);
+        if sides.iter().any(|side| side.iter().all(|name| name.text == stem)) {
+            true
+        } else if differing.iter().any(|name| name.kind == Kind::JavaScript) {
+            purpose == Purpose::Comparison || has_one_each && !stem.starts_with("<anonymous>")
+        } else {
+            has_one_each && differing.iter().all(|name| ANONYMOUS.is_match(&name.text)) && self.call_alike(differing)
         }
     }
 
@@ -169,9 +195,12 @@ impl Matcher {
         }
         let mut shared = FxHashMap::default();
         for (stem, sides) in &by_stem {
-            let Some(common) = common_name(stem, sides, purpose) else { continue };
-            let differing = sides.iter().flatten().filter(|name| !sides.iter().all(|side| side.contains(**name)));
-            shared.extend(differing.map(|name| (*name, common.clone())));
+            let differing: Vec<&Name> =
+                sides.iter().flatten().copied().filter(|name| !sides.iter().all(|side| side.contains(name))).collect();
+            if self.are_one(stem, sides, &differing, purpose) {
+                let kind = differing.iter().map(|name| name.kind).max().unwrap_or_default();
+                shared.extend(differing.into_iter().map(|name| (name, Name { text: (*stem).into(), kind })));
+            }
         }
         let new_name = |(old, spelt): (&&Name, &Name)| ((*old).clone(), shared.get(spelt).unwrap_or(spelt).clone());
         Renaming(spellings.iter().map(new_name).filter(|(old, new)| old != new).collect())
@@ -194,7 +223,7 @@ impl Renaming {
 mod tests {
     use super::*;
 
-    /// A name that ends in `!` has no suffix in its file.
+    /// Each side is one stack. A name that ends in `!` has no suffix in its file.
     fn matched(sides: [&[&str]; 2], purpose: Purpose) -> [Vec<String>; 2] {
         let profiles = sides.map(|names| {
             let mut profile = Profile::default();
@@ -204,6 +233,8 @@ mod tests {
                     name.strip_suffix('!').map_or(Frame::new(*name, kind), |name| Frame::new(name, Kind::Native)),
                 );
             }
+            profile.add(0, 0, &Vec::from_iter(0..names.len() as u32), 1, None);
+            profile.owner(Default::default());
             profile
         });
         let mut matcher = Matcher::default();
@@ -220,20 +251,25 @@ mod tests {
             ("Shop.main!", "Shop.main"),
             ("a/B$$Lambda$3.0x00007f12.run!", "a.B$$Lambda.run"),
             ("JS:*price /a.js:3:15!", "price /a.js:3"),
-            ("price /a.js:3", "price /a.js:9"),
-            ("a/B$1.run!", "a.B$2.run"),
-            ("a.B.lambda$main$0", "a.B.lambda$main$1"),
             ("a.B.c(int)", "a.B.c"),
         ] {
             for purpose in [Purpose::Merge, Purpose::Comparison] {
                 assert_eq!(matched([&[before], &[after]], purpose), [[after], [after]], "{before}");
             }
         }
+        assert_eq!(matched([&["price /a.js:3"], &["price /a.js:9"]], Purpose::Merge), [["price /a.js"]; 2]);
+        assert_eq!(
+            matched([&["a/B$1.run!", "a/B.c!"], &["a.B$2.run", "a.B.c"]], Purpose::Merge),
+            [["a.B$.run", "a.B.c"]; 2]
+        );
     }
 
     #[test]
     fn what_may_be_two_functions_stays_apart() {
-        let cases: [[&[&str]; 2]; 6] = [
+        let cases: [[&[&str]; 2]; 9] = [
+            [&["a.B$1.run", "a.B.c"], &["a.B$2.run", "a.B.d"]],
+            [&["a.B$1.<init>"], &["a.B$2.<init>"]],
+            [&["a.B.lambda$main$0"], &["a.B.lambda$main$1"]],
             [&["a.B$1.run", "a.B$2.run"], &["a.B$3.run"]],
             [&["get /a.js:3", "get /a.js:9"], &["get /a.js:3"]],
             [&["<anonymous> /a.js:3"], &["<anonymous> /a.js:9"]],

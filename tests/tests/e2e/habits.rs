@@ -38,6 +38,9 @@ fn the_gate_passes_equal_runs_and_fails_ten_more_points() {
     scratch.write("grown", format!("{second}known;planted {}\n", (Stacks(second.clone()).weight("") / 9.0).round()));
     let mut run = scratch.start(&stackweave("diff first.folded grown --fail-above 3 -o -"));
     assert!(run.wait().code() == Some(3) && run.stderr().contains("planted has grown by 10.0 points"), "{run}");
+    scratch.write("bytes", "a 6300000\nb 4200000\nc 524288\n");
+    scratch.write("more", "a 4200000\nb 6300000\nc 524288\n");
+    scratch.run(&stackweave("diff bytes more --fail-above 3"));
     scratch.write("few", "a 6\nb 4\n");
     scratch.write("other", "a 4\nb 6\n");
     assert!(scratch.run(&stackweave("diff few other --fail-above 3")).stderr().contains("may pass for noise"));
@@ -55,7 +58,10 @@ fn one_function_is_one_row_in_any_spelling_and_build() {
     scratch.write("ours", ours);
     scratch.write("rooted", ours.replace("java.lang", "java;java.lang"));
     assert!(scratch.run(&stackweave("diff theirs rooted")).stdout().ends_with("no changes\n"));
-    assert_eq!(convert(&scratch, "theirs ours"), ours.replace(" 5", " 10"));
+    scratch.write("classes", "a/Shop.buy_[j];byte[]_[i] 5\n");
+    scratch.write("plain", "a.Shop.buy_[j];byte[] 5\n");
+    assert!(scratch.run(&stackweave("diff classes plain")).stdout().ends_with("no changes\n"));
+    assert_eq!(convert(&scratch, "theirs ours"), ours.replace(" 5", " 10").replace("$2", "$").replace(":7", ""));
 }
 
 #[test]
@@ -63,7 +69,7 @@ fn async_profiler_s_option_strings_work_as_typed() {
     let (_machine, scratch) = (shared(), Scratch::default());
     let run = |options: &str| scratch.run(&java(21, &format!("{}=start,{options} Busy 0.4", agent())));
     let said = run("cpu,file=x.out,jstackdepth=200/100,cstack=vm,timeout=1hour").stderr();
-    assert!(scratch.read("x.out").contains("Known.sixty") && !said.contains("unknown,"), "{said}");
+    assert!(scratch.read("x.out").contains("Known.sixty") && !said.contains("is unknown"), "{said}");
     run("event=cpu,wall=100ms,lock=1s,loop=00:00,file=a.jfr");
     let report = scratch.run(&stackweave("report a-0.jfr")).stdout();
     assert!(report.contains("# cpu") && report.contains("# wall") && !report.contains("# lock"), "{report}");

@@ -143,6 +143,8 @@ fn async_profiler_s_recording_has_its_converter_s_totals_and_its_names_match_our
         assert!(expected > 0.0 && (found - expected).abs() < 1.0, "{event}: {found}, not {expected}");
     }
     assert_eq!(ours(&scratch, "a.jfr --total", "wall").weight(""), 5000.0 * ours(&scratch, "a.jfr", "wall").weight(""));
+    convert(&scratch, "a.jfr -o b.jfr");
+    assert_eq!(ours(&scratch, "b.jfr", "wall").0, ours(&scratch, "a.jfr", "wall").0);
     let changes = scratch.run(&stackweave("diff peer.collapsed a.jfr -e cpu --fail-above 0")).stdout();
     assert!(!changes.contains("Known.") && !changes.contains("java.lang"), "{changes}");
 }

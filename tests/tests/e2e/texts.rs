@@ -48,6 +48,7 @@ fn a_stack_map_has_any_keys_in_any_order() {
             format!("@[bash, 41, {kernel}, {user}]: count 2, average 3, total 6\n@[idle, 0, , ]: 7\n"),
             format!("bash;41;{stack} 6\nidle;0 7\n"),
         ),
+        (format!("@start[41]: 98237498237498\n@usecs[{kernel}, {user}]: 5\n"), format!("{stack} 5\n")),
         ("@[\n\t55d0c0 shop::run(int)+12 (/bin/shop)\n]: 2\n".into(), "shop::run 2\n".into()),
         (
             format!(
@@ -75,6 +76,7 @@ fn every_maker_s_thread_dump_has_the_same_stack() {
         format!("{jstack}\n12:00 ERROR java.io.IOException\n\tat a.Other.fail(Other.java:1)\n"),
         jstack.lines().map(|line| format!("2026-03-01T10:00:00.5Z stdout F {line}\n")).collect(),
         format!("\"main\" - Thread t@1\n   java.lang.Thread.State: WAITING\n{}", frames("\tat ")),
+        format!("\"main\" Id=1 WAITING on a.Lock@1 owned by \"new\" Id=2\n{}", frames("\tat ")),
         format!("\"main\" id=1 state=WAITING\n{}", frames("    at ")),
         format!("Name: main\nState: WAITING on a.Lock@1\nTotal blocked: 0  Total waited: 1\n\nStack trace: \n{}", frames("")),
         format!("Thread 1 (main):\n  State: WAITING\n  Blocked count: 0\n  Stack:\n{}", frames("    ")),
@@ -153,6 +155,14 @@ fn perf_script_is_read_with_any_fields() {
 }
 
 #[test]
+fn a_name_that_reads_as_an_address_and_fields_after_a_frame_are_no_frames() {
+    let _machine = shared();
+    let sample = |rest| format!("              dd 18113 [000]  3061.403999: {rest}\n");
+    assert_reads(&sample("syscalls:sys_enter_read: fd: 0x00000000, count: 0x00000200").repeat(2), "", "dd 2\n");
+    assert_reads(&sample("cpu-clock:      7f12ab34cd56 read+0x10 (/lib/libc.so.6) insn: 0f 05"), "", "dd;read 1\n");
+}
+
+#[test]
 fn a_file_that_is_mostly_something_else_is_refused() {
     let (_machine, scratch) = (shared(), Scratch::default());
     let noise = "this line is no part of any profile\n".repeat(40);
@@ -160,6 +170,8 @@ fn a_file_that_is_mostly_something_else_is_refused() {
         scratch.write("input", fixture(name) + &noise);
         scratch.refuses(&stackweave("convert input"), "most of it is in no format that can be read");
     }
+    scratch.write("input", "[11:16:33] Top 10 stacks with outstanding allocations:\n\t640 bytes in 5 allocations from stack\n\t\tmain+0x1f [leak]\n");
+    scratch.refuses(&stackweave("convert input"), "no format that can be read");
     scratch.write("tenths", "a;b 0.5\n");
     scratch.write("whole", "a;c 2\n");
     assert_eq!(convert(&scratch, "whole tenths whole"), "a;b 5\na;c 40\n");

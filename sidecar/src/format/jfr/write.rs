@@ -20,16 +20,17 @@ const FIRST_OWN_MEASURE: u64 = 1000;
 /// The type that each metric's samples get. IntelliJ shows no `WallClockSample` (async-profiler issue 1751), so a time
 /// gets that only where the type that all viewers know is taken.
 fn types(metrics: &[&Metric]) -> Vec<Id> {
-    let has_count = metrics.iter().any(|metric| metric.units_in_a_second().is_none() && metric.unit != "bytes");
+    let is_time = |metric: &Metric| metric.units_in_a_second().is_some() || metric.name == "wall";
+    let has_count = metrics.iter().any(|metric| !is_time(metric) && metric.unit != "bytes");
     let mut types = Vec::new();
     for metric in metrics {
-        let choices: &[Id] = match (metric.name.as_str(), metric.unit.as_str(), metric.units_in_a_second()) {
+        let choices: &[Id] = match (metric.name.as_str(), metric.unit.as_str(), is_time(metric)) {
             ("nativemem", "bytes", _) => &[Id::Malloc],
             (_, "bytes", _) => &[Id::Allocation],
             ("lock", "microseconds", _) => &[Id::MonitorEnter],
-            (.., Some(_)) if has_count => &[Id::WallClockSample],
-            (.., Some(_)) => &[Id::ExecutionSample, Id::WallClockSample],
-            (.., None) => &[Id::ExecutionSample],
+            (.., true) if has_count => &[Id::WallClockSample],
+            (.., true) => &[Id::ExecutionSample, Id::WallClockSample],
+            (.., false) => &[Id::ExecutionSample],
         };
         types.push(choices.iter().copied().find(|choice| !types.contains(choice)).unwrap_or(Id::OwnSample));
     }
