@@ -123,12 +123,12 @@ pub mod profile {
 }
 
 pub mod record {
-    pub use super::session::{Options, Plan, Sink, glance, run, runtime_of};
+    pub use super::session::{Glance, Options, Plan, Sink, glance, run, runtime_of};
     pub use super::weaver::{Origin, Summary, Tap, Weaver};
     pub const OWN_EVENTS: [(&str, &str); 5] = *crate::core::cli::list::OWN_EVENTS.first_chunk().unwrap();
     pub use crate::core::pipeline::Detail;
     pub use crate::core::runtime::hotspot::{Engine, agent_of};
-    pub use crate::core::session::{Relay, Target, ThreadState as Glance};
+    pub use crate::core::session::{Relay, Target};
 }
 
 pub mod runtime {

@@ -184,10 +184,20 @@ pub fn run(options: &Options, plan: &Plan, sink: &mut dyn Sink) -> Result<u8> {
     session::run(&options.to_core(), &plan, SignalHandling::Install, &mut Adapter(sink))
 }
 
+pub struct Glance {
+    pub tid: i32,
+    pub name: String,
+    /// The letter that `ps` shows.
+    pub state: char,
+    /// Its share of a CPU.
+    pub cpu: f64,
+}
+
 /// The profile has a row for each thread whose stack could be had.
-pub fn glance(process: Process, detail: Detail) -> Result<(Profile, Summary, Vec<ThreadState>)> {
+pub fn glance(process: Process, detail: Detail) -> Result<(Profile, Summary, Vec<Glance>)> {
     let ThreadDump { profile, summary, threads } = session::dump_threads(process, detail, Default::default());
-    Ok((profile, Summary::of(summary), threads))
+    let glance = |ThreadState { tid, name, state, cpu, .. }| Glance { tid, name, state, cpu: cpu.unwrap_or(0.0) };
+    Ok((profile, Summary::of(summary), threads.into_iter().map(glance).collect()))
 }
 
 /// The runtime that a process has, if we know it, with what it has to say.
