@@ -144,7 +144,7 @@ fn read_text(source: Source<'_>, encoding: Option<&'static Encoding>, reading: &
     Ok(Content::Profile(Box::new(Input { profile, is_folded, warnings: lines.warnings })))
 }
 
-fn read_jfr(source: impl Read + Seek, reading: &Reading<'_>) -> Result<Content> {
+fn read_jfr(source: impl Read + Seek + Send, reading: &Reading<'_>) -> Result<Content> {
     let mut warnings = Vec::new();
     let profile = jfr::read(source, reading.name, reading.total, &mut warnings)?;
     Ok(Content::Profile(Box::new(Input { profile, is_folded: false, warnings })))

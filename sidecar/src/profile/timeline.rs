@@ -86,6 +86,8 @@ pub struct Timeline {
     /// Microseconds from its start to its end, where that is not the profile's duration.
     pub(crate) extent: Option<u64>,
     next_squeeze: usize,
+    /// By row, the index of a recent moment with no length. What falls in its grain is added to it.
+    latest: Vec<usize>,
 }
 
 impl Timeline {
@@ -111,13 +113,33 @@ impl Timeline {
         if grain == 0 || span.length > 2 * grain {
             return self.push(span);
         }
+        if span.length == 0 {
+            return self.push(Span { time: span.time - span.time % grain, ..span });
+        }
         for piece in span.pieces(grain) {
             self.push(Span { time: piece.time - piece.time % grain, length: 0, ..piece });
         }
     }
 
+    #[inline]
     pub(crate) fn add_span(&mut self, span: Span) {
+        let latest = self.latest.get(span.row as usize).and_then(|index| self.moments.get_mut(*index));
+        match latest {
+            Some(moment)
+                if span.length == 0 && moment.row == span.row && span.time.wrapping_sub(moment.time) < self.grain =>
+            {
+                moment.weight = moment.weight.saturating_add(span.weight);
+            }
+            _ => self.add_new_span(span),
+        }
+    }
+
+    fn add_new_span(&mut self, span: Span) {
         self.push_rounded(span);
+        if self.grain > 0 && span.length == 0 && span.row < MAX_MOMENTS as u32 {
+            self.latest.resize(self.latest.len().max(span.row as usize + 1), usize::MAX);
+            self.latest[span.row as usize] = self.moments.len() - 1;
+        }
         if self.moments.len() >= self.next_squeeze.max(MAX_MOMENTS) {
             // Past a hundredth of the run a coarser grain would leave no timeline worth the name.
             self.squeeze(self.grain.saturating_mul(4).max(10_000).min((span.end() / 100).max(self.grain).max(1)));
@@ -139,6 +161,7 @@ impl Timeline {
         self.grain = grain;
         self.moments.clear();
         self.lengths.clear();
+        self.latest.clear();
         for span in spans {
             self.push(span);
         }

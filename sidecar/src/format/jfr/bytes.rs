@@ -5,7 +5,8 @@ use std::io::{self, Read, Seek, SeekFrom};
 use super::string_tag;
 use crate::core::runtime::spelling::java_text;
 
-const BUFFER: usize = 256 << 10;
+/// Small, since a chunk's checkpoints are found by going backwards.
+const BUFFER: usize = 32 << 10;
 const LONGEST_VARINT: usize = 9;
 /// What is kept of a string.
 const MAX_TEXT: u64 = 1 << 14;
@@ -16,6 +17,28 @@ pub enum Text {
     Inline(String),
     /// A key of the pool of strings.
     Constant(u64),
+}
+
+#[cold]
+fn padded(last: &[u8]) -> [u8; LONGEST_VARINT] {
+    std::array::from_fn(|index| last.get(index).copied().unwrap_or(0))
+}
+
+/// LEB128, but that a ninth byte has eight bits. Returns the value and its length.
+#[inline(always)]
+fn varint(bytes: &[u8; LONGEST_VARINT]) -> (u64, usize) {
+    let [first @ .., ninth] = *bytes;
+    if first[0] < 0x80 {
+        return (first[0].into(), 1);
+    }
+    let word = u64::from_le_bytes(first);
+    let ends = !word & 0x8080_8080_8080_8080;
+    let sevens = word & (ends ^ ends.wrapping_sub(1)) & 0x7f7f_7f7f_7f7f_7f7f;
+    // The gaps close between pairs of bytes, then between pairs of those, and then between the halves.
+    let pairs = sevens & 0x007f_007f_007f_007f | (sevens & 0x7f00_7f00_7f00_7f00) >> 1;
+    let halves = pairs & 0x0000_3fff_0000_3fff | (pairs & 0x3fff_0000_3fff_0000) >> 2;
+    let value = halves & 0x0fff_ffff | (halves & 0x0fff_ffff_0000_0000) >> 4;
+    (if ends == 0 { value | u64::from(ninth) << 56 } else { value }, ends.trailing_zeros() as usize / 8 + 1)
 }
 
 /// Each read gives `None` past the end, or where the bytes make no sense.
@@ -91,19 +114,26 @@ impl<R: Read + Seek> Bytes<R> {
         self.array().map(|[byte]| byte)
     }
 
-    /// LEB128, but that a ninth byte has eight bits.
     #[inline]
     pub fn varint(&mut self) -> Option<u64> {
-        let (bytes, mut value) = (self.peek(LONGEST_VARINT), 0);
-        for index in 0..LONGEST_VARINT {
-            let byte = *bytes.get(index)?;
-            if byte < 0x80 || index == LONGEST_VARINT - 1 {
-                self.at += index + 1;
-                return Some(value | u64::from(byte) << (7 * index));
-            }
-            value |= u64::from(byte & 0x7f) << (7 * index);
+        let mut value = [0];
+        self.varints(&mut value).map(|()| value[0])
+    }
+
+    /// Fills `values`.
+    #[inline(always)]
+    pub fn varints(&mut self, values: &mut [u64]) -> Option<()> {
+        let (bytes, mut at) = (self.peek((LONGEST_VARINT * values.len()).min(BUFFER)), 0);
+        for value in values {
+            let length;
+            (*value, length) = match bytes.get(at..)?.first_chunk() {
+                Some(start) => varint(start),
+                None => varint(&padded(&bytes[at..])),
+            };
+            at += length;
         }
-        None
+        self.at += Some(at).filter(|at| *at <= bytes.len())?;
+        Some(())
     }
 
     fn counted(&mut self, decode: impl FnOnce(&[u8]) -> String) -> Option<String> {
@@ -139,6 +169,17 @@ impl<R: Read + Seek> Bytes<R> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::core::format::jfr::schema::Encoder;
+
+    #[test]
+    fn a_number_of_any_width_reads_back() {
+        let (values, mut encoder): (Vec<u64>, _) =
+            ((0..64).flat_map(|shift| [1 << shift, u64::MAX >> shift]).collect(), Encoder::default());
+        encoder.numbers(&values);
+        let mut read = vec![0; values.len()];
+        Bytes::new(io::Cursor::new(encoder.0)).unwrap().varints(&mut read).unwrap();
+        assert_eq!(read, values);
+    }
 
     #[test]
     fn numbers_and_strings_are_read_across_the_buffer_s_edge() {

@@ -1,6 +1,6 @@
 //! Finds a chunk's end, metadata and checkpoints.
 //!
-//! It walks the events and does not go by the header's offsets, which a recorder that crashed has not filled in.
+//! A recorder that has crashed has not filled in the header's offsets. Then the events are walked one by one.
 
 use std::io::{Read, Seek};
 use std::ops::Range;
@@ -33,10 +33,11 @@ pub struct Chunk {
 }
 
 /// An event's type, and its end.
-#[inline]
+#[inline(always)]
 pub fn event_head(bytes: &mut Bytes<impl Read + Seek>) -> Option<(u64, u64)> {
-    let end = bytes.position().checked_add(bytes.varint()?)?;
-    let kind = bytes.varint()?;
+    let (start, mut size_and_kind) = (bytes.position(), [0; 2]);
+    bytes.varints(&mut size_and_kind)?;
+    let (end, kind) = (start.checked_add(size_and_kind[0])?, size_and_kind[1]);
     (bytes.position() <= end && end <= bytes.length).then_some((kind, end))
 }
 
@@ -70,6 +71,12 @@ impl Chunk {
             start_ticks: word(6),
             nanos_in_a_tick: 1e9 / word(7).max(1) as f64,
         };
+        let declared_end = position.saturating_add(word(1));
+        let [last_checkpoint, metadata] = [2, 3].map(|index| position.saturating_add(word(index)));
+        if chunk.follow_offsets(bytes, declared_end, last_checkpoint, metadata).is_none() {
+            chunk.checkpoints.clear();
+        }
+        bytes.seek(chunk.events.end);
         while !is_at_header(bytes)
             && let Some((kind, end)) = event_head(bytes)
         {
@@ -84,7 +91,6 @@ impl Chunk {
             chunk.events.end = end;
             bytes.seek(end);
         }
-        let declared_end = position.saturating_add(word(1));
         chunk.is_whole = chunk.events.end == declared_end;
         chunk.next = [chunk.events.end, declared_end.clamp(chunk.events.end, bytes.length)].into_iter().find(|next| {
             bytes.seek(*next);
@@ -93,12 +99,43 @@ impl Chunk {
         Ok(Some(chunk))
     }
 
+    /// Each checkpoint has the distance back to the one before it, and the first has 0.
+    fn follow_offsets(
+        &mut self,
+        bytes: &mut Bytes<impl Read + Seek>,
+        end: u64,
+        last_checkpoint: u64,
+        metadata: u64,
+    ) -> Option<()> {
+        let events = self.events.start..Some(end).filter(|end| *end <= bytes.length)?;
+        let fields_at = |bytes: &mut Bytes<_>, position, wanted| {
+            bytes.seek(Some(position).filter(|position| events.contains(position))?);
+            let (_, end) = event_head(bytes).filter(|(kind, end)| *kind == wanted && *end <= events.end)?;
+            Some(bytes.position()..end)
+        };
+        let (mut position, mut start_duration_and_link) = (last_checkpoint, [0; 3]);
+        while self.checkpoints.len() < MAX_CHECKPOINTS {
+            self.checkpoints.push(fields_at(bytes, position, CHECKPOINT)?);
+            bytes.varints(&mut start_duration_and_link)?;
+            match start_duration_and_link[2] as i64 {
+                0 => {
+                    self.checkpoints.reverse();
+                    self.metadata = Some(fields_at(bytes, metadata, METADATA)?);
+                    self.events = events;
+                    return Some(());
+                }
+                link => position = position.checked_add_signed(link).filter(|earlier| *earlier < position)?,
+            }
+        }
+        None
+    }
+
     pub fn nanos(&self, ticks: u64) -> u64 {
         (ticks as i64 as f64 * self.nanos_in_a_tick) as u64
     }
 
-    /// Microseconds from its start. An event that began in an earlier chunk has fewer than 0.
+    /// Microseconds from its start, of which rounding takes no whole one away. An event that began in an earlier chunk has fewer than 0.
     pub fn micros_at(&self, ticks: u64) -> i64 {
-        (ticks.wrapping_sub(self.start_ticks) as i64 as f64 * self.nanos_in_a_tick / 1000.0) as i64
+        (ticks.wrapping_sub(self.start_ticks) as i64 as f64 * self.nanos_in_a_tick * 1e-3 + 1e-4) as i64
     }
 }

@@ -4,8 +4,7 @@ use std::io::{Read, Seek};
 use std::ops::Range;
 use std::sync::Arc;
 
-use indexmap::IndexSet;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxHashMap;
 
 use super::bytes::{Bytes, Text};
 use super::metadata::{Metadata, Record, Shape, Type, shape_of};
@@ -55,7 +54,8 @@ pub struct Constants {
     stacks: FxHashMap<u64, StackTrace>,
     /// Indices into `frames`.
     stack_frames: Vec<u32>,
-    frames: IndexSet<StackFrame, FxBuildHasher>,
+    frames: Vec<StackFrame>,
+    frame_indices: FxHashMap<StackFrame, u32>,
     /// By index into `frames`, those that have been named.
     named: Vec<Option<FrameId>>,
     /// Whether `Native` means C, as in async-profiler's files and ours. In the JDK's it is a Java method.
@@ -156,7 +156,8 @@ impl Constants {
                             line: (record.number(line) as i32).max(0) as u32,
                             frame_type: record.number(frame_type) as u32,
                         };
-                        self.stack_frames.push(self.frames.insert_full(frame).0 as u32);
+                        let index = self.frame_indices.get(&frame).copied().unwrap_or_else(|| self.new_frame(frame));
+                        self.stack_frames.push(index);
                     }
                     stack.frames = start..self.stack_frames.len();
                 }
@@ -165,6 +166,13 @@ impl Constants {
         }
         self.stacks.insert(key, stack);
         Some(())
+    }
+
+    fn new_frame(&mut self, frame: StackFrame) -> u32 {
+        let index = self.frames.len() as u32;
+        self.frames.push(frame);
+        self.frame_indices.insert(frame, index);
+        index
     }
 
     pub fn text<'a>(&'a self, text: &'a Text) -> Option<&'a str> {

@@ -32,6 +32,8 @@ pub struct Field {
 pub struct Type {
     pub name: String,
     pub fields: Vec<Field>,
+    /// As samples and frames have, which are nearly all of a file.
+    has_only_varints: bool,
 }
 
 impl Type {
@@ -135,8 +137,9 @@ impl Metadata {
         };
         let mut types = FxHashMap::default();
         for class in classes() {
-            let fields = class.children_named("field").map(field).collect::<Option<_>>()?;
-            types.insert(class.number("id")?, Type { name: name(class)?, fields });
+            let fields: Vec<Field> = class.children_named("field").map(field).collect::<Option<_>>()?;
+            let has_only_varints = fields.iter().all(|field| field.shape == Shape::Varint && !field.is_array);
+            types.insert(class.number("id")?, Type { name: name(class)?, fields, has_only_varints });
         }
         Some(Self { types })
     }
@@ -165,10 +168,20 @@ impl Metadata {
     }
 
     /// Replaces the contents of `record`.
-    #[inline]
+    #[inline(always)]
     pub fn record(&self, bytes: &mut Bytes<impl Read + Seek>, kind: &Type, record: &mut Record) -> Option<()> {
-        record.numbers.clear();
         record.texts.clear();
+        if kind.has_only_varints {
+            if record.numbers.len() < kind.fields.len() {
+                record.numbers.resize(kind.fields.len(), 0);
+            }
+            return bytes.varints(&mut record.numbers[..kind.fields.len()]);
+        }
+        self.mixed_record(bytes, kind, record)
+    }
+
+    fn mixed_record(&self, bytes: &mut Bytes<impl Read + Seek>, kind: &Type, record: &mut Record) -> Option<()> {
+        record.numbers.clear();
         for (index, field) in kind.fields.iter().enumerate() {
             let mut number = 0;
             match (field.shape, field.is_array) {

@@ -12,6 +12,7 @@
 mod bytes;
 mod chunk;
 mod constants;
+mod decode;
 mod events;
 mod metadata;
 mod pools;

@@ -1,26 +1,28 @@
-//! Makes a profile of a file's events, one chunk at a time.
+//! The second half of reading: from samples and facts to a profile, one chunk at a time.
 
 use std::io::{Read, Seek};
+use std::sync::mpsc::{Receiver, sync_channel};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
-use super::bytes::Bytes;
-use super::chunk::{Chunk, event_head};
+use super::chunk::Chunk;
 use super::constants::Constants;
-use super::events::{Layout, Role, Sampled, role};
-use super::metadata::{Metadata, Record, Type};
+use super::decode::{Damage, Decoded, Fact, Identity, Sample, decode};
+use super::events::Sampled;
 use crate::core::advice::{Advice, refuse};
 use crate::core::model::Pid;
-use crate::core::profile::{Frame, FrameId, Key, Kind, Metric, Owner, Pause, Profile, Span, Timeline};
+use crate::core::profile::{Frame, FrameId, Key, Kind, Metric, Owner, OwnerId, Pause, Profile, Span, Timeline};
 use crate::core::runtime::LOCK_WAITS;
 
 /// A small file can name a deep stack for many threads.
 const MAX_FRAMES: usize = 1 << 30;
 /// Microseconds, and about nine years.
 const MAX_TIME: i64 = 1 << 48;
+/// Batches that may wait between the halves. With a chunk among them, the next one's constants are read meanwhile.
+const QUEUE: usize = 8;
 /// async-profiler's, in nanoseconds.
 const USUAL_WALL_INTERVAL: u64 = 50_000_000;
 const USUAL_CPU_INTERVAL: u64 = 10_000_000;
@@ -39,16 +41,6 @@ struct Settings {
     wall_interval: Option<u64>,
     measures: FxHashMap<u64, Measure>,
     processes: FxHashMap<u64, (String, Pid)>,
-}
-
-/// All that the samples of one row have in common, by the chunk's keys.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Identity {
-    sampled: Sampled,
-    measure: u64,
-    thread: u64,
-    stack: u64,
-    class: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -71,20 +63,19 @@ struct Reader {
     /// Nanoseconds that have not made up a microsecond yet.
     remainder: u64,
     without_stack: u64,
-    damaged_chunks: u64,
 }
 
 struct Pass<'a> {
     reader: &'a mut Reader,
-    chunk: &'a Chunk,
-    constants: Constants,
+    chunk: Chunk,
+    constants: Box<Constants>,
     is_whole: bool,
     /// Microseconds from the profile's start to the chunk's.
     offset: i64,
-    cpu_state: Option<u64>,
     settings: Settings,
     /// `None` for samples whose stack is lost.
     rows: FxHashMap<Identity, Option<Row>>,
+    owners: FxHashMap<u64, OwnerId>,
     frames: Vec<FrameId>,
 }
 
@@ -98,8 +89,11 @@ impl Pass<'_> {
         if let Some(Measure { metric, weight }) = measures.get(&identity.measure) {
             return Measure { metric: metric.clone(), weight: *weight };
         }
-        let usual = identity.sampled.metric();
-        let metric = match (identity.sampled, event.as_deref()) {
+        // Before version 3, async-profiler's states do not tell its two clocks apart.
+        let is_wall = identity.sampled == Sampled::Execution && event.as_deref() == Some("wall");
+        let sampled = if is_wall { Sampled::Wall } else { identity.sampled };
+        let usual = sampled.metric();
+        let metric = match (sampled, event.as_deref()) {
             (Sampled::Execution, Some("cpu" | "itimer" | "ctimer" | "cpu-clock")) => {
                 Metric { period: Some(interval.unwrap_or(USUAL_CPU_INTERVAL)), ..usual }
             }
@@ -123,6 +117,7 @@ impl Pass<'_> {
         self.constants.has_native_frames || LOCK_WAITS.awaited(&mut frames).is_some()
     }
 
+    #[inline(never)]
     fn new_row(&mut self, identity: Identity) -> Result<Option<Row>> {
         let profile = &mut self.reader.profile;
         if self.constants.frames(identity.stack, profile, &mut self.frames).is_none() {
@@ -145,26 +140,17 @@ impl Pass<'_> {
                 "split it with `jfr disassemble`"
             );
         }
-        let (process, pid) = self.settings.processes.get(&identity.thread).cloned().unwrap_or(("java".into(), 0));
-        let owner = profile.owner(Owner { process, pid, ..self.constants.owner(identity.thread) });
+        let owner = *self.owners.entry(identity.thread).or_insert_with(|| {
+            let (process, pid) = self.settings.processes.get(&identity.thread).cloned().unwrap_or(("java".into(), 0));
+            profile.owner(Owner { process, pid, ..self.constants.owner(identity.thread) })
+        });
         let metric = profile.metric(metric);
         origins.resize(profile.metrics.len(), identity.sampled);
         Ok(Some(Row { index: profile.add_lasting(metric, owner, &self.frames, 0, None), factor: weight }))
     }
 
-    fn sample(&mut self, type_id: u64, layout: &Layout, record: &Record) -> Result<()> {
-        let is_wall = layout.sampled == Sampled::Execution
-            && match self.cpu_state {
-                Some(state) => record.number(layout.state) != state,
-                None => self.settings.event.as_deref() == Some("wall"),
-            };
-        let identity = Identity {
-            sampled: if is_wall { Sampled::Wall } else { layout.sampled },
-            measure: if layout.measure.is_some() { record.number(layout.measure) } else { type_id },
-            thread: record.number(layout.thread),
-            stack: record.number(layout.stack),
-            class: record.number(layout.class),
-        };
+    #[inline(always)]
+    fn sample(&mut self, Sample { identity, ticks, duration, weight }: Sample) -> Result<()> {
         let row = match self.rows.get(&identity) {
             Some(row) => *row,
             None => {
@@ -176,18 +162,15 @@ impl Pass<'_> {
             self.reader.without_stack += 1;
             return Ok(());
         };
-        let nanos = self.chunk.nanos(record.number(layout.duration));
-        let weight = if layout.sampled.weighs_its_duration() {
+        let nanos = if duration > 0 { self.chunk.nanos(duration) } else { 0 };
+        let weight = if identity.sampled.weighs_its_duration() {
             let all = nanos.saturating_add(self.reader.remainder);
             self.reader.remainder = all % 1000;
             all / 1000
-        } else if layout.weights.is_empty() {
-            factor
         } else {
-            let mut weights = layout.weights.iter().map(|field| record.number(Some(*field)) as i64);
-            (weights.find(|weight| *weight > 0).unwrap_or(0) as u64).saturating_mul(factor)
+            weight.saturating_mul(factor)
         };
-        let start = self.micros(record.number(layout.time));
+        let start = self.micros(ticks);
         let end = start.saturating_add_unsigned(nanos / 1000).clamp(0, MAX_TIME);
         let Reader { profile, extent, .. } = &mut *self.reader;
         if !self.chunk.is_whole {
@@ -202,91 +185,64 @@ impl Pass<'_> {
         Ok(())
     }
 
-    fn fact(&mut self, role: &Role, kind: &Type, record: &Record) {
-        let number = |name| record.number(kind.field(name));
-        let text = |name| self.constants.text(&record.text(kind.field(name))).unwrap_or_default().to_owned();
-        match role {
-            Role::Setting => {
-                let value = text("value");
+    fn fact(&mut self, fact: Fact) {
+        let text = |text| self.constants.text(&text).unwrap_or_default().to_owned();
+        match fact {
+            Fact::Setting { name, value } => {
+                let value = text(value);
                 let nanos = value.parse().ok().filter(|nanos| *nanos > 0);
-                match text("name").as_str() {
+                match text(name).as_str() {
                     "event" if !value.is_empty() => self.settings.event = Some(value),
                     "interval" => self.settings.interval = nanos,
                     "wall" => self.settings.wall_interval = nanos,
                     _ => {}
                 }
             }
-            Role::Pause => {
-                let (start, length) = (self.micros(number("startTime")), self.chunk.nanos(number("duration")) / 1000);
-                let length = length.min(MAX_TIME as u64);
-                let pause = Pause { start, length, kind: text("name"), is_collection: true, ..Pause::default() };
+            Fact::Pause { start, duration, name } => {
+                let (start, length) = (self.micros(start), (self.chunk.nanos(duration) / 1000).min(MAX_TIME as u64));
+                let pause = Pause { start, length, kind: text(name), is_collection: true, ..Pause::default() };
                 if let Some(timeline) = &mut self.reader.profile.timeline {
                     timeline.add_pause(pause);
                 }
             }
-            Role::Process => self.reader.pids.extend(Pid::try_from(number("pid"))),
-            Role::Measure => {
-                let period = Some(number("period")).filter(|period| *period > 0);
-                let metric = Metric { period, ..Metric::new(&text("name"), &text("unit")) };
-                self.settings.measures.insert(number("id"), Measure { metric, weight: number("weight") });
+            Fact::Process { pid } => self.reader.pids.extend(Pid::try_from(pid)),
+            Fact::Measure { id, weight, period, name, unit } => {
+                let metric = Metric { period: (period > 0).then_some(period), ..Metric::new(&text(name), &text(unit)) };
+                self.settings.measures.insert(id, Measure { metric, weight });
             }
-            Role::Thread => {
-                self.settings.processes.insert(number("eventThread"), (text("process"), number("pid") as Pid));
+            Fact::Thread { key, pid, process } => {
+                self.settings.processes.insert(key, (text(process), pid as Pid));
             }
-            Role::Sample(_) => {}
         }
     }
 
-    fn run(&mut self, bytes: &mut Bytes<impl Read + Seek>, metadata: &Metadata) -> Result<()> {
-        let roles: FxHashMap<u64, (&Type, Role)> =
-            metadata.types.iter().filter_map(|(id, kind)| Some((*id, (kind, role(kind)?)))).collect();
-        let mut record = Record::default();
-        bytes.seek(self.chunk.events.start);
-        while bytes.position() < self.chunk.events.end
-            && let Some((type_id, end)) = event_head(bytes)
-        {
-            if let Some((kind, role)) = roles.get(&type_id) {
-                if metadata.record(bytes, kind, &mut record).is_none() || bytes.position() > end {
-                    self.is_whole = false;
-                    break;
-                }
-                match role {
-                    Role::Sample(layout) => self.sample(type_id, layout, &record)?,
-                    role => self.fact(role, kind, &record),
-                }
+    /// Returns what starts the next chunk.
+    fn run(mut self, queue: &Receiver<Decoded>) -> Result<Option<Decoded>> {
+        for decoded in queue {
+            match decoded {
+                Decoded::Samples(samples) => samples.into_iter().try_for_each(|sample| self.sample(sample))?,
+                Decoded::Fact(fact) => self.fact(fact),
+                next @ Decoded::Chunk { .. } => return Ok(Some(next)),
             }
-            bytes.seek(end);
         }
-        Ok(())
+        Ok(None)
     }
 }
 
 impl Reader {
-    fn chunk(&mut self, chunk: &Chunk, bytes: &mut Bytes<impl Read + Seek>) -> Result<()> {
-        let Some(metadata) = chunk.metadata.clone().and_then(|place| Metadata::read(bytes, place)) else {
-            self.damaged_chunks += 1;
-            return Ok(());
-        };
-        let (constants, has_all_constants) = Constants::read(bytes, &metadata, &chunk.checkpoints);
-        let first = *self.start.get_or_insert(chunk.start);
-        // Recordings that were joined out of order have no one start to count from.
-        self.profile.timeline.take_if(|_| chunk.start < first);
-        let micros = |time: Duration| time.as_micros().min(MAX_TIME as u128) as i64;
-        let offset = micros(chunk.start.saturating_sub(first));
-        self.extent = self.extent.max(offset + micros(chunk.duration));
-        let mut pass = Pass {
-            reader: self,
-            chunk,
-            is_whole: chunk.is_whole && has_all_constants,
-            offset,
-            cpu_state: constants.state_of_cpu_samples(),
-            constants,
-            settings: Settings::default(),
-            rows: FxHashMap::default(),
-            frames: Vec::new(),
-        };
-        pass.run(bytes, &metadata)?;
-        self.damaged_chunks += u64::from(!pass.is_whole);
+    fn run(&mut self, queue: Receiver<Decoded>) -> Result<()> {
+        let mut next = queue.recv().ok();
+        while let Some(Decoded::Chunk { chunk, constants, is_whole }) = next {
+            let first = *self.start.get_or_insert(chunk.start);
+            // Recordings that were joined out of order have no one start to count from.
+            self.profile.timeline.take_if(|_| chunk.start < first);
+            let micros = |time: Duration| time.as_micros().min(MAX_TIME as u128) as i64;
+            let offset = micros(chunk.start.saturating_sub(first));
+            self.extent = self.extent.max(offset + micros(chunk.duration));
+            let (settings, rows, owners, frames) = Default::default();
+            next = Pass { reader: self, chunk, constants, is_whole, offset, settings, rows, owners, frames }
+                .run(&queue)?;
+        }
         Ok(())
     }
 
@@ -321,8 +277,7 @@ impl Reader {
 }
 
 /// With `total`, samples of the wall clock weigh their intervals.
-pub fn read(source: impl Read + Seek, name: &str, total: bool, warnings: &mut Vec<Advice>) -> Result<Profile> {
-    let mut bytes = Bytes::new(source)?;
+pub fn read(source: impl Read + Seek + Send, name: &str, total: bool, warnings: &mut Vec<Advice>) -> Result<Profile> {
     let mut reader = Reader {
         profile: Profile { timeline: Some(Timeline::default()), ..Profile::default() },
         total,
@@ -333,21 +288,14 @@ pub fn read(source: impl Read + Seek, name: &str, total: bool, warnings: &mut Ve
         frames_left: MAX_FRAMES,
         remainder: 0,
         without_stack: 0,
-        damaged_chunks: 0,
     };
-    let (mut next, mut chunks, mut read_bytes) = (Some(0), 0, 0);
-    while let Some(position) = next.take()
-        && let Some(chunk) = Chunk::at(position, &mut bytes)?
-    {
-        reader.chunk(&chunk, &mut bytes)?;
-        read_bytes += chunk.events.end - position;
-        chunks += 1;
-        next = chunk.next;
-    }
-    if let Some(error) = bytes.error {
-        return Err(error.into());
-    }
-    let (damaged, lost, unread) = (reader.damaged_chunks, reader.without_stack, bytes.length - read_bytes);
+    let (sender, queue) = sync_channel(QUEUE);
+    let Damage { chunks, damaged_chunks: damaged, unread_bytes: unread } = std::thread::scope(|scope| {
+        let decoder = std::thread::Builder::new().name("jfr".into()).spawn_scoped(scope, || decode(source, sender))?;
+        reader.run(queue)?;
+        decoder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })?;
+    let lost = reader.without_stack;
     if damaged == 0 && unread == 0 {
         return Ok(reader.finish());
     }
