@@ -169,7 +169,7 @@ impl Source for EventLoops {
     }
 
     fn pace(&self) -> Pace {
-        Pace::every(self.probes.shortest / 4)
+        Pace::every(self.probes.shortest / 2)
     }
 
     fn flush(&mut self, out: &mut Vec<Timed>) {

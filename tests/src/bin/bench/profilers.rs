@@ -8,6 +8,8 @@ use stackweave_tests::recording::{OUTPUTS, Stacks};
 use stackweave_tests::tools::{stackweave, tool, words};
 
 const PEER_LIBRARY: &str = "linux-x64/libasyncProfiler.so";
+/// Flags with which a healthy target has no samples.
+pub const STALLS: &str = "-e stall";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Profiler {
@@ -93,7 +95,7 @@ impl Profiler {
         } else if self == Self::Peer {
             tell_peer(scratch, jvm, &format!("stop,collapsed,file={}", folded.display()));
         }
-        if matches!(self, Self::Peer | Self::Ours(_)) {
+        if matches!(self, Self::Peer | Self::Ours(_)) && self != Self::Ours(STALLS) {
             let (samples, due) = (Stacks(scratch.read("out.folded")).weight(""), (after[1] - before[1]) * hertz as f64);
             assert!(samples > 0.8 * due || due < 10.0, "the profiler took {samples} samples, and {due} were due");
         }

@@ -3,13 +3,12 @@
 use stackweave_tests::process::Scratch;
 use stackweave_tests::tools::{checkout, node, workload};
 
-use crate::profilers::Profiler;
+use crate::profilers::{Profiler, STALLS};
 use crate::slowdown::{SteadyLoad, TURNS_IN_A_ROUND, WARM_UP};
 use crate::table::{cell, interleave};
 
 pub fn services(rounds: usize) {
-    // The clock is there for the check that the profiler has worked. `stall` runs it anyway.
-    let variants = [("none", Profiler::None), ("-e stall", Profiler::Ours("-e cpu -e stall"))];
+    let variants = [("none", Profiler::None), ("-e stall", Profiler::Ours(STALLS))];
     let example = format!("{} 0", checkout().join("examples/server.js").display());
     for (title, script) in [("examples/server.js", example), ("A service that only answers", workload("hello.js"))] {
         let scratch = Scratch::default();
