@@ -10,14 +10,14 @@ use crate::x86_64::thread_pointer;
 const COUNTDOWN_BITS: u32 = 12;
 /// Hooks that have no session look for one after so many bytes.
 const IDLE_BYTES: u64 = 1 << 20;
-/// A thread's samples take 0.25% of its time at most, and each counts as at least so many nanoseconds.
-const SHARE_OF_TIME: u64 = 400;
-const LEAST_CHARGE: u64 = 2_000_000;
+/// A thread's samples take a hundredth of its time at most, and each counts as at least so many nanoseconds.
+const SHARE_OF_TIME: u64 = 100;
+const LEAST_CHARGE: u64 = 500_000;
 /// A sample that seems dearer was preempted.
-const GREATEST_CHARGE: u64 = 40_000_000;
+const GREATEST_CHARGE: u64 = 20_000_000;
 /// A thread may take the samples of so many nanoseconds at once.
-const BURST: u64 = 800_000_000;
-const QUIET: u64 = 2_000_000_000;
+const BURST: u64 = 200_000_000;
+const QUIET: u64 = 1_000_000_000;
 pub const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// A thread's. It is found by a hash, since a thread-local of a library that `dlopen` has loaded may allocate. Two
@@ -142,7 +142,7 @@ mod tests {
             }
         }
         let ([first, second], [small, large]) = (weights, sizes.map(|size| size * calls));
-        ([first as f64 / small as f64, second as f64 / large as f64], samples * 1_000_000_000 / (calls * gap))
+        ([first as f64 / small as f64, second as f64 / large as f64], samples * QUIET / (calls * gap))
     }
 
     #[test]
@@ -150,7 +150,7 @@ mod tests {
         for (sizes, gap) in [([1000, 100_000], 1_000_000), ([3000, 9000], 1000)] {
             let (shares, per_second) = simulate(sizes, gap, 5_000_000);
             assert!(shares.iter().all(|share| (0.9..1.1).contains(share)), "{shares:?}");
-            assert!(per_second < 700, "{per_second}");
+            assert!(per_second < 2300, "{per_second}");
         }
     }
 }

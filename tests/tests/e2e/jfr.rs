@@ -63,6 +63,7 @@ fn every_reader_finds_our_totals_in_our_file() {
     assert_eq!(printed.matches("jdk.ExecutionSample {").count() as f64, cpu.weight(""));
     assert!(["Known.sixty() line:", "objectClass = byte[]", "\"waiter\""].iter().all(|text| printed.contains(text)));
 
+    scratch.run(&java(21, &format!("-jar {} -o heatmap a.jfr heat.html", tool("jars/jfr-converter.jar"))));
     let theirs = of_converter(&scratch, "a.jfr", "--cpu");
     assert_eq!([theirs.weight(""), theirs.weight("Known.sixty")], [cpu.weight(""), cpu.weight("Known.sixty")]);
     assert_eq!(of_converter(&scratch, "a.jfr", "--wall").weight(""), (wall.weight("") / 1000.0).round());

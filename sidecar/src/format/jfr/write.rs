@@ -91,16 +91,18 @@ impl Writer<'_> {
         Some(Keys { thread, stack, class: class.map_or(0, |class| self.pools.class_named(&frame(&class).name)), state })
     }
 
+    /// For our own reader, Mission Control, and async-profiler's converter, whose heat map throws without `wall`.
     fn describe(&mut self, metric: &Metric, kind: Id, measure: u64, weight: u64) {
         let numbers = [0, measure, weight, metric.period.unwrap_or(0)];
         self.events.event(Id::OwnMeasure, &numbers, &[&metric.name, &metric.unit]);
-        if matches!(kind, Id::ExecutionSample | Id::WallClockSample)
-            && let Some(nanos) = samples::nanos(metric, weight)
-        {
-            let period = format!("{nanos} ns");
-            for setting in [["enabled", "true"], ["period", &period]] {
-                self.events.event(Id::Setting, &[0, kind as u64], &setting);
-            }
+        let nanos = samples::nanos(metric, weight).unwrap_or(0).to_string();
+        let interval = match kind {
+            Id::ExecutionSample => "interval",
+            Id::WallClockSample => "wall",
+            _ => return,
+        };
+        for setting in [["enabled", "true"], ["period", &format!("{nanos} ns")], [interval, &nanos]] {
+            self.events.event(Id::Setting, &[0, kind as u64], &setting);
         }
     }
 

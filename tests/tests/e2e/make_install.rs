@@ -1,4 +1,6 @@
 //! What users install: from git, from the tarball and from the .deb.
+//!
+//! Tests start in the order of their names. These come before many that share the machine, which run while Cargo builds.
 
 use stackweave_tests::process::Scratch;
 use stackweave_tests::recording::Stacks;
