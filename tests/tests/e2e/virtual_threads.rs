@@ -60,8 +60,8 @@ fn dumped(dump: &str, frame: &str) -> u64 {
     dump.split("\n\n").filter(|group| group.contains(frame)).map(count).sum()
 }
 
-fn assert_own_callers(jvm: &Running, engine: &str) {
-    let stacks = Recording::of_work(jvm, &format!("--java {engine} -F 3000"), 0.7).stacks;
+fn assert_own_callers(jvm: &Running, engine: &str, seconds: f64) {
+    let stacks = Recording::of_work(jvm, &format!("--java {engine} -F 3000"), seconds).stacks;
     let below = format!(r"{ON_CARRIER};[^;]*Continuation\.enter_.*lambda\$serve[^;]*;[^;]*;[^;]*lambda\$main[^;]*");
     let [a, b] = ["A", "B"].map(|route| format!(r"(;Virtual\.route{route}_\[j\]){{61}};Virtual\.work{route}"));
     stacks.only(r"Virtual\.work").assert_share(&format!("{below}({a}|{b})"), 99.0..);
@@ -82,9 +82,11 @@ fn a_mounted_thread_has_all_its_own_callers_and_no_other_s() {
         // Otherwise an instruction can be credited to a copy of its method that is inlined into it, one frame deeper.
         let flags = &format!("{flags} -XX:MaxRecursiveInlineLevel=0 -XX:C1MaxRecursiveInlineLevel=0");
         let jvm = start_with_garbage(jdk, flags, "thaw");
+        // ZGC's truncated samples come some twenty at a time, so a share takes more of them to tell.
+        let seconds = if flags.contains("ZGC") { 3.0 } else { 0.7 };
         // The agent's signal is not sent for a sample in the kernel.
         for engine in ["vm", "asgct --capture perf --user-only"] {
-            assert_own_callers(&jvm, engine);
+            assert_own_callers(&jvm, engine, seconds);
         }
     });
 }

@@ -99,8 +99,8 @@ impl V8Instance {
         RawFrame::Runtime(RuntimeFrame { runtime: self.id, function, position, tier })
     }
 
-    /// The function of the frame whose frame pointer is `fp`.
-    fn find(&mut self, walk: &Walk<'_>, fp: Address, pc: Option<Address>) -> Option<(Found, Slots)> {
+    /// The function of the frame whose frame pointer is `fp`, and whether it is known from the sample's own copy.
+    fn find(&mut self, walk: &Walk<'_>, fp: Address, pc: Option<Address>) -> Option<((Found, bool), Slots)> {
         let (around, reader) = (walk.around, self.reader.as_mut()?);
         let slot = |offset| walk.stack.word(fp.wrapping_add_signed(offset)).ok();
         let slots = Slots {
@@ -111,7 +111,8 @@ impl V8Instance {
         };
         let read = |address, buffer: &mut [u8]| around.memory.read(address, buffer);
         let copied = reader.find_copied(slots, &|address, buffer| around.answers.read(address, buffer), &read);
-        Some((copied.unwrap_or_else(|| reader.find(slots, around.time.nanos(), &read)), slots))
+        let was_copied = copied.is_some();
+        Some(((copied.unwrap_or_else(|| reader.find(slots, around.time.nanos(), &read)), was_copied), slots))
     }
 
     /// Pushes a function's frame, after those that are inlined into it.
@@ -207,8 +208,8 @@ impl V8Instance {
         let mapped =
             pc.and_then(|pc| around.code.jit_name(pc)).filter(|name| !is_in_doubt && !name.starts_with("Builtin:"));
         let fp = fp.filter(|_| pc.is_some() || walk.cursor.interrupted || self.returns_to_interpreter(walk));
-        let (mut found, slots) = fp.and_then(|fp| self.find(walk, fp, pc)).unzip();
-        let was_copied = slots.is_some_and(|slots| around.answers.u8(slots.function).is_some());
+        let (sighting, slots) = fp.and_then(|fp| self.find(walk, fp, pc)).unzip();
+        let (mut found, was_copied) = sighting.map_or((None, false), |(found, was_copied)| (Some(found), was_copied));
         // As a rule a file's functions stay for good, and it is those of `eval` that come and go.
         if let Some(Found::Function(function, _)) = &found
             && self.may_be_successor(function, was_copied, around)
