@@ -20,7 +20,7 @@ fn jmh_gets_a_profile_for_each_benchmark_with_no_warm_up_in_it() {
     assert_eq!((profiles.len(), scratch.names().len()), (2, 6), "{:?} {run}", scratch.names());
     for name in profiles {
         let stacks = Stacks(convert(&scratch, &name));
-        stacks.assert_share(r"Measured\.measure", 30.0..);
+        stacks.only(r"Measured\.work").assert_share(r"Measured\.measure", 50.0..);
         assert_eq!(stacks.weight("warmUp"), 0.0);
         let forks = scratch.run(&stackweave(&format!("report {name} --by process"))).stdout();
         assert_eq!(forks.matches("[pid=").count(), 2, "{forks}");

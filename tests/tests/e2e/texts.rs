@@ -96,14 +96,13 @@ fn the_jdk_s_dumps_to_a_file_have_its_virtual_threads() {
     let _machine = shared();
     for jdk in [21, 25] {
         let scratch = Scratch::default();
-        let jvm = scratch.ready(&java(jdk, "Events virtual 600"));
-        jvm.wait_for_work(0.3);
+        let jvm = scratch.ready(&java(jdk, "Virtual pool 600"));
         for format in ["plain", "json"] {
             let file = scratch.path(format).display().to_string();
             scratch.run(&stackweave(&format!("jcmd {} Thread.dump_to_file -format={format} {file}", jvm.pid())));
             let run = scratch.run(&stackweave(&format!("convert {format} --threads")));
             let (stacks, text) = (Stacks(run.stdout()), scratch.read(format));
-            assert_eq!(stacks.weight(r"^java;\[main\];Events\.main_\[j\];Events\.virtual"), 1.0, "{run}");
+            assert_eq!(stacks.weight(r"^java;\[main\];Virtual\.main_\[j\]"), 1.0, "{run}");
             let virtual_threads = text.matches("VirtualThread.run(").count() as f64;
             assert_eq!(
                 stacks.weight(r"^java;\[[^;]* #\d+\];(\[virtual threads\];)?java.lang.VirtualThread.run_"),
