@@ -259,8 +259,7 @@ impl Reading {
             }
             match &mut all {
                 Some(all) => {
-                    all.scale_weights_to(profile.weight_scale());
-                    profile.scale_weights_to(all.weight_scale());
+                    all.scale_alike(&mut profile);
                     all.merge(&profile).map_err(anyhow::Error::msg)?;
                 }
                 None => all = Some(profile),

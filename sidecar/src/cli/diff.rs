@@ -8,16 +8,12 @@ use regex::Regex;
 
 use super::arguments::{Reading, Showing, percent};
 use super::gate::{self, Gate};
-use crate::core::advice::{Advice, refuse};
+use crate::core::advice::refuse;
 use crate::core::format::output::{self, Occasion, Output};
 use crate::core::format::{Format, Style, html, report, svg};
 use crate::core::profile::{Comparison, Graph, View};
 use crate::core::runtime::hotspot::names::LAMBDA_PATTERN;
 use crate::core::runtime::matching::{Matcher, Purpose};
-
-const EXIT_GROWN: u8 = 3;
-/// A gate that lets so many points more than its limit pass is told to be coarse.
-const COARSE: f64 = 5.0;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -47,8 +43,7 @@ fn compare(arguments: &Arguments, style: &mut Style) -> Result<(Comparison, Opti
     let mut after = arguments.reading.read(&[&arguments.after], &mut of_after)?;
     // Tiers that only one file spells would make each function two.
     style.view.tiers = of_before.view.tiers && of_after.view.tiers;
-    before.scale_weights_to(after.weight_scale());
-    after.scale_weights_to(before.weight_scale());
+    before.scale_alike(&mut after);
     let mut matcher = Matcher::default();
     matcher.add(&before);
     matcher.add(&after);
@@ -87,31 +82,6 @@ fn compare(arguments: &Arguments, style: &mut Style) -> Result<(Comparison, Opti
     Ok((comparison, gate))
 }
 
-/// Returns the exit status.
-fn judge(gate: &Gate, comparison: &Comparison, view: &View) -> Result<u8> {
-    let [before, after] = gate.samples;
-    if before.min(after) == 0.0 {
-        refuse!(
-            "--fail-above cannot judge a profile with no samples",
-            "record for longer, or while the program is busy"
-        );
-    }
-    let (changes, _) = report::changes(comparison, view);
-    let excesses = gate.excesses(&changes);
-    for excess in excesses.iter().take(10) {
-        let cause =
-            format!("{} has grown by {:.1} points, where {:.1} would pass", excess.name, excess.growth, excess.allowed);
-        Advice::fact(cause).print("error");
-    }
-    let most = gate.allowed(50.0);
-    if excesses.is_empty() && most > gate.limit + COARSE {
-        let cause =
-            format!("with {before:.0} and {after:.0} samples, a growth of up to {most:.0} points may pass for noise");
-        Advice::new(cause, "record for longer, or with a higher -F").print("warning");
-    }
-    Ok(if excesses.is_empty() { 0 } else { EXIT_GROWN })
-}
-
 pub fn run(arguments: &Arguments) -> Result<u8> {
     let outputs = arguments.output.iter().map(|template| Output::new(template, None)).collect::<Result<Vec<_>>>()?;
     if let Some(name) = outputs
@@ -144,6 +114,6 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
         super::print(|out| report::write_changes(&comparison, &style, arguments.limit, out))?;
     }
     gate.map_or(Ok(0), |gate| {
-        judge(&gate, &comparison, &View { tiers: arguments.showing.style().view.tiers, ..style.view })
+        gate.judge(&comparison, &View { tiers: arguments.showing.style().view.tiers, ..style.view })
     })
 }

@@ -1,8 +1,14 @@
 //! `diff --fail-above`: which functions have grown by more than a limit and than sampling noise explains.
 
-use crate::core::format::report::Change;
-use crate::core::profile::Profile;
+use anyhow::Result;
 
+use crate::core::advice::{Advice, refuse};
+use crate::core::format::report::{self, Change};
+use crate::core::profile::{Comparison, Profile, View};
+
+const EXIT_GROWN: u8 = 3;
+/// A gate that lets so many points more than its limit pass is told to be coarse.
+const COARSE: f64 = 5.0;
 /// A growth must pass the limit by so many standard errors.
 const MARGIN: f64 = 2.0;
 /// It must also be so many, as among hundreds of functions some are off by three.
@@ -19,9 +25,8 @@ pub fn samples(profile: &Profile, metric: u16) -> f64 {
     if measured.noun() == "samples" && smallest < LEAST_AMOUNT {
         return total as f64;
     }
-    let is_own = |row: u32| profile.weights.get_index(row as usize).is_some_and(|(key, _)| key.metric == metric);
     if let Some(timeline) = &profile.timeline {
-        return timeline.moments.iter().filter(|moment| is_own(moment.row)).count() as f64;
+        return timeline.moments.iter().filter(|moment| profile.is_row_of(moment.row, metric)).count() as f64;
     }
     total as f64 / smallest as f64
 }
@@ -37,15 +42,43 @@ pub struct Gate {
     pub is_normalised: bool,
 }
 
-pub struct Excess<'a> {
-    pub name: &'a str,
-    pub growth: f64,
-    pub allowed: f64,
+struct Excess<'a> {
+    name: &'a str,
+    growth: f64,
+    allowed: f64,
 }
 
 impl Gate {
+    /// Returns the exit status.
+    pub fn judge(&self, comparison: &Comparison, view: &View) -> Result<u8> {
+        let [before, after] = self.samples;
+        if before.min(after) == 0.0 {
+            refuse!(
+                "--fail-above cannot judge a profile with no samples",
+                "record for longer, or while the program is busy"
+            );
+        }
+        let (changes, _) = report::changes(comparison, view);
+        let excesses = self.excesses(&changes);
+        for excess in excesses.iter().take(10) {
+            let cause = format!(
+                "{} has grown by {:.1} points, where {:.1} would pass",
+                excess.name, excess.growth, excess.allowed
+            );
+            Advice::fact(cause).print("error");
+        }
+        let most = self.allowed(50.0);
+        if excesses.is_empty() && most > self.limit + COARSE {
+            let cause = format!(
+                "with {before:.0} and {after:.0} samples, a growth of up to {most:.0} points may pass for noise"
+            );
+            Advice::new(cause, "record for longer, or with a higher -F").print("warning");
+        }
+        Ok(if excesses.is_empty() { 0 } else { EXIT_GROWN })
+    }
+
     /// The most that passes for a function with this share.
-    pub fn allowed(&self, share: f64) -> f64 {
+    fn allowed(&self, share: f64) -> f64 {
         let part = (share / 100.0).clamp(0.0, 1.0);
         let variance = if self.is_normalised { part * (1.0 - part) } else { part };
         let error = 100.0 * (variance * self.samples.iter().map(|count| 1.0 / count.max(1.0)).sum::<f64>()).sqrt();
@@ -53,7 +86,7 @@ impl Gate {
     }
 
     /// By a function's self or its total share, greatest first.
-    pub fn excesses<'a>(&self, changes: &'a [Change]) -> Vec<Excess<'a>> {
+    fn excesses<'a>(&self, changes: &'a [Change]) -> Vec<Excess<'a>> {
         let mut excesses = Vec::new();
         for change in changes {
             let shares =

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, SyncSender, channel, sync_channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
@@ -178,7 +178,7 @@ impl Push {
     }
 
     pub fn add(&self, profile: &Profile, style: &Style) -> Result<()> {
-        let start = profile.start.and_then(|start| start.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
+        let start = profile.start_since_epoch().unwrap_or_default();
         let (from, until) = (start.as_secs(), (start + profile.duration).as_secs().max(start.as_secs() + 1));
         // A series has no process and no thread for the filters to match.
         let (profile, style) = (&profile.narrowed(&style.view, 0.0), &style.unfiltered());

@@ -1,5 +1,6 @@
 //! The requests of Pyroscope's `/ingest` and of OTLP/HTTP. Credentials stay in this file: no message made here has them.
 
+use std::borrow::Cow;
 use std::path::Path;
 use std::time::Duration;
 
@@ -118,10 +119,12 @@ impl Server {
         let request = self.agent.post(&self.url);
         let (mut request, body) = match self.protocol {
             Protocol::Pyroscope => {
-                (request.query_pairs(parameters).content_type("application/octet-stream"), window.body.clone())
+                (request.query_pairs(parameters).content_type("application/octet-stream"), Cow::from(&window.body))
             }
             Protocol::Otlp => match otlp::request(window) {
-                Ok(body) => (request.content_type("application/x-protobuf").header("Content-Encoding", "gzip"), body),
+                Ok(body) => {
+                    (request.content_type("application/x-protobuf").header("Content-Encoding", "gzip"), body.into())
+                }
                 Err(error) => return Outcome::Refused(format!("{error:#}")),
             },
         };

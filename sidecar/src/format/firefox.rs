@@ -68,7 +68,7 @@ fn samples(profile: &Profile, metric: u16) -> (fx::WeightType, Vec<Moment>) {
         Some(timeline) => timeline.spans().collect(),
         None => profile.weights.values().zip(0..).map(untimed).collect(),
     };
-    spans.retain(|span| profile.weights.get_index(span.row as usize).is_some_and(|(key, _)| key.metric == metric));
+    spans.retain(|span| profile.is_row_of(span.row, metric));
     let step = STEP.max(spans.iter().map(|span| span.length).fold(0, u64::saturating_add) / MAX_STEPS);
     let pieces = spans.into_iter().flat_map(|span| span.pieces(step));
     let mut moments: Vec<_> = pieces.map(|Span { time, row, weight, .. }| Moment { time, row, weight }).collect();

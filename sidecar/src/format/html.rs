@@ -1,7 +1,6 @@
 //! One self-contained page. The viewer's sources are in `viewer/`, and `viewer/model.js` describes the data.
 
 use std::io::{self, Write};
-use std::time::UNIX_EPOCH;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -71,7 +70,7 @@ fn title(profile: &Profile, metric: Option<u16>, style: &Style) -> String {
     let names: Vec<&str> = weights.keys().take(MAX_NAMED).map(String::as_str).collect();
     let others =
         if weights.len() > MAX_NAMED { format!(" and {} more", weights.len() - MAX_NAMED) } else { String::new() };
-    let metrics = profile.metrics.iter().zip(0..).filter(|(_, index)| metric.is_none_or(|metric| metric == *index));
+    let metrics = profile.chosen_metrics(metric);
     let events: Vec<&str> = metrics.map(|(metric, _)| metric.name.as_str()).collect();
     format!("{}{others}: {}", names.join(", "), events.join(", "))
 }
@@ -161,7 +160,7 @@ pub fn write(
             )
         })
         .collect();
-    let metrics = profile.metrics.iter().zip(0..).filter(|(_, index)| metric.is_none_or(|metric| metric == *index));
+    let metrics = profile.chosen_metrics(metric);
     let describe_owner = |(owner, program): (&Owner, &str)| match owner.task() {
         Some(task) => json!([owner.process, owner.pid, task, 0, program]),
         None => json!([owner.process, owner.pid, owner.thread, owner.tid, program]),
@@ -169,7 +168,7 @@ pub fn write(
     let data = json!({
         "title": title,
         "host": profile.host(),
-        "start": profile.start.and_then(|start| start.duration_since(UNIX_EPOCH).ok()).map(|since| since.as_secs_f64()),
+        "start": profile.start_since_epoch().map(|since| since.as_secs_f64()),
         "summary": profile.comments,
         "metrics": metrics.map(|(metric, _)| (&metric.name, metric.noun())).collect::<Vec<_>>(),
         "owners": profile.owners.iter().zip(profile.programs()).map(describe_owner).collect::<Vec<_>>(),

@@ -112,7 +112,7 @@ impl Thread {
 }
 
 fn empty_profile() -> Profile {
-    Profile { metrics: vec![Metric::new("samples", "count")], ..Profile::default() }
+    Profile { metrics: vec![Metric::unnamed()], ..Profile::default() }
 }
 
 pub(super) fn recognises(head: &str) -> bool {

@@ -28,6 +28,10 @@ use crate::core::profile::{Graph, Profile, View};
 
 /// No reader takes a deeper stack.
 pub const MAX_DEPTH: usize = 100_000;
+/// In all of a profile's distinct stacks. A small file can name a deep one many times over.
+const MAX_FRAMES: usize = 1 << 28;
+/// No reader takes a later time. Microseconds, and about nine years.
+const MAX_TIME: u64 = 1 << 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -58,7 +62,7 @@ impl Style {
     }
 
     fn title(&self, profile: &Profile, metric: Option<u16>) -> String {
-        let metrics = profile.metrics.iter().zip(0..).filter(|(_, index)| metric.is_none_or(|metric| metric == *index));
+        let metrics = profile.chosen_metrics(metric);
         let names: Vec<&str> =
             metrics.map(|(metric, _)| metric.name.as_str()).filter(|name| *name != "samples").collect();
         self.title.clone().unwrap_or_else(|| {

@@ -292,7 +292,7 @@ pub(super) fn read(head: &str, whole: impl BufRead, lines: &mut Lines<'_>, total
             if has_no_headers {
                 reader.close(lines);
             }
-        } else if let Some(frame) = chain_line(&line).filter(|_| has_chains) {
+        } else if has_chains && let Some(frame) = chain_line(&line) {
             if has_no_headers && reader.open.is_none() {
                 reader.begin(Header::default(), bytes, lines);
             }
@@ -300,12 +300,12 @@ pub(super) fn read(head: &str, whole: impl BufRead, lines: &mut Lines<'_>, total
                 Some(_) => reader.push(frame),
                 None => lines.skip(bytes, "below a sample's first line"),
             }
-        } else if let Some((fields, frame)) = flat_line(&line).filter(|_| !has_chains) {
+        } else if !has_chains && let Some((fields, frame)) = flat_line(&line) {
             reader.begin(Header::parse(fields), bytes, lines);
             reader.push(frame);
-        } else if let Some(place) = SOURCE_LINE
-            .captures(line.trim())
-            .filter(|_| is_after_frame && (line.starts_with(' ') || !line.contains(' ') && line.contains(['.', '?'])))
+        } else if is_after_frame
+            && (line.starts_with(' ') || !line.contains(' ') && line.contains(['.', '?']))
+            && let Some(place) = SOURCE_LINE.captures(line.trim())
         {
             reader.add_source_line(&place);
         } else {

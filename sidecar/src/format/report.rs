@@ -213,9 +213,7 @@ pub fn write(
         writeln!(out, "# {}", printable(line))?;
     }
     write_stalls(profile, layout.limit, out)?;
-    for (measured, index) in
-        profile.metrics.iter().zip(0..).filter(|(_, index)| metric.is_none_or(|metric| metric == *index))
-    {
+    for (measured, index) in profile.chosen_metrics(metric) {
         let graph = Graph::new(profile, index, &style.view);
         writeln!(out, "\n# {}: {}", printable(&measured.name), printable(&amounts::long(graph.total, measured)))?;
         for table in &layout.tables {

@@ -24,15 +24,13 @@ pub fn nanos(metric: &Metric, weight: u64) -> Option<u64> {
 impl Samples {
     /// Rows with no times follow one another.
     pub fn as_they_are(profile: &Profile, metric: u16) -> Self {
-        let is_of_metric =
-            |row: u32| profile.weights.get_index(row as usize).is_some_and(|(key, _)| key.metric == metric);
         let mut spans = Vec::new();
         if let Some(timeline) = &profile.timeline {
-            spans.extend(timeline.spans().filter(|span| is_of_metric(span.row)));
+            spans.extend(timeline.spans().filter(|span| profile.is_row_of(span.row, metric)));
             spans.sort_unstable();
         } else {
             let (measured, mut time) = (&profile.metrics[usize::from(metric)], 0u64);
-            for (&weight, row) in profile.weights.values().zip(0..).filter(|(_, row)| is_of_metric(*row)) {
+            for (&weight, row) in profile.weights.values().zip(0..).filter(|(_, row)| profile.is_row_of(*row, metric)) {
                 let usual = USUAL_LENGTH * if measured.unit == "bytes" { 1 } else { weight.min(MAX_COUNTED) };
                 let length = nanos(measured, weight).map_or(usual, |nanos| nanos / 1000);
                 spans.push(Span { time, row, length, weight });

@@ -105,14 +105,13 @@ pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dy
         labeller.stack(key, &mut labels).then_some(labels)
     };
     let stacks: Vec<_> = profile.weights.keys().map(stack).collect();
-    let chosen = (0..profile.metrics.len() as u16).filter(|own| metric.is_none_or(|one| one == *own));
     let file = File {
         schema: "https://www.speedscope.app/file-format-schema.json",
         exporter: concat!("stackweave@", env!("CARGO_PKG_VERSION")),
         name: style.title(profile, metric),
         active_profile_index: 0,
         shared: Shared { frames },
-        profiles: chosen.flat_map(|metric| threads(profile, metric, &stacks)).collect(),
+        profiles: profile.chosen_metrics(metric).flat_map(|(_, metric)| threads(profile, metric, &stacks)).collect(),
     };
     Ok(serde_json::to_writer(out, &file)?)
 }

@@ -9,7 +9,7 @@ const SCALED: &str = "weights are multiplied by ";
 
 impl Profile {
     /// What its file's weights have been multiplied by.
-    pub(crate) fn weight_scale(&self) -> u64 {
+    fn weight_scale(&self) -> u64 {
         self.comments.iter().find_map(|line| line.strip_prefix(SCALED)?.parse().ok()).unwrap_or(1).max(1)
     }
 
@@ -23,6 +23,12 @@ impl Profile {
         }
         self.comments.retain(|line| !line.starts_with(SCALED));
         self.comments.push(format!("{SCALED}{scale}"));
+    }
+
+    /// Brings both to the greater of their scales, so that their weights can be added or compared.
+    pub(crate) fn scale_alike(&mut self, other: &mut Self) {
+        self.scale_weights_to(other.weight_scale());
+        other.scale_weights_to(self.weight_scale());
     }
 
     /// The same with other frames, of which those that have become equal are one.

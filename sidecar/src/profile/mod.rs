@@ -229,6 +229,29 @@ impl Profile {
         row
     }
 
+    /// Adds to a row that [`Self::add_lasting`] has returned.
+    #[inline]
+    pub(crate) fn add_to_row(&mut self, span: Span) {
+        let total = &mut self.weights[span.row as usize];
+        *total = total.saturating_add(span.weight);
+        if let Some(timeline) = &mut self.timeline {
+            timeline.add_span(span);
+        }
+    }
+
+    pub(crate) fn is_row_of(&self, row: u32, metric: u16) -> bool {
+        self.weights.get_index(row as usize).is_some_and(|(key, _)| key.metric == metric)
+    }
+
+    /// That one, or else all, with their indices.
+    pub(crate) fn chosen_metrics(&self, only: Option<u16>) -> impl Iterator<Item = (&Metric, u16)> {
+        self.metrics.iter().zip(0..).filter(move |(_, index)| only.is_none_or(|only| only == *index))
+    }
+
+    pub(crate) fn start_since_epoch(&self) -> Option<Duration> {
+        self.start?.duration_since(SystemTime::UNIX_EPOCH).ok()
+    }
+
     /// The machine that it was recorded on.
     pub(crate) fn host(&self) -> Option<&str> {
         self.comments.iter().find_map(|line| line.strip_prefix(Self::HOST))

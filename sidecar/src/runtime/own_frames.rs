@@ -1,5 +1,6 @@
 //! Which frames of a stack are the program's own, and not those of the kernel, a runtime or a standard library.
 
+use super::spelling::UNMOUNTED_ROOT;
 use crate::core::model::{Frame, Kind};
 use crate::core::profile::Metric;
 
@@ -38,7 +39,7 @@ pub fn rank(frame: &Frame) -> u8 {
 pub fn self_index<'a>(stack: impl Iterator<Item = &'a Frame> + Clone, metric: &Metric) -> Option<usize> {
     let is_waiting = |frame: &Frame| {
         frame.kind == Kind::Kernel && frame.name == "schedule"
-            || frame.kind == Kind::Marker && frame.name == "[virtual threads]"
+            || frame.kind == Kind::Marker && frame.name == UNMOUNTED_ROOT
     };
     let is_wait = match metric.name.as_str() {
         "offcpu" | "block_duration" => true,

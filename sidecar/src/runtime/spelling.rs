@@ -4,29 +4,14 @@ use std::path::Path;
 
 pub use stackweave_node::Function as ScriptFunction;
 
-use super::hotspot::names as java;
+pub use super::hotspot::names::text as java_text;
+use super::hotspot::names::{self as java, PRIMITIVES};
 pub use super::hotspot::virtual_threads::ROOT as UNMOUNTED_ROOT;
 use super::v8::names as script;
 use super::v8::sources::Sources;
 use crate::core::advice::Advice;
 use crate::core::model::{Frame, Kind, Tier};
 use crate::core::process::Root;
-
-const PRIMITIVES: [(&str, &str); 8] = [
-    ("byte", "B"),
-    ("char", "C"),
-    ("double", "D"),
-    ("float", "F"),
-    ("int", "I"),
-    ("long", "J"),
-    ("short", "S"),
-    ("boolean", "Z"),
-];
-
-/// From UTF-8, or the JVM's modified kind.
-pub fn java_text(bytes: &[u8]) -> String {
-    java::text(bytes)
-}
 
 /// From `java/util/Map$Entry`. JFR gives a hidden class both an address and a hash.
 pub fn java_class(internal: &str) -> String {

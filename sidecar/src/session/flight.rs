@@ -189,8 +189,8 @@ mod tests {
     use super::*;
     use crate::core::model::Sample;
 
-    #[test]
-    fn a_rule_fires_after_its_aftermath_and_a_spike_in_the_pause_is_written_after_it() {
+    /// The ticks of 10 ms at which a profile is written, if two cores are busy at some of them and one at the others.
+    fn writes(is_spike: impl Fn(u64) -> bool) -> Vec<u64> {
         struct Nowhere;
         impl Sink for Nowhere {
             fn deliver(&mut self, _: Profile, _: Summary, _: Mark) -> Result<()> {
@@ -204,14 +204,20 @@ mod tests {
         for tick in 0..1500 {
             let now = Timestamp::BOOT + Duration::from_millis(10 * tick);
             trigger.observe(
-                &Event::from(Sample {
-                    weight: if (200..280).contains(&tick) || (500..580).contains(&tick) { 2 } else { 1 },
-                    ..Sample::default()
-                })
-                .at(now),
+                &Event::from(Sample { weight: if is_spike(tick) { 2 } else { 1 }, ..Sample::default() }).at(now),
             );
             writes.extend(trigger.take_due(now).map(|_| tick));
         }
-        assert_eq!(writes, [350, 1150]);
+        writes
+    }
+
+    #[test]
+    fn a_rule_fires_after_its_aftermath_and_then_pauses() {
+        assert_eq!(writes(|tick| tick >= 200), [350, 1150]);
+    }
+
+    #[test]
+    fn a_spike_in_the_pause_is_written_after_it() {
+        assert_eq!(writes(|tick| (200..280).contains(&tick) || (500..580).contains(&tick)), [350, 1150]);
     }
 }

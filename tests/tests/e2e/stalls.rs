@@ -6,6 +6,7 @@ use stackweave_tests::process::{Running, Scratch, wait_for};
 use stackweave_tests::recording::{OUTPUTS, Recording, Stacks};
 use stackweave_tests::tools::{JDKS, Line, has_root, java, node, stackweave, words, workload};
 
+use crate::formats::convert;
 use crate::{by_turns, shared};
 
 struct Stall {
@@ -52,7 +53,7 @@ fn assert_found(report: &str, lengths: &[f64], pattern: &str) {
 }
 
 fn stacks(scratch: &Scratch, event: &str) -> Stacks {
-    Stacks(scratch.run(&stackweave(&format!("convert a.pb.gz -e {event}"))).stdout())
+    Stacks(convert(scratch, &format!("a.pb.gz -e {event}")))
 }
 
 fn looping(version: u32, case: &str) -> Line {

@@ -8,7 +8,7 @@ use stackweave_tests::tools::{has_root, java, node, stackweave, workload};
 use crate::shared;
 
 fn convert(scratch: &Scratch, arguments: &str) -> Stacks {
-    Stacks(scratch.run(&stackweave(&format!("convert {arguments}"))).stdout())
+    Stacks(crate::formats::convert(scratch, arguments))
 }
 
 fn seconds(scratch: &Scratch, summary: &str) -> f64 {

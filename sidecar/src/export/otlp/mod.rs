@@ -4,7 +4,6 @@ mod messages;
 
 use std::hash::Hash;
 use std::io::Write;
-use std::time::UNIX_EPOCH;
 
 use anyhow::Result;
 use flate2::Compression;
@@ -132,7 +131,7 @@ pub fn request(window: &Window) -> Result<Vec<u8>> {
     }
     let metric = &profile.metrics[0];
     let value_type = Some(pb::ValueType { name: tables.string(&metric.name), unit: tables.string(&metric.unit) });
-    let start = profile.start.and_then(|start| start.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
+    let start = profile.start_since_epoch().unwrap_or_default();
     let new = pb::Profile {
         sample_type: value_type,
         samples,

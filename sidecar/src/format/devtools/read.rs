@@ -10,14 +10,11 @@ use serde::Deserialize;
 
 use super::{CallFrame, IDLE, ROOT};
 use crate::core::advice::{Advice, refuse};
-use crate::core::format::{MAX_DEPTH, folded};
+use crate::core::format::{self, MAX_DEPTH, MAX_FRAMES, folded};
 use crate::core::profile::{FrameId, Metric, Owner, Profile, Span, Timeline};
 use crate::core::runtime::spelling::{ScriptFunction, script_frames};
 
-/// A small file can hang many leaves on one deep stack.
-const MAX_FRAMES: usize = 1 << 28;
-/// Microseconds, and about nine years.
-const MAX_TIME: f64 = (1u64 << 48) as f64;
+const MAX_TIME: f64 = format::MAX_TIME as f64;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -154,7 +151,8 @@ pub fn read_cpu(
         hits.extend(old.nodes.iter().map(|node| node.hit_count).enumerate().filter(|(_, count)| *count > 0));
     }
     let length = (old.end_time - old.start_time).clamp(0.0, MAX_TIME);
-    let (mut timeline, mut rows, mut time, mut idle) = (Timeline::default(), FxHashMap::default(), 0.0, 0u64);
+    tree.profile.timeline = has_times.then(Timeline::default);
+    let (mut rows, mut time, mut idle) = (FxHashMap::default(), 0.0, 0u64);
     for (number, (index, count)) in hits.into_iter().enumerate() {
         time = (time + old.time_deltas.get(number).unwrap_or(&0.0)).clamp(0.0, MAX_TIME);
         if old.nodes[index].call_frame.function_name == IDLE {
@@ -167,12 +165,9 @@ pub fn read_cpu(
             Some(row) => *row,
             None => *rows.entry(index).or_insert(tree.add(index, 0)?),
         };
-        let sum = &mut tree.profile.weights[row as usize];
-        *sum = sum.saturating_add(weight);
-        timeline.add_span(Span { time: time as u64, row, length: 0, weight });
+        tree.profile.add_to_row(Span { time: time as u64, row, length: 0, weight });
     }
     let mut profile = tree.profile;
-    profile.timeline = has_times.then_some(timeline);
     profile.duration = Duration::from_micros(length.max(time) as u64);
     profile.comments.extend((idle > 0).then(|| format!("{idle} samples of an idle thread are left out")));
     Ok(profile)

@@ -28,7 +28,9 @@ impl Sampled {
             Self::Execution => ("cpu", "count"),
             Self::CpuTime => ("cpu-time", "samples"),
             Self::Wall => ("wall", "samples"),
-            Self::Tlab | Self::Allocation => ("alloc", "bytes"),
+            Self::Tlab => ("alloc", "bytes"),
+            // The two kinds count the same bytes, so they must not be added.
+            Self::Allocation => ("alloc-sample", "bytes"),
             Self::LiveObject => ("live", "bytes"),
             Self::Monitor => ("lock", "microseconds"),
             Self::Park => ("park", "microseconds"),

@@ -13,14 +13,14 @@ use super::constants::Constants;
 use super::decode::{Damage, Decoded, Fact, Identity, Sample, decode};
 use super::events::Sampled;
 use crate::core::advice::{Advice, refuse};
+use crate::core::format;
 use crate::core::model::Pid;
 use crate::core::profile::{Frame, FrameId, Key, Kind, Metric, Owner, OwnerId, Pause, Profile, Span, Timeline};
 use crate::core::runtime::LOCK_WAITS;
 
 /// A small file can name a deep stack for many threads.
 const MAX_FRAMES: usize = 1 << 30;
-/// Microseconds, and about nine years.
-const MAX_TIME: i64 = 1 << 48;
+const MAX_TIME: i64 = format::MAX_TIME as i64;
 /// Batches that may wait between the halves. With a chunk among them, the next one's constants are read meanwhile.
 const QUEUE: usize = 8;
 /// async-profiler's, in nanoseconds.
@@ -103,8 +103,6 @@ impl Pass<'_> {
                 let weight = wall_interval.or(own).unwrap_or(USUAL_WALL_INTERVAL) / 1000;
                 return Measure { metric: Metric::new("wall", "microseconds"), weight };
             }
-            // The two kinds count the same bytes, so they must not be added.
-            (Sampled::Allocation, _) => Metric::new("alloc-sample", "bytes"),
             (Sampled::Park, _) if self.is_wait_for_lock() => Sampled::Monitor.metric(),
             _ => usual,
         };
@@ -176,12 +174,8 @@ impl Pass<'_> {
         if !self.chunk.is_whole {
             *extent = end.max(*extent);
         }
-        let sum = &mut profile.weights[index as usize];
-        *sum = sum.saturating_add(weight);
-        if let Some(timeline) = &mut profile.timeline {
-            let time = start.max(0) as u64;
-            timeline.add_span(Span { time, row: index, length: end as u64 - time, weight });
-        }
+        let time = start.max(0) as u64;
+        profile.add_to_row(Span { time, row: index, length: end as u64 - time, weight });
         Ok(())
     }
 

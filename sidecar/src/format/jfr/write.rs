@@ -1,7 +1,6 @@
 //! Writes a profile as one chunk, whose ticks are nanoseconds from its start.
 
 use std::io::{self, Write};
-use std::time::UNIX_EPOCH;
 
 use rustc_hash::FxHashMap;
 
@@ -159,16 +158,14 @@ pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dy
     };
     let metadata_at = HEADER_SIZE;
     write_metadata(&mut writer.events);
-    let chosen: Vec<u16> =
-        (0..profile.metrics.len() as u16).filter(|own| metric.is_none_or(|one| one == *own)).collect();
-    let metrics: Vec<&Metric> = chosen.iter().map(|index| &profile.metrics[usize::from(*index)]).collect();
+    let (metrics, chosen): (Vec<&Metric>, Vec<u16>) = profile.chosen_metrics(metric).unzip();
     for (index, kind) in chosen.into_iter().zip(types(&metrics)) {
         writer.metric(index, kind);
     }
     let Writer { mut events, pools, end, .. } = writer;
     let checkpoint_at = HEADER_SIZE + events.0.len() as u64;
     pools.write_checkpoint(&mut events);
-    let start = profile.start.and_then(|start| start.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
+    let start = profile.start_since_epoch().unwrap_or_default();
     let (size, start_ticks) = (HEADER_SIZE + events.0.len() as u64, 0);
     let words = [size, checkpoint_at, metadata_at, start.as_nanos() as u64, end, start_ticks, TICKS_IN_A_SECOND];
     out.write_all(MAGIC)?;

@@ -10,16 +10,13 @@ use rustc_hash::FxHashMap;
 
 use super::{KINDS, TIERS, messages as pb};
 use crate::core::advice::Advice;
-use crate::core::format::MAX_DEPTH;
+use crate::core::format::{MAX_DEPTH, MAX_FRAMES, MAX_TIME};
 use crate::core::profile::{
     Frame, FrameId, Kind, LabelValue, Library, Metric, Owner, Pause, Profile, Span, Tier, Timeline,
 };
 
-/// A small file can name a large frame or stack many times over.
+/// A small file can name a large frame many times over.
 const MAX_NAME: usize = 1 << 14;
-const MAX_FRAMES: usize = 1 << 28;
-/// Microseconds, and about nine years.
-const MAX_TIME: u64 = 1 << 48;
 
 /// Whether the bytes start as fields of a profile. Text can too, but it has no low control characters.
 pub fn recognises(head: &[u8]) -> bool {

@@ -1,7 +1,6 @@
 //! Writes pprof.
 
 use std::io::{self, Write};
-use std::time::UNIX_EPOCH;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -105,8 +104,7 @@ pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dy
     let (labeller, mut strings, mut new) =
         (Labeller::new(profile, &style.view), Strings::default(), pb::Profile::default());
     strings.index("");
-    let chosen: Vec<u16> =
-        (0..profile.metrics.len() as u16).filter(|index| metric.is_none_or(|metric| metric == *index)).collect();
+    let chosen: Vec<u16> = profile.chosen_metrics(metric).map(|(_, index)| index).collect();
     let metrics = || chosen.iter().map(|index| &profile.metrics[usize::from(*index)]);
     new.sample_types = metrics().map(|metric| strings.value_type(&metric.name, &metric.unit)).collect();
     new.default_sample_type = new.sample_types.first().map_or(0, |first| first.name);
@@ -117,10 +115,7 @@ pub fn write(profile: &Profile, metric: Option<u16>, style: &Style, out: &mut dy
     new.period_type = period_type;
     new.period = period;
     new.duration_nanos = profile.duration.as_nanos() as i64;
-    new.time_nanos = profile
-        .start
-        .and_then(|start| start.duration_since(UNIX_EPOCH).ok())
-        .map_or(0, |since| since.as_nanos() as i64);
+    new.time_nanos = profile.start_since_epoch().map_or(0, |since| since.as_nanos() as i64);
     new.comments = style.title.iter().chain(&profile.comments).map(|line| strings.index(line)).collect();
     let (mut rows, mut places) = (IndexMap::<_, Vec<i64>, FxBuildHasher>::default(), Vec::new());
     for (key, weight) in &profile.weights {

@@ -8,6 +8,18 @@ use crate::core::model::{Frame, Kind, Tier};
 /// Matches a lambda's class as other profilers spell it. The group is the part that is the same in every run.
 pub const LAMBDA_PATTERN: &str = r"(\$\$Lambda)(?:\$\d+)?(?:[/.+](?:0x[0-9a-fA-F]+|\d+))?";
 
+/// Each with its letter in a descriptor.
+pub const PRIMITIVES: [(&str, &str); 8] = [
+    ("byte", "B"),
+    ("char", "C"),
+    ("double", "D"),
+    ("float", "F"),
+    ("int", "I"),
+    ("long", "J"),
+    ("short", "S"),
+    ("boolean", "Z"),
+];
+
 /// Decodes the JVM's modified UTF-8, in which a character past U+FFFF is a pair of surrogates.
 pub fn text(bytes: &[u8]) -> String {
     cesu8::from_java_cesu8(bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes)).into_owned()
@@ -30,16 +42,9 @@ pub fn class(internal: &str) -> String {
 /// From `[[I` or `Ljava/lang/String;`.
 pub fn descriptor(descriptor: &str) -> String {
     let element = descriptor.trim_start_matches('[');
-    let name = match element {
-        "B" => "byte".into(),
-        "C" => "char".into(),
-        "D" => "double".into(),
-        "F" => "float".into(),
-        "I" => "int".into(),
-        "J" => "long".into(),
-        "S" => "short".into(),
-        "Z" => "boolean".into(),
-        _ => class(element.strip_prefix('L').and_then(|name| name.strip_suffix(';')).unwrap_or(element)),
+    let name = match PRIMITIVES.iter().find(|(_, letter)| *letter == element) {
+        Some((primitive, _)) => (*primitive).into(),
+        None => class(element.strip_prefix('L').and_then(|name| name.strip_suffix(';')).unwrap_or(element)),
     };
     name + &"[]".repeat(descriptor.len() - element.len())
 }
