@@ -38,9 +38,9 @@ static PADDED_ADDRESS: LazyLock<Regex> =
 /// The fields that follow a sample's last frame.
 static AFTER_FRAME: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(?:^|\s+)(?:insn|ilen|ABI|IPC):").expect("it is constant"));
-/// What `-F +srcline` puts under a frame.
+/// What `-F +srcline` puts under a frame. Code in assembly may have `:0`.
 static SOURCE_LINE: LazyLock<Regex> = LazyLock::new(|| {
-    let place = r"^(?:(?<file>\S.*):(?:(?<line>\d+)|\?)|\S+\[[0-9a-f]+\]|\S+\+\d+)(?: \(discriminator \d+\))?(?<inlined> \(inlined\))?$";
+    let place = r"^(?:(?<file>\S.*)?:(?:(?<line>\d+)|\?)|\S+\[[0-9a-f]+\]|\S+\+\d+)(?: \(discriminator \d+\))?(?<inlined> \(inlined\))?$";
     Regex::new(place).expect("it is constant")
 });
 
@@ -231,8 +231,10 @@ impl Reader {
     fn add_source_line(&mut self, place: &Captures<'_>) {
         let Some(last) = self.stack.last_mut() else { return };
         let mut frame = self.profile.frames[*last as usize].clone();
-        if let Some(line @ 1..) = place.name("line").and_then(|line| line.as_str().parse().ok()) {
-            frame.file = place["file"].into();
+        if let Some(line @ 1..) = place.name("line").and_then(|line| line.as_str().parse().ok())
+            && let Some(file) = place.name("file")
+        {
+            frame.file = file.as_str().into();
             frame.line = line;
         }
         if place.name("inlined").is_some() {
@@ -304,7 +306,7 @@ pub(super) fn read(head: &str, whole: impl BufRead, lines: &mut Lines<'_>, total
             reader.begin(Header::parse(fields), bytes, lines);
             reader.push(frame);
         } else if is_after_frame
-            && (line.starts_with(' ') || !line.contains(' ') && line.contains(['.', '?']))
+            && (line.starts_with(' ') || !line.contains(' ') && line.contains(['.', '?']) || line.starts_with(':'))
             && let Some(place) = SOURCE_LINE.captures(line.trim())
         {
             reader.add_source_line(&place);

@@ -162,6 +162,13 @@ fn a_name_that_reads_as_an_address_and_fields_after_a_frame_are_no_frames() {
 }
 
 #[test]
+fn a_source_line_with_no_file_is_no_sample() {
+    let _machine = shared();
+    let sample = "known 7 \n\t            e3aa dl_main\n  rtld.c:2356\n\t           1ab78 _dl_start_user\n  :0\n\n";
+    assert_reads(&sample.repeat(2), "", "known;_dl_start_user;dl_main 2\n");
+}
+
+#[test]
 fn a_file_that_is_mostly_something_else_is_refused() {
     let (_machine, scratch) = (shared(), Scratch::default());
     let noise = "this line is no part of any profile\n".repeat(40);
