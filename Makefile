@@ -11,13 +11,16 @@ BUILT = $(TARGET)/$(PROFILE:dev=debug)
 DIST ?= $(TARGET)/dist
 BUILD = cargo build --locked --workspace --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--all-targets)
 AGENT := $(TARGET)/agent/libstackweave_agent.so
+ARCHES := x86_64 aarch64
+HOST := $(shell uname -m)
+OTHER := $(filter-out $(HOST),$(ARCHES))
 FUZZ_SECONDS ?= 180
 BPF := sidecar/src/source/exact
 # The paths in its debug information are relative, so that the object is the same wherever it is built.
 BPF_CC := cd $(BPF) && $(TOOLS)/clang/bin/clang-19 -target bpf -mcpu=v2 -O2 -g -fdebug-compilation-dir=. -nostdinc \
 	-fno-ident -Wall -Wextra -Werror -c capture.bpf.c
 
-.PHONY: demo test lint api dist bench soak fuzz tapes bpf tools workloads agent
+.PHONY: demo test lint api dist dist-host lab bench soak fuzz tapes bpf tools workloads agent
 
 demo: JDK = $(or $(shell dirname $$(dirname $$(readlink -f $$(command -v javac || echo /none/bin/javac))) | xargs -I{} sh -c 'test -f {}/include/jni.h && echo {}'),$(TOOLS)/jdk21/lib/jvm)
 demo:
@@ -34,15 +37,17 @@ demo:
 test: export STACKWEAVE_AGENT = $(AGENT)
 test: export STACKWEAVE_DIST = $(TARGET)/dist-dev
 test: workloads
-	$(MAKE) dist PROFILE=dev DIST=$(STACKWEAVE_DIST)
+	$(MAKE) dist-host PROFILE=dev DIST=$(STACKWEAVE_DIST)
 	JAVA_HOME=$(TOOLS)/jdk21/lib/jvm cargo test --locked --workspace --no-fail-fast --lib --tests -- --test-threads=2 $(ARGS)
 	cargo test --locked --workspace --doc
 
 lint api: export STACKWEAVE_AGENT = /dev/null
 lint: api
 	$(INSTALL) node22 web clang
-	$(BPF_CC) -o $(TARGET)/capture.bpf.o
-	@cmp $(BPF)/capture.bpf.o $(TARGET)/capture.bpf.o || { echo 'error: the BPF object is not that of its source; run `make bpf`' >&2; exit 1; }
+	@for arch in $(ARCHES); do \
+		($(BPF_CC) -DFOR_$$arch -o $(TARGET)/capture.bpf.o) && cmp $(BPF)/capture-$$arch.bpf.o $(TARGET)/capture.bpf.o || \
+		{ echo 'error: a BPF object is not that of its source; run `make bpf`' >&2; exit 1; }; \
+	done
 	cargo fmt --all --check
 	rustfmt --edition 2024 --check tests/fuzz/*.rs
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
@@ -58,20 +63,31 @@ api:
 	@$(WEB) node tests/api/check.js $(TARGET)/doc $(filter --list,$(ARGS))
 
 agent:
-	$(INSTALL) linker
+	$(INSTALL) linker-$(HOST)
 	cargo rustc --locked --quiet --package stackweave-agent --profile agent --crate-type cdylib -- -C linker=$(CURDIR)/packaging/cc
 
+dist: dist-host dist-$(OTHER) $(ARCHES:%=dist-%-musl)
+
 # Only the last link is done again with the portable linker, so that no crate is compiled twice.
-dist: export STACKWEAVE_AGENT = $(AGENT)
-dist: agent
+dist-host: export STACKWEAVE_AGENT = $(AGENT)
+dist-host: agent
 	$(INSTALL) jdk8 jmh
 	$(BUILD)
 	touch sidecar/src/main.rs
 	PATH=$(CURDIR)/packaging:$$PATH $(BUILD)
-	packaging/dist $(BUILT)/stackweave $(AGENT) $(DIST)
+	packaging/dist $(BUILT)/stackweave $(AGENT) $(DIST) $(HOST) $(BUILT)/stackweave
+
+# For a platform of packaging/cross. One agent serves glibc and musl.
+dist-%: ARCH = $(*:%-musl=%)
+dist-%: export STACKWEAVE_AGENT = $(TARGET)/$(ARCH)-unknown-linux-gnu/agent/libstackweave_agent.so
+dist-%: dist-host
+	packaging/cross $(ARCH) build --package stackweave-agent --profile agent
+	packaging/cross $* build --package stackweave --profile $(PROFILE)
+	packaging/dist $(TARGET)/$(ARCH)-unknown-linux-$(if $(filter %-musl,$*),musl,gnu)/$(PROFILE:dev=debug)/stackweave \
+		$(STACKWEAVE_AGENT) $(DIST) $* $(BUILT)/stackweave
 
 bench soak: export STACKWEAVE_DIST = $(DIST)
-bench soak: workloads dist
+bench soak: workloads dist-host
 	$(INSTALL) wrk
 	$(BUILT)/$@ $(ARGS)
 
@@ -79,17 +95,17 @@ fuzz: export STACKWEAVE_AGENT = /dev/null
 fuzz:
 	tests/fuzz/run $(FUZZ_SECONDS)
 
-# The object is committed, so that building needs no clang.
+# The objects are committed, so that building needs no clang.
 bpf:
 	$(INSTALL) clang
-	$(BPF_CC) -o capture.bpf.o
+	for arch in $(ARCHES); do ($(BPF_CC) -DFOR_$$arch -o capture-$$arch.bpf.o) || exit; done
 
 tapes: export STACKWEAVE_AGENT = /dev/null
 tapes: workloads
 	cargo run --locked --bin tapes -- $(ARGS)
 
 tools:
-	$(INSTALL) system $(RUNTIMES) go linker clang web jars tomcat kotlin zstd jmh jmc allocators
+	$(INSTALL) system $(RUNTIMES) go linker-$(HOST) clang web jars tomcat kotlin zstd jmh jmc allocators
 
 workloads: tools
 	tests/workloads/build $(TOOLS)/workloads

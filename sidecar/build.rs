@@ -23,4 +23,5 @@ fn main() {
         dir.join(target).join("agent/libstackweave_agent.so")
     });
     println!("cargo::rustc-env=STACKWEAVE_AGENT_LIBRARY={}", library.display());
+    println!("cargo::rustc-env=STACKWEAVE_ARCH={}", var("CARGO_CFG_TARGET_ARCH"));
 }

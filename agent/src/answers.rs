@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use stackweave_wire::ask::{self, Step};
 use stackweave_wire::record::REGISTERS;
 
-use crate::x86_64::{FP, IP, SP};
+use crate::arch::{FP, SP, TASK, thread_pointer};
 
 pub const MAX_ANSWERS: usize = 256 << 10;
 
@@ -32,8 +32,7 @@ impl OwnMemory {
     /// Returns the part of `room` that it has filled. Safe in a signal handler.
     pub fn answer<'a>(&self, registers: &[u64; REGISTERS], room: &'a mut [u8]) -> &'a [u8] {
         let (Some(steps), Some(memory)) = (ASK.get(), &self.0) else { return &[] };
-        // SAFETY: the call only reads the thread pointer.
-        let thread = [registers[SP], registers[FP], registers[IP], unsafe { libc::pthread_self() }];
+        let thread = [registers[SP], registers[FP], registers[TASK], thread_pointer()];
         let read = |address, bytes: &mut [u8]| memory.read_at(bytes, address).is_ok_and(|length| length == bytes.len());
         let length = ask::run(steps, thread, &read, room);
         room.get(..length).unwrap_or_default()

@@ -15,9 +15,9 @@ use stackweave_wire::ring::Ring;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::answers::{MAX_ANSWERS, OwnMemory};
+use crate::arch::{IP, SHORTEST_INSTRUCTION, SP, is_in_body, on_stack, registers, set_ip};
 use crate::history::History;
 use crate::stack_bounds::StackBounds;
-use crate::x86_64::{IP, SP, is_in_body, on_stack, registers, set_ip};
 
 /// Handlers that can run at once. A slot's memory is untouched until it is needed.
 const SLOTS: usize = 128;
@@ -314,9 +314,9 @@ impl JavaThreads {
         copy.uc_mcontext = context.uc_mcontext;
         let ip = registers(context)[IP];
         if HINTS.get().is_some_and(|hints| hints.code_cache.contains(&ip)) {
-            set_ip(&mut copy, ip - 1);
+            set_ip(&mut copy, ip - SHORTEST_INSTRUCTION);
         }
-        // SAFETY: by the caller's promise. Where there are hints, `ip` is in the body of its code, and so is the byte before.
+        // SAFETY: by the caller's promise. Where there are hints, `ip` is in the body of its code, and so is the instruction before.
         unsafe { self.asgct.call(thread + self.env_offset, (&raw mut copy).cast(), frames) }.max(0) as usize
     }
 }

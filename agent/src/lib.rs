@@ -8,6 +8,7 @@
 mod agent;
 mod allocations;
 mod answers;
+mod arch;
 mod classes;
 mod control;
 mod handler;
@@ -23,7 +24,6 @@ mod sidecar;
 mod signal;
 mod stack_bounds;
 mod timers;
-mod x86_64;
 
 use std::ffi::{CStr, c_char, c_void};
 use std::io::Write;

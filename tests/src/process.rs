@@ -16,12 +16,14 @@ const PATIENCE: Duration = Duration::from_secs(90);
 /// Polls until there is something.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    // Under emulation all takes longer.
+    let slowness = std::env::var("STACKWEAVE_SLOWNESS").map_or(1, |factor| factor.parse().expect("a number"));
     let start = Instant::now();
     loop {
         if let Some(found) = look() {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "waited in vain for {what}");
+        assert!(start.elapsed() < slowness * PATIENCE, "waited in vain for {what}");
         std::thread::sleep(Duration::from_millis(2) + start.elapsed() / 200);
     }
 }

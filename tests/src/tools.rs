@@ -37,7 +37,11 @@ pub fn checkout() -> &'static Path {
 
 /// The tree that `make dist` has packed.
 pub fn dist() -> PathBuf {
-    Path::new(&variable("STACKWEAVE_DIST")).join(format!("stackweave-{}-linux-x86_64", env!("CARGO_PKG_VERSION")))
+    Path::new(&variable("STACKWEAVE_DIST")).join(format!(
+        "stackweave-{}-linux-{}",
+        env!("CARGO_PKG_VERSION"),
+        std::env::consts::ARCH
+    ))
 }
 
 pub fn stackweave(arguments: &str) -> Line {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use stackweave_wire::malloc::Settings;
 
-use crate::x86_64::thread_pointer;
+use crate::arch::thread_pointer;
 
 const COUNTDOWN_BITS: u32 = 12;
 /// Hooks that have no session look for one after so many bytes.

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 
-use crate::x86_64::{ABSOLUTE, GLOBAL_DATA, JUMP_SLOT};
+use crate::arch::{ABSOLUTE, GLOBAL_DATA, JUMP_SLOT};
 
 const DT_PLTRELSZ: u64 = 2;
 const DT_STRTAB: u64 = 5;

@@ -11,7 +11,7 @@ use super::calls::{HOOKS, ORIGINALS};
 use super::imports::{Library, Use, each_library};
 use super::journal::{self, Import, Journal};
 use super::session;
-use crate::x86_64::forwarder;
+use crate::arch::forwarder;
 
 /// They are numbered after [`FUNCTIONS`].
 const OF_LINKER: [&CStr; 3] = [c"dlopen", c"dlsym", c"dlclose"];

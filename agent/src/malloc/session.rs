@@ -16,9 +16,9 @@ use zerocopy::IntoBytes;
 use super::countdown::{Countdown, GOLDEN_RATIO};
 use super::{journal, keeping_errno};
 use crate::answers::MAX_ANSWERS;
+use crate::arch::{FP, SP, TASK, present_registers, thread_pointer};
 use crate::handler::now;
 use crate::stack_bounds::StackBounds;
-use crate::x86_64::{FP, IP, SP, present_registers, thread_pointer};
 
 const MAX_STACK: usize = 512 << 10;
 /// Of a stack whose end is unknown.
@@ -215,7 +215,7 @@ fn answer(steps: &[Step], registers: &[u64; REGISTERS], room: &mut [u8]) -> usiz
         let read = |address: u64, bytes: &mut [u8]| {
             libc::syscall(libc::SYS_pread64, memory, bytes.as_mut_ptr(), bytes.len(), address) == bytes.len() as i64
         };
-        let length = ask::run(steps, [registers[SP], registers[FP], registers[IP], thread_pointer()], &read, room);
+        let length = ask::run(steps, [registers[SP], registers[FP], registers[TASK], thread_pointer()], &read, room);
         libc::syscall(libc::SYS_close, memory);
         length
     }

@@ -77,7 +77,7 @@ impl Machine<'_> {
     }
 }
 
-/// Writes [`copies`] to `out`, and returns their length. `thread` is its sp, fp, pc and thread pointer, and `read`
+/// Writes [`copies`] to `out`, and returns their length. `thread` is its sp, fp, task register and thread pointer, and `read`
 /// tells whether it has filled its buffer. It allocates nothing and cannot panic, so a signal handler may call it.
 pub fn run(steps: &[Step], thread: [u64; 4], read: &dyn Fn(u64, &mut [u8]) -> bool, out: &mut [u8]) -> usize {
     let mut machine = Machine { read, out, length: 0, recent: [0; COPIES_SEARCHED] };

@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-/// The general registers and the instruction pointer, in DWARF's numbering.
+/// On x86-64 the general registers and the instruction pointer, in DWARF's numbering. On aarch64 those that unwinding needs.
 pub const REGISTERS: usize = 17;
 
 /// A signal was handled. The bytes are the stack from its pointer up.

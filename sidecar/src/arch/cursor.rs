@@ -1,22 +1,7 @@
 //! A position in a stack.
 
 use super::{FP, IP, SP};
-use crate::core::model::{Address, FrameAddress, Registers};
-
-impl Registers {
-    /// `value_of` takes perf's number for a register.
-    pub(crate) fn from_perf(value_of: impl Fn(u64) -> Option<u64>) -> Self {
-        let mut registers = Self::default();
-        for (register, perf_number) in (0..).zip(super::x86_64::PERF_NUMBERS) {
-            registers.set(register, value_of(perf_number));
-        }
-        registers
-    }
-
-    pub(crate) fn from_saved(saved: &super::SavedRegisters) -> Self {
-        Self::all(super::x86_64::SAVED_INDICES.map(|index| saved[index]))
-    }
-}
+use crate::core::model::{Address, Arch, FrameAddress, Registers};
 
 /// The registers of one frame, as far as they are known.
 #[derive(Clone, Copy, Debug)]
@@ -31,13 +16,26 @@ impl Cursor {
         Self { registers, interrupted: true }
     }
 
-    /// A caller of which only these three are known.
+    /// A caller on x86-64 of which only these three are known.
     pub fn caller(pc: Address, sp: Address, fp: Option<Address>) -> Self {
-        let mut registers = Registers::default();
-        registers.set(IP, Some(pc));
+        Self::caller_on(Arch::X86_64, pc, sp, fp)
+    }
+
+    pub(crate) fn caller_on(arch: Arch, return_address: Address, sp: Address, fp: Option<Address>) -> Self {
+        let mut registers = Registers::unknown(arch);
+        registers.set(IP, Some(arch.without_signature(return_address)));
         registers.set(SP, Some(sp));
         registers.set(FP, fp);
         Self { registers, interrupted: false }
+    }
+
+    /// A caller further up the same stack.
+    pub(crate) fn at_return(&self, return_address: Address, sp: Address, fp: Option<Address>) -> Self {
+        Self::caller_on(self.arch(), return_address, sp, fp)
+    }
+
+    pub(crate) fn arch(&self) -> Arch {
+        self.registers.arch
     }
 
     pub fn pc(&self) -> Address {

@@ -24,13 +24,13 @@ use super::{Address, Memory, Pid};
 pub struct Variable(pub u8);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(not(test), expect(dead_code, reason = "no runtime starts from all of them"))]
 pub enum Base {
     Variable(Variable),
     Zero,
     StackPointer,
     FramePointer,
-    ProgramCounter,
+    /// The register in which a runtime with tasks of its own keeps the present one.
+    Task,
     /// What the thread's local storage is reached by.
     ThreadPointer,
 }
@@ -131,7 +131,7 @@ impl Ask {
                 Base::Zero => 11,
                 Base::StackPointer => 12,
                 Base::FramePointer => 13,
-                Base::ProgramCounter => 14,
+                Base::Task => 14,
                 Base::ThreadPointer => 15,
             };
             let jump = step.operation.target().map_or(0, |target| target.wrapping_sub(index) as i32);
@@ -140,7 +140,7 @@ impl Ask {
         steps
     }
 
-    /// Runs it here and now, which is as good for a thread that has stood still. `thread` is its sp, fp, pc and thread
+    /// Runs it here and now, which is as good for a thread that has stood still. `thread` is its sp, fp, task and thread
     /// pointer.
     pub fn run(&self, thread: [u64; 4], memory: &dyn Memory, answers: &mut Answers) {
         let mut copies = vec![0; MAX_COPIED];

@@ -18,7 +18,7 @@ pub use frame::{Frame, FrameAddress, Kind, Library, RawFrame, RuntimeFrame, Runt
 pub use halt::{Blame, Halt};
 pub use mapping::Mapping;
 pub use memory::{FileImage, Memory, NoMemory};
-pub use registers::Registers;
+pub use registers::{Arch, Registers};
 pub use sample::{Extent, Interrupt, KernelStack, Probe, Sample, Snapshot, State, Token, UserStack, Waker, Wakeup};
 pub use stack::{Reach, Stack, Stop};
 pub use time::{Clock, SystemClock, Timestamp, nanos};

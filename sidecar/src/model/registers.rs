@@ -1,14 +1,31 @@
-//! A thread's registers, as far as they are known. They go by DWARF's numbers, to which `arch` gives names.
+//! A thread's registers, as far as they are known. They stand in slots, to which `arch` gives names.
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Arch {
+    #[default]
+    X86_64,
+    Aarch64,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Registers {
     values: [u64; 17],
     known: u32,
+    pub(crate) arch: Arch,
 }
 
 impl Registers {
+    /// Those of x86-64.
     pub fn all(values: [u64; 17]) -> Self {
-        Self { values, known: (1 << 17) - 1 }
+        Self::of(Arch::X86_64, values)
+    }
+
+    pub(crate) fn of(arch: Arch, values: [u64; 17]) -> Self {
+        Self { values, known: (1 << 17) - 1, arch }
+    }
+
+    pub(crate) fn unknown(arch: Arch) -> Self {
+        Self { arch, ..Self::default() }
     }
 
     pub fn get(&self, register: u16) -> Option<u64> {
@@ -24,6 +41,6 @@ impl Registers {
     }
 
     pub fn only(&self, mask: u32) -> Self {
-        Self { values: self.values, known: self.known & mask }
+        Self { known: self.known & mask, ..*self }
     }
 }

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use super::detail::Detail;
 use super::process::ProcessState;
-use crate::core::arch::{Cursor, SP};
+use crate::core::arch::{Cursor, SP, TASK};
 use crate::core::model::{
     Address, Answers, Frame, FrameAddress, NoMemory, Preferences, RawFrame, Reach, RuntimeFrame, Sample, Snapshot,
     Stack, Stop, Task, Timestamp, TraceReport, UserStack, Walker,
@@ -77,8 +77,9 @@ fn late_answers(snapshot: &Snapshot, sample: &Sample, process: &ProcessState) ->
     let mut answers = Answers::default();
     for instance in process.runtimes.iter() {
         if let Some(ask) = instance.ask() {
-            let pointer = first_tid.and_then(|tid| instance.first_thread_pointer(tid, memory)).unwrap_or(above_stack);
-            ask.run([cursor.sp(), 0, cursor.pc(), pointer], memory, &mut answers);
+            let of_first = first_tid.and_then(|tid| instance.first_thread_pointer(tid, memory));
+            let pointer = of_first.or_else(|| cursor.arch().thread_pointer(above_stack, memory)).unwrap_or(0);
+            ask.run([cursor.sp(), 0, cursor.registers.get(TASK).unwrap_or(0), pointer], memory, &mut answers);
         }
     }
     (!answers.is_empty() && process.view.turns(sample.tid) == Some(turns)).then_some(answers)

@@ -15,22 +15,22 @@ use object::read::elf::{FileHeader, NoteIterator, ProgramHeader};
 
 use super::view::{Machine, ProcessView};
 use crate::core::advice::refuse;
-use crate::core::arch;
-use crate::core::model::{Address, FileImage, Mapping, Memory, Pid, Registers};
+use crate::core::model::{Address, Arch, FileImage, Mapping, Memory, Pid};
 
 const MAX_NOTES: u64 = 256 << 20;
 /// In `struct elf_prstatus` and `struct elf_prpsinfo` of include/linux/elfcore.h.
 const STATUS_SIGNAL: usize = 12;
 const STATUS_TID: usize = 32;
 const STATUS_REGISTERS: usize = 112;
+const MAX_REGISTERS: usize = 34;
 const INFO_PID: usize = 24;
 const INFO_NAME: Range<usize> = 40..56;
 const AT_SYSINFO_EHDR: u64 = 33;
 
 pub struct CoreThread {
     pub tid: Pid,
-    pub registers: Registers,
-    pub is_in_system_call: bool,
+    /// The kernel's `struct pt_regs`.
+    pub saved: Vec<u64>,
 }
 
 struct Segment {
@@ -50,6 +50,7 @@ pub struct MappedFile {
 
 pub struct CoreFile {
     file: File,
+    pub arch: Arch,
     /// Both are sorted by address.
     segments: Vec<Segment>,
     pub files: Vec<MappedFile>,
@@ -96,11 +97,12 @@ impl CoreFile {
                 "unpack one that is compressed, as with `coredumpctl dump -o FILE`; `gcore PID` makes one"
             )
         };
-        if header.e_machine(LE) != arch::ELF_MACHINE {
-            refuse!("it is from another kind of processor", "read it on a machine of that kind");
-        }
+        let Some(arch) = Arch::of_elf(header.e_machine(LE)) else {
+            refuse!("it is from a processor that is neither x86-64 nor arm64", "read it with gdb")
+        };
         let mut this = Self {
             file,
+            arch,
             segments: Vec::new(),
             files: Vec::new(),
             pid: 0,
@@ -167,13 +169,11 @@ impl CoreFile {
     }
 
     fn add_thread(&mut self, status: &[u8]) -> Option<()> {
-        let values: Vec<u64> = words(status.get(STATUS_REGISTERS..)?).collect();
-        let saved: &arch::SavedRegisters = values.first_chunk()?;
+        let saved = words(status.get(STATUS_REGISTERS..)?).take(MAX_REGISTERS).collect();
         if self.threads.is_empty() {
             self.signal = int_at(status, STATUS_SIGNAL)? & 0xffff;
         }
-        let (registers, is_in_system_call) = (Registers::from_saved(saved), arch::is_in_system_call(saved));
-        self.threads.push(CoreThread { tid: int_at(status, STATUS_TID)?.max(1), registers, is_in_system_call });
+        self.threads.push(CoreThread { tid: int_at(status, STATUS_TID)?.max(1), saved });
         Some(())
     }
 

@@ -32,3 +32,9 @@ pub fn raise_descriptor_limit() -> u64 {
     let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return 1024 };
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)
 }
+
+/// 4 KB on x86-64, and 4, 16 or 64 KB on arm64.
+pub fn page_size() -> u64 {
+    // SAFETY: the call takes a number.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) }
+}

@@ -11,7 +11,6 @@ use indexmap::IndexMap;
 use super::dump::{ThreadDump, ThreadState, stacks_only};
 use crate::core::advice::Advice;
 use crate::core::arch::SP;
-use crate::core::arch::thread::below_descriptor;
 use crate::core::model::{Extent, FileImage, Sample, Snapshot, State, Timestamp, UserStack};
 use crate::core::pipeline::{Circumstances, Detail, World};
 use crate::core::process::core_file::{CoreFile, CoreProcess, CoreThread};
@@ -130,11 +129,13 @@ fn find_files(core: &mut CoreFile, search: &SearchPaths) -> Vec<Advice> {
 }
 
 fn sample(core: &CoreFile, thread: &CoreThread) -> Sample {
-    let sp = thread.registers.get(SP).unwrap_or(0);
+    let registers = core.arch.saved_registers(&thread.saved);
+    let sp = registers.get(SP).unwrap_or(0);
     let mut stack = core.dumped(sp, MAX_STACK);
-    stack.truncate(below_descriptor(&stack, sp).unwrap_or(stack.len()));
-    let snapshot = Snapshot { extent: Extent::Fixed, turns: Some(0), ..Snapshot::new(thread.registers, stack) };
-    let state = Some(if thread.is_in_system_call { State::Interruptible } else { State::Preempted });
+    stack.truncate(core.arch.below_descriptor(&stack, sp).unwrap_or(stack.len()));
+    let snapshot = Snapshot { extent: Extent::Fixed, turns: Some(0), ..Snapshot::new(registers, stack) };
+    let state =
+        Some(if core.arch.is_in_system_call(&thread.saved, core) { State::Interruptible } else { State::Preempted });
     Sample { pid: core.pid, tid: thread.tid, weight: 1, state, user: UserStack::Copied(snapshot), ..Sample::default() }
 }
 
@@ -164,7 +165,7 @@ pub fn dump_core(path: &Path, detail: Detail, settings: Settings) -> Result<Thre
         // gcore's own signal stops each thread.
         let has_crashed = threads.is_empty() && ![0, libc::SIGSTOP].contains(&core.signal);
         let signal = has_crashed.then_some(core.signal);
-        let state = if thread.is_in_system_call { 'S' } else { 'R' };
+        let state = if core.arch.is_in_system_call(&thread.saved, &**core) { 'S' } else { 'R' };
         threads.push(ThreadState { tid: thread.tid, name: core.name.clone(), state, cpu: None, signal });
     }
     for runtime in RUNTIMES {

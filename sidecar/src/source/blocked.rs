@@ -6,8 +6,7 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 
 use super::exact::MAX_STACK;
 use crate::core::arch::Cursor;
-use crate::core::arch::thread::below_descriptor;
-use crate::core::model::{Address, Extent, KernelStack, Pid, Sample, Snapshot, State, UserStack};
+use crate::core::model::{Address, Arch, Extent, KernelStack, Pid, Sample, Snapshot, State, UserStack};
 use crate::core::process::Process;
 
 const STEP: usize = 32 << 10;
@@ -22,7 +21,7 @@ fn read_stack(tid: Pid, sp: Address) -> Vec<u8> {
         let read =
             process_vm_readv(nix::unistd::Pid::from_raw(tid), &mut [IoSliceMut::new(&mut stack[start..])], &[remote]);
         stack.truncate(start + read.unwrap_or(0));
-        if let Some(length) = below_descriptor(&stack[start..], sp.wrapping_add(start as u64)) {
+        if let Some(length) = Arch::HOST.below_descriptor(&stack[start..], sp.wrapping_add(start as u64)) {
             stack.truncate(start + length);
             break;
         }
@@ -42,7 +41,7 @@ fn user_stack(tid: Pid, call: &str, turns: Option<u64>) -> Option<UserStack> {
     if pc == 0 {
         return Some(UserStack::None);
     }
-    let registers = Cursor::caller(pc, sp, None).registers;
+    let registers = Cursor::caller_on(Arch::HOST, pc, sp, None).registers;
     let stack = read_stack(tid, sp);
     let extent = if stack.len() < MAX_STACK as usize { Extent::Fixed } else { Extent::PastLimit };
     Some(UserStack::Copied(Snapshot { extent, turns, ..Snapshot::new(registers, stack) }))

@@ -9,8 +9,7 @@ use linux_perf_event_reader::{SampleRecord, TaskWasPreempted};
 
 use super::{Event, Loss};
 use crate::core::arch::SP;
-use crate::core::arch::thread::below_descriptor;
-use crate::core::model::{Address, KernelStack, Mapping, Registers, Sample, Snapshot, State, Timestamp, UserStack};
+use crate::core::model::{Address, Arch, KernelStack, Mapping, Sample, Snapshot, State, Timestamp, UserStack};
 
 pub fn time(raw: &RawEventRecord<'_>) -> Timestamp {
     Timestamp::from_nanos(raw.timestamp().unwrap_or(0))
@@ -46,13 +45,18 @@ fn call_chain(record: &SampleRecord<'_>) -> CallChain {
     chain
 }
 
+/// One of this machine's.
 pub fn sample(record: &SampleRecord<'_>) -> Sample {
+    sample_of(Arch::HOST, record)
+}
+
+pub fn sample_of(arch: Arch, record: &SampleRecord<'_>) -> Sample {
     let chain = call_chain(record);
     let user = match &record.user_regs {
         Some(values) => {
-            let registers = Registers::from_perf(|number| values.get(number));
+            let registers = arch.registers_of_perf(|number| values.get(number));
             let used = record.user_stack.and_then(|(stack, size)| stack.get(0..stack.len().min(size as usize)));
-            let stack = used.map(|copy| own_stack(copy, registers.get(SP).unwrap_or(0))).unwrap_or_default();
+            let stack = used.map(|copy| own_stack(arch, copy, registers.get(SP).unwrap_or(0))).unwrap_or_default();
             UserStack::Copied(Snapshot { chain: chain.user, ..Snapshot::new(registers, stack) })
         }
         None if chain.user.is_empty() => UserStack::None,
@@ -75,20 +79,20 @@ pub fn field(record: &SampleRecord<'_>, offset: usize) -> Option<u64> {
 
 pub fn call(record: &SampleRecord<'_>, argument: Option<u64>) -> Option<Event> {
     let values = record.user_regs.as_ref()?;
-    let sp = Registers::from_perf(|number| values.get(number)).get(SP)?;
+    let sp = Arch::HOST.registers_of_perf(|number| values.get(number)).get(SP)?;
     Some(Event::Call { pid: record.pid?, tid: record.tid?, sp, argument })
 }
 
 /// The copy without what lies past the end of the thread's stack.
-fn own_stack(copy: RawData<'_>, sp: Address) -> Vec<u8> {
+fn own_stack(arch: Arch, copy: RawData<'_>, sp: Address) -> Vec<u8> {
     let (first, second) = match copy {
         RawData::Single(all) => (all, &[][..]),
         RawData::Split(first, second) => (first, second),
     };
-    if let Some(length) = below_descriptor(first, sp) {
+    if let Some(length) = arch.below_descriptor(first, sp) {
         return first[..length].to_vec();
     }
-    let length = below_descriptor(second, sp.wrapping_add(first.len() as u64));
+    let length = arch.below_descriptor(second, sp.wrapping_add(first.len() as u64));
     [first, &second[..length.unwrap_or(second.len())]].concat()
 }
 

@@ -10,26 +10,32 @@ use memmap2::{MmapOptions, MmapRaw};
 use perf_event::Counter;
 use perf_event_open_sys::bindings::{perf_event_header, perf_event_mmap_page};
 
-const PAGE: usize = 4096;
+use crate::core::process::page_size;
+
 const HEAD: usize = offset_of!(perf_event_mmap_page, data_head);
 const TAIL: usize = offset_of!(perf_event_mmap_page, data_tail);
 const RECORD_HEADER: usize = size_of::<perf_event_header>();
 
-pub struct PerfRing(MmapRaw);
+pub struct PerfRing {
+    memory: MmapRaw,
+    /// The size of its header.
+    page: usize,
+}
 
 impl PerfRing {
-    /// `size` is a power of two, and at least a page.
+    /// `size` is a power of two. It gets at least a page.
     pub fn map(counter: &Counter, size: usize) -> io::Result<Self> {
-        MmapOptions::new().len(PAGE + size).map_raw(counter.as_raw_fd()).map(Self)
+        let page = page_size() as usize;
+        Ok(Self { memory: MmapOptions::new().len(page + size.max(page)).map_raw(counter.as_raw_fd())?, page })
     }
 
     pub fn size(&self) -> usize {
-        self.0.len() - PAGE
+        self.memory.len() - self.page
     }
 
     fn word(&self, offset: usize) -> &AtomicU64 {
         // SAFETY: both offsets are aligned and inside the first page, which lives as long as `self`.
-        unsafe { AtomicU64::from_ptr(self.0.as_mut_ptr().add(offset).cast()) }
+        unsafe { AtomicU64::from_ptr(self.memory.as_mut_ptr().add(offset).cast()) }
     }
 
     /// The bytes at a position between the tail and the head, in one or two pieces.
@@ -39,7 +45,7 @@ impl PerfRing {
         let first = length.min(size - start);
         // SAFETY: both pieces lie in the mapping, and the kernel leaves them alone until the tail has passed them.
         unsafe {
-            let data = self.0.as_ptr().add(PAGE);
+            let data = self.memory.as_ptr().add(self.page);
             (
                 std::slice::from_raw_parts(data.add(start), first),
                 std::slice::from_raw_parts(data, (length - first).min(size)),

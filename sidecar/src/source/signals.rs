@@ -16,8 +16,8 @@ use super::period::{out_of_step, samples_in};
 use super::ring::PerfRing;
 use super::{Event, HEADROOM, Timed, decode, perf};
 use crate::core::advice::{Advice, Right};
-use crate::core::arch::{self, IP, SP};
-use crate::core::model::{Pid, Sample, Timestamp, nanos};
+use crate::core::arch::{IP, SP};
+use crate::core::model::{Arch, Pid, Sample, Timestamp, nanos};
 use crate::core::process::Process;
 
 /// The size of a sample with some frames of the kernel's.
@@ -65,7 +65,7 @@ fn builder<'a>(event: &PerfEvent) -> Builder<'a> {
         .sample(SampleFlag::READ | SampleFlag::CALLCHAIN | SampleFlag::REGS_USER)
         .exclude_callchain_user(true)
         .wakeup_events(1);
-    builder.sample_regs_user(arch::perf_mask([SP, IP]));
+    builder.sample_regs_user(Arch::HOST.perf_mask([SP, IP]));
     builder
 }
 

@@ -9,7 +9,7 @@ use object::elf::{self, CompressionHeader64, FileHeader64, ProgramHeader64, Sect
 use object::read::elf::NoteIterator;
 use object::{CompressedData, CompressionFormat, LittleEndian as LE, Pod, pod};
 
-use crate::core::model::FileImage;
+use crate::core::model::{Arch, FileImage};
 use crate::core::unwind::Tables;
 
 /// No section is read or inflated beyond this.
@@ -37,6 +37,7 @@ pub struct Elf {
     segments: Vec<ProgramHeader64<LE>>,
     pub sections: Vec<Section>,
     pub entry: u64,
+    pub(crate) arch: Arch,
 }
 
 impl FileImage for Elf {
@@ -70,12 +71,13 @@ impl Elf {
     }
 
     fn parse(bytes: Bytes) -> Option<Self> {
-        let mut this = Self { bytes, segments: Vec::new(), sections: Vec::new(), entry: 0 };
+        let mut this = Self { bytes, segments: Vec::new(), sections: Vec::new(), entry: 0, arch: Arch::HOST };
         let header: FileHeader64<LE> = this.array(0, 1)?.pop()?;
         let ident = header.e_ident;
         if (ident.magic, ident.class, ident.data) != (elf::ELFMAG, elf::ELFCLASS64, elf::ELFDATA2LSB) {
             return None;
         }
+        this.arch = Arch::of_elf(header.e_machine.get(LE)).unwrap_or(Arch::HOST);
         this.entry = header.e_entry.get(LE);
         this.segments = this.array(header.e_phoff.get(LE), header.e_phnum.get(LE).into()).unwrap_or_default();
         let headers: Vec<SectionHeader64<LE>> =
@@ -200,9 +202,10 @@ impl Elf {
     /// What was added to the linked addresses of a file whose `offset` is mapped, to be run, at `start`.
     pub fn bias(&self, start: u64, offset: u64) -> Option<u64> {
         // A mapping starts at a page boundary, which may lie in the segment before.
+        let largest_page = if self.arch == Arch::Aarch64 { 64 << 10 } else { 4 << 10 };
         let covers = |segment: &&ProgramHeader64<LE>| {
             let extent = Self::extent(segment);
-            (extent.start & !0xfff..extent.end).contains(&offset)
+            (extent.start & !(largest_page - 1)..extent.end).contains(&offset)
         };
         let runs = |segment: &&ProgramHeader64<LE>| segment.p_flags.get(LE) & elf::PF_X != 0;
         let segment = self.segments(elf::PT_LOAD).filter(covers).max_by_key(runs)?;

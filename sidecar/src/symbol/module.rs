@@ -17,7 +17,6 @@ use super::plt::{self, Callee};
 use super::table::Table;
 use super::{Elf, SearchPaths, debug_file, demangle};
 use crate::core::advice::Advice;
-use crate::core::arch::prologue::last_instruction;
 use crate::core::model::{Frame, Kind, Library, Tier};
 use crate::core::process::Root;
 use crate::core::unwind::{Rule, Tables};
@@ -257,7 +256,7 @@ impl Module {
         let names = Some(self.names()).filter(|names| names.dwarf.is_some())?;
         let start = names.tables.iter().find_map(|(table, _)| table.start(address))?;
         let length = Some(address - start).filter(|length| *length <= MAX_DECODED)?;
-        last_instruction(&self.file.read(self.file.offsets_from(start)?.start, length)?, start)
+        self.file.arch.last_instruction(&self.file.read(self.file.offsets_from(start)?.start, length)?, start)
     }
 
     /// The function at an address, after those that are inlined there. Empty if it has no name.

@@ -4,8 +4,9 @@ use object::LittleEndian as LE;
 use object::elf::{self, Rela64, Sym64};
 
 use super::elf::{Elf, Section};
-use crate::core::arch::plt;
-use crate::core::model::Address;
+use crate::core::model::{Address, Answers};
+
+const MAX_ENTRY: u64 = 24;
 
 pub enum Callee {
     Named(String),
@@ -18,7 +19,7 @@ pub enum Callee {
 fn relocated(file: &Elf, section: &Section, slot: Address) -> Option<Callee> {
     let relocations: Vec<Rela64<LE>> = file.entries(section);
     let relocation = relocations.iter().find(|relocation| relocation.r_offset.get(LE) == slot)?;
-    if relocation.r_type(LE, false) == plt::CHOOSING_RELOCATION {
+    if file.arch.is_choosing(relocation.r_type(LE, false)) {
         return Some(Callee::Chosen(relocation.r_addend.get(LE) as u64));
     }
     let symbols = file.sections.get(section.link)?;
@@ -31,10 +32,13 @@ fn relocated(file: &Elf, section: &Section, slot: Address) -> Option<Callee> {
 pub fn callee(file: &Elf, address: Address) -> Option<Callee> {
     let holds = |table: &Section| address.checked_sub(table.address).is_some_and(|offset| offset < table.size);
     let table = file.sections.iter().find(|table| table.name.contains("plt") && holds(table))?;
-    let size = plt::entry_size(table.entry_size);
-    let skip = (address - table.address) / size * size;
-    let entry = file.read(table.offset.checked_add(skip)?, size)?;
-    let Some(slot) = plt::slot(&entry, table.address + skip) else { return Some(Callee::Resolver) };
+    let near = address.saturating_sub(MAX_ENTRY).max(table.address)..address.saturating_add(MAX_ENTRY);
+    let skip = near.start - table.address;
+    let mut code = Answers::default();
+    code.push(near.start, &file.read(table.offset.checked_add(skip)?, (near.end - near.start).min(table.size - skip))?);
+    let Some(slot) = file.arch.plt_slot(&code, table.address, table.entry_size, address) else {
+        return Some(Callee::Resolver);
+    };
     let mut sections = file.sections.iter().filter(|section| section.kind == elf::SHT_RELA).rev().take(4);
     Some(sections.find_map(|section| relocated(file, section, slot)).unwrap_or(Callee::Resolver))
 }

@@ -7,7 +7,7 @@ use stackweave_wire::{record, ring};
 use crate::core::arch::Cursor;
 use crate::core::arch::x86_64::{in_prologue, steady_run};
 use crate::core::format::{Format, Style};
-use crate::core::model::{Answers, Mapping, Memory, Pid, Reach, Registers, Stack, Timestamp};
+use crate::core::model::{Answers, Arch, Mapping, Memory, Pid, Reach, Registers, Stack, Timestamp};
 use crate::core::runtime::{Instance, jit_frame};
 use crate::core::session::dump_core;
 use crate::core::session::input::{self, Outcome};
@@ -97,8 +97,11 @@ fn walk(module: Option<Rc<Module>>, bytes: &[u8]) {
         let within = pc..bytes.len() as u64;
         assert!(steady_run(&memory, within.clone()).is_none_or(|(run, _)| run.start == pc && !run.is_empty()));
         in_prologue(&memory, within, 32);
-        let cursor =
-            Cursor::interrupted(Registers::all(std::array::from_fn(|register| if register == 16 { pc } else { 8 })));
+        let arch = if pc % 2 == 0 { Arch::Aarch64 } else { Arch::X86_64 };
+        let cursor = Cursor::interrupted(Registers::of(
+            arch,
+            std::array::from_fn(|register| if register == 16 { pc } else { 8 }),
+        ));
         Walk {
             cursor,
             stack: Stack { base: 8, bytes: &bytes[..bytes.len().min(256)] },

@@ -101,7 +101,7 @@ fn no_two_modules_of_a_stage_import_each_other() {
 fn only_runtime_knows_the_runtimes_and_only_arch_the_processor() {
     let code = Regex::new(r"(?i)hotspot|\bv8\b|stackweave_node|stackweave_wire::[^a]").unwrap();
     let names = Regex::new(r"\b(Java\w*|JVM\w*|JDK|Node|Python|Go)\b|jvm|asgct").unwrap();
-    let processor = Regex::new("x86_64|iced_x86").unwrap();
+    let processor = Regex::new("x86_64|iced_x86|aarch64").unwrap();
     // The output formats tell some kinds of frames apart, and so have their names.
     let has_kinds =
         |path: &Path| ["format", "model/frame.rs", "profile/view.rs"].iter().any(|own| path.starts_with(own));

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use stackweave_limits::Cache;
 
 use super::{Code, Rule, Surroundings};
-use crate::core::arch::{Caller, Cursor, prologue};
+use crate::core::arch::{Caller, Cursor, FP, link};
 use crate::core::model::{Address, FrameAddress, Memory, Stack, Stop, Timestamp};
 
 /// Generated code is replaced without notice, so after this long what was learnt of it holds only if its bytes do.
@@ -17,6 +17,8 @@ const MAX_GENERATED: usize = 1 << 13;
 /// Generated code keeps a frame pointer, so only its first and last instructions need the trace.
 const GENERATED_BUDGET: usize = 100;
 const FILE_BUDGET: usize = 4000;
+/// How far up its frame a function is thought to store its return address.
+const MAX_BELOW_RECORD: u64 = 1024;
 
 /// The caller of a frame that keeps a frame pointer.
 pub fn frame_pointer_step(cursor: &Cursor, stack: &Stack<'_>) -> Result<Cursor, Stop> {
@@ -47,7 +49,7 @@ impl Generated {
             let mut bytes = [0; COMPARED_BYTES];
             let bytes_ahead = around.code.bytes().read(cursor.pc(), &mut bytes).map(|()| bytes);
             if bytes_ahead.is_none() || bytes_ahead != self.bytes_ahead {
-                self.callers = prologue::callers(around.code.bytes(), cursor, GENERATED_BUDGET);
+                self.callers = cursor.arch().callers(around.code.bytes(), cursor, GENERATED_BUDGET);
             }
             self.bytes_ahead = bytes_ahead;
             self.valid_until = around.time + LIFETIME;
@@ -63,6 +65,8 @@ pub struct Untabled {
     in_files: FxHashMap<FrameAddress, Vec<Caller>>,
     /// The distance from the stack pointer up to the frame pointer, by return address.
     frame_sizes: FxHashMap<Address, Option<i32>>,
+    /// By a pc and the return address of its function's caller, those that the function itself may have.
+    links: Cache<(Address, Address), Vec<Address>, MAX_GENERATED>,
 }
 
 impl Untabled {
@@ -80,7 +84,7 @@ impl Untabled {
             _ => self
                 .in_files
                 .entry(address)
-                .or_insert_with(|| prologue::callers(around.code.bytes(), cursor, FILE_BUDGET)),
+                .or_insert_with(|| cursor.arch().callers(around.code.bytes(), cursor, FILE_BUDGET)),
         };
         let is_code = |caller: &Cursor| around.code.at(caller.pc().wrapping_sub(1)).is_some();
         for rule in callers.iter().filter(|rule| **rule != Caller::BY_FRAME_POINTER) {
@@ -98,11 +102,45 @@ impl Untabled {
     /// The kernel tells only the pc and the sp of a blocked thread.
     pub fn recover_frame_pointer(&mut self, cursor: &Cursor, rule: &Rule, code: &dyn Memory) -> Option<Address> {
         let size = self.frame_sizes.entry(cursor.pc()).or_insert_with(|| {
-            let inside = cursor.address().inside();
-            let function =
-                inside.wrapping_add_signed(rule.function.start)..inside.wrapping_add_signed(rule.function.end);
-            prologue::frame_size_at_call(code, function, cursor.pc(), 5 * FILE_BUDGET)
+            let function = rule.function_around(cursor.address().inside());
+            cursor.arch().frame_size_at_call(code, function, cursor.pc(), 5 * FILE_BUDGET)
         });
         size.map(|size| cursor.sp().wrapping_add_signed(size.into()))
+    }
+
+    /// The return address of a function that has not stored it. A word of the stack counts only if it is where the
+    /// tables of a function that calls this one have their own.
+    pub(super) fn recover_link(
+        &mut self,
+        cursor: &Cursor,
+        rule: &Rule,
+        stack: &Stack<'_>,
+        around: &Surroundings<'_>,
+    ) -> Option<Address> {
+        let rule_at = |address| match around.code.at(address) {
+            Some(Code::File(rule)) => rule,
+            _ => None,
+        };
+        let function_at = |address| Some(rule_at(address)?.function_around(address));
+        let search = link::Search { code: around.code.bytes(), memory: around.memory, function_at: &function_at };
+        let sp = rule.frame_address(cursor, stack).ok()?;
+        for slot in (sp..sp.saturating_add(MAX_BELOW_RECORD)).step_by(8) {
+            let above = cursor.arch().without_signature(stack.word(slot).ok()?);
+            if around.code.at(above).is_none() {
+                continue;
+            }
+            let calls =
+                self.links.get_or_insert_with((cursor.pc(), above), || search.return_addresses(cursor.pc(), above));
+            for &return_address in calls.iter() {
+                let mut caller = cursor.at_return(return_address, sp, None);
+                let Some(rule) = rule_at(caller.address().inside()) else { continue };
+                // A frame that goes by its frame pointer has its record there.
+                caller.registers.set(FP, Some(slot.wrapping_sub(8)));
+                if rule.return_slot(&caller, stack) == Some(slot) {
+                    return Some(return_address);
+                }
+            }
+        }
+        None
     }
 }

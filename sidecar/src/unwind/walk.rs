@@ -1,7 +1,7 @@
 //! The walk from a sample's registers to its thread's first function.
 
 use super::{Code, Step, Surroundings, Untabled};
-use crate::core::arch::{Cursor, FP};
+use crate::core::arch::{self, Cursor, FP};
 use crate::core::model::{Address, FrameAddress, RawFrame, Reach, Stack, Stop};
 
 const MAX_FRAMES: usize = 1 << 16;
@@ -129,8 +129,19 @@ impl Walk<'_> {
 
     fn caller_in(&mut self, code: Code) -> Result<Step, Stop> {
         let step = match code {
+            Code::File(None) if arch::is_signal_return(&self.cursor, self.around.code.bytes()) => {
+                Step::Caller(arch::interrupted_by_signal(self.cursor.sp(), &self.stack)?)
+            }
             Code::File(Some(rule)) => {
-                if rule.uses_frame_pointer() && self.cursor.fp().is_none() {
+                if rule.returns_by_link
+                    && self.cursor.interrupted
+                    && let Some(link) = self.cursor.arch().link_register()
+                    && self.cursor.registers.get(link).is_none()
+                {
+                    let found = self.untabled.recover_link(&self.cursor, &rule, &self.stack, self.around);
+                    self.cursor.registers.set(link, found);
+                }
+                if rule.goes_by_frame_pointer() && self.cursor.fp().is_none() {
                     let fp = self.untabled.recover_frame_pointer(&self.cursor, &rule, self.around.code.bytes());
                     self.cursor.registers.set(FP, fp);
                 }

@@ -8,13 +8,12 @@
 //! 0                 8     16                      40
 //! ```
 
-use super::{IP, SP};
-use crate::core::model::{Address, Registers};
+use crate::core::model::Address;
 
 const ALIGNMENT: usize = 64;
 /// Where a signal's frame has the interrupted sp and then the pc: from the handler's sp at its entry, and from the sp
 /// at its `rt_sigreturn` (`struct rt_sigframe` in arch/x86/include/asm/sigframe.h).
-const SAVED_AT: [usize; 2] = [168, 160];
+pub const SAVED_AT: [usize; 2] = [168, 160];
 
 fn is_descriptor(line: &[u8; ALIGNMENT], address: Address) -> bool {
     let word = |index: usize| u64::from_le_bytes(line.as_chunks().0[index]);
@@ -26,13 +25,6 @@ pub fn below_descriptor(bytes: &[u8], address: Address) -> Option<usize> {
     let first = address.wrapping_neg() as usize % ALIGNMENT;
     let mut lines = bytes.get(first..)?.as_chunks().0.iter().zip((first..).step_by(ALIGNMENT));
     lines.find(|(line, offset)| is_descriptor(line, address.wrapping_add(*offset as u64))).map(|(_, offset)| offset)
-}
-
-/// Whether `stack` starts with the frame of a signal that has interrupted these registers.
-pub fn is_at_signal_frame(stack: &[u8], interrupted: &Registers) -> bool {
-    let (Some(sp), Some(pc)) = (interrupted.get(SP), interrupted.get(IP)) else { return false };
-    let saved = [sp, pc].map(u64::to_le_bytes);
-    SAVED_AT.iter().any(|offset| stack.get(*offset..).is_some_and(|rest| rest.starts_with(saved.as_flattened())))
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use iced_x86::{Mnemonic, OpKind, Register};
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::machine::number;
-use super::{Caller, FP, Machine, Value};
+use super::{FP, Machine, Traced, Value, Verdict};
 use crate::core::model::Memory;
 
 /// A point of interest. The machine is in the state just before it.
@@ -32,21 +32,6 @@ pub enum Landmark {
         target: Option<u64>,
         through: Option<Value>,
     },
-}
-
-pub enum Verdict {
-    /// Carry on. After a return or a jump there is nowhere to go, and the next path is tried.
-    Continue,
-    Certain(Caller),
-    /// End this path, and offer the caller if no path gives a certain one.
-    Possible(Caller),
-}
-
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Traced {
-    pub certain: Option<Caller>,
-    /// Empty unless every path was followed to its end.
-    pub possible: Vec<Caller>,
 }
 
 /// Reads in aligned pieces, so that code at the end of a mapping can be read.
@@ -140,7 +125,7 @@ pub fn trace(
     let mut window = Window::new(code, start);
     let mut paths = vec![(start, Machine::new())];
     let mut seen = FxHashSet::with_capacity_and_hasher(budget.min(100), FxBuildHasher);
-    let (mut factory, mut possible) = (InstructionInfoFactory::new(), Vec::new());
+    let (mut factory, mut traced) = (InstructionInfoFactory::new(), Traced::default());
     while let Some((mut pc, mut machine)) = paths.pop() {
         while within.contains(&pc) && seen.insert(pc) {
             if seen.len() > budget {
@@ -152,9 +137,7 @@ pub fn trace(
                 Verdict::Continue => {}
                 Verdict::Certain(caller) => return Traced { certain: Some(caller), possible: Vec::new() },
                 Verdict::Possible(caller) => {
-                    if possible.len() < 4 && !possible.contains(&caller) {
-                        possible.push(caller);
-                    }
+                    traced.offer(caller);
                     break;
                 }
             }
@@ -172,12 +155,12 @@ pub fn trace(
             }
         }
     }
-    Traced { certain: None, possible }
+    traced
 }
 
 #[cfg(test)]
 pub(super) mod tests {
-    use super::super::SP;
+    use super::super::{Caller, SP};
     use super::*;
 
     pub struct Code<'a>(pub &'a [u8]);

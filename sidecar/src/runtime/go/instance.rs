@@ -11,9 +11,10 @@ use stackweave_limits::Cache;
 use super::scheduler::{Scheduler, Stacks};
 use super::table::Table;
 use crate::core::advice::Advice;
-use crate::core::arch::Cursor;
+use crate::core::arch::aarch64::instruction::{self, Instruction};
+use crate::core::arch::{Cursor, aarch64, link};
 use crate::core::model::{
-    Address, Ask, Frame, Kind, Library, Memory, Pid, RawFrame, RuntimeFrame, RuntimeId, Stop, Tier,
+    Address, Arch, Ask, Frame, Kind, Library, Memory, Pid, RawFrame, RuntimeFrame, RuntimeId, Stop, Tier,
 };
 use crate::core::runtime::{Durability, Findings, Host, Instance, PerfMapUse, Status};
 use crate::core::unwind::{RuntimeUnwinder, Step, Surroundings, Walk};
@@ -21,6 +22,9 @@ use crate::core::unwind::{RuntimeUnwinder, Step, Surroundings, Walk};
 const MAX_SITES: usize = 1 << 16;
 /// No function has switched stacks within so many bytes, and each with a frame has set its frame pointer.
 const PROLOGUE: u64 = 8;
+const PROLOGUE_ON_ARM: u64 = 12;
+/// The register in which a function that has run out of stack passes its own return address.
+const LINK_WHILE_GROWING: aarch64::Register = 3;
 
 /// What a function does that its table does not tell.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,11 +95,43 @@ fn word(walk: &Walk<'_>, address: Address) -> Result<u64, Stop> {
     walk.stack.word(address).or_else(|stop| walk.around.segment_at(address).ok_or(stop)?.word(address))
 }
 
-/// The caller of a frame that has its `size` bytes from `sp` on. A frame keeps its caller's frame pointer at its top.
+/// The caller of a frame that has its `size` bytes from `sp` on.
+///
+/// ```text
+/// x86-64                              aarch64
+/// | return address | sp + size        | ...            |
+/// | caller's fp    |                  | return address | sp, unless the size is 0
+/// | ...            | sp               | caller's fp    |
+/// ```
 fn caller_of(walk: &Walk<'_>, sp: Address, size: u64) -> Result<Cursor, Stop> {
-    let slot = sp.wrapping_add(size);
-    let fp = if size == 0 { walk.cursor.fp() } else { word(walk, slot.wrapping_sub(8)).ok() };
-    Ok(Cursor::caller(word(walk, slot)?, slot.wrapping_add(8), fp))
+    let (cursor, top) = (&walk.cursor, sp.wrapping_add(size));
+    let (slot, caller_sp) = match cursor.arch().link_register() {
+        Some(link) if size == 0 => {
+            return Ok(cursor.at_return(cursor.registers.get(link).ok_or(Stop::NoCaller)?, sp, cursor.fp()));
+        }
+        Some(_) => (sp, top),
+        None => (top, top.wrapping_add(8)),
+    };
+    let fp = if size == 0 { cursor.fp() } else { word(walk, slot.wrapping_sub(8)).ok() };
+    Ok(cursor.at_return(word(walk, slot)?, caller_sp, fp))
+}
+
+/// For a frame that has none of its own yet, and has called or been interrupted all the same.
+fn with_link(mut cursor: Cursor, return_address: Option<Address>) -> Cursor {
+    if let Some(link) = cursor.arch().link_register() {
+        cursor.registers.set(link, return_address);
+    }
+    cursor
+}
+
+/// What a signal has interrupted. Where calls set a register, its handler has pushed that (`pushCall` in signal_arm64.go).
+fn before_injection(walk: &Walk<'_>, caller: Cursor) -> Cursor {
+    let mut interrupted = caller;
+    if caller.arch().link_register().is_some() {
+        let pushed = word(walk, caller.sp()).ok();
+        interrupted = with_link(caller.at_return(caller.pc(), caller.sp().wrapping_add(16), None), pushed);
+    }
+    Cursor { interrupted: true, ..interrupted }
 }
 
 impl GoInstance {
@@ -147,7 +183,8 @@ impl GoInstance {
         }
         frames.last_mut()?.tier = Tier::Optimised;
         let role = role(&table.name_of(&function)?, table.is_top_frame(&function), table.writes_sp(&function));
-        Some(Site { frames, frame_size, is_in_prologue: linked - function.code.start < PROLOGUE, role })
+        let prologue = if table.arch == Arch::Aarch64 { PROLOGUE_ON_ARM } else { PROLOGUE };
+        Some(Site { frames, frame_size, is_in_prologue: linked - function.code.start < prologue, role })
     }
 
     fn site(&mut self, address: Address) -> Option<Rc<Site>> {
@@ -173,8 +210,9 @@ impl GoInstance {
     /// Where no switch was needed, they are the old sp and 0.
     fn sp_before_c(&mut self, walk: &Walk<'_>) -> Result<Address, Stop> {
         let sp = walk.cursor.sp();
-        let slot = sp.wrapping_add(self.scheduler.as_ref().ok_or(Stop::Unwalkable)?.saved_by_call);
-        let (depth, g) = (word(walk, slot.wrapping_sub(8))?, word(walk, slot)?);
+        let offsets = &self.scheduler.as_ref().ok_or(Stop::Unwalkable)?.offsets;
+        let (depth, g) =
+            (word(walk, sp.wrapping_add(offsets.saved_depth))?, word(walk, sp.wrapping_add(offsets.saved_g))?);
         if g == 0 {
             return Ok(depth);
         }
@@ -189,9 +227,9 @@ impl GoInstance {
     fn sp_of_callback(&self, walk: &Walk<'_>) -> Result<Address, Stop> {
         let newest = self.stacks.own.as_ref().ok_or(Stop::Frozen)?.sp;
         let mut twin = newest;
-        // Each twin starts with the address of the one before it.
+        let outer = self.scheduler.as_ref().ok_or(Stop::Unwalkable)?.offsets.outer_callback;
         while self.own_sp.is_some_and(|passed| twin <= passed) {
-            twin = Some(word(walk, twin)?).filter(|older| *older > twin).ok_or(Stop::Unwalkable)?;
+            twin = Some(word(walk, twin.wrapping_add(outer))?).filter(|older| *older > twin).ok_or(Stop::Unwalkable)?;
         }
         Ok(twin)
     }
@@ -202,10 +240,41 @@ impl GoInstance {
         if site.is_in_prologue || site.frame_size == 0 && self.is_on_goroutine(cursor.sp()) != Some(false) {
             return Ok(cursor.sp());
         }
+        if cursor.arch() == Arch::Aarch64 {
+            return self.sp_in_switch_on_arm(walk, site);
+        }
         match cursor.fp() {
             Some(fp) if site.frame_size > 0 && fp != 0 => Ok(fp.wrapping_add(8).wrapping_sub(site.frame_size)),
             _ => Err(Stop::Unwalkable),
         }
+    }
+
+    /// The fp points just below the frame, until the epilogue loads the caller's or a switch of stacks the thread's.
+    fn sp_in_switch_on_arm(&self, walk: &Walk<'_>, site: &Site) -> Result<Address, Stop> {
+        let cursor = walk.cursor;
+        let pops_frame = match instruction::at(walk.around.code.bytes(), cursor.pc()) {
+            Some(Instruction::Add { to: aarch64::STACK_POINTER, amount, .. }) => amount as u64 == site.frame_size,
+            Some(Instruction::Load(_, access)) => access.base == aarch64::STACK_POINTER && access.advance > 0,
+            _ => false,
+        };
+        if pops_frame || self.is_on_goroutine(cursor.sp()) == Some(true) {
+            return Ok(cursor.sp());
+        }
+        let sp = cursor.fp().filter(|fp| *fp != 0 && site.frame_size > 0).ok_or(Stop::Unwalkable)?.wrapping_add(8);
+        let is_credible = site.role == Role::Moving || self.goroutine_left_at().is_ok_and(|(left_at, _)| left_at == sp);
+        if is_credible { Ok(sp) } else { Err(Stop::Unwalkable) }
+    }
+
+    /// Of a thread that was read while it was blocked in a function with no frame. That one's caller has its own on top.
+    fn recover_link(&self, walk: &Walk<'_>) -> Option<Address> {
+        let table = self.table.as_ref()?;
+        let function_at = |address: Address| {
+            let code = table.function_at(address.wrapping_sub(self.bias))?.code;
+            Some(code.start.wrapping_add(self.bias)..code.end.wrapping_add(self.bias))
+        };
+        let search =
+            link::Search { code: walk.around.code.bytes(), memory: walk.around.memory, function_at: &function_at };
+        search.return_addresses(walk.cursor.pc(), word(walk, walk.cursor.sp()).ok()?).first().copied()
     }
 
     fn caller(&mut self, walk: &Walk<'_>, site: &Site) -> Result<Step, Stop> {
@@ -220,7 +289,8 @@ impl GoInstance {
             Role::Growing if is_on_goroutine => cursor.sp(),
             Role::Growing => {
                 let (sp, pc) = self.goroutine_left_at()?;
-                return Ok(Step::Caller(Cursor::caller(pc, sp, None)));
+                let link = self.stacks.goroutine.as_ref().and_then(|parked| parked.link);
+                return Ok(Step::Caller(with_link(cursor.at_return(pc, sp, None), link)));
             }
             Role::CalledByC if is_on_goroutine => self.sp_of_callback(walk)?,
             Role::CalledByC if self.stacks.own.is_none() && !site.is_in_prologue => return Err(Stop::Frozen),
@@ -233,7 +303,13 @@ impl GoInstance {
         let has_switched = sp.abs_diff(cursor.sp()) > site.frame_size + 64;
         let caller =
             caller_of(walk, sp, site.frame_size).map_err(|stop| if has_switched { Stop::Frozen } else { stop })?;
-        Ok(Step::Caller(Cursor { interrupted: site.role == Role::Injected, ..caller }))
+        Ok(Step::Caller(match site.role {
+            Role::Injected => before_injection(walk, caller),
+            Role::Growing => {
+                with_link(caller, aarch64::slot(LINK_WHILE_GROWING).and_then(|slot| cursor.registers.get(slot)))
+            }
+            _ => caller,
+        }))
     }
 }
 
@@ -256,6 +332,13 @@ impl RuntimeUnwinder for GoInstance {
             return walk.native_caller();
         };
         walk.frames.extend(site.frames.iter().copied().map(RawFrame::Runtime));
+        if let Some(link) = walk.cursor.arch().link_register()
+            && site.frame_size == 0
+            && walk.cursor.interrupted
+            && walk.cursor.registers.get(link).is_none()
+        {
+            walk.cursor = with_link(walk.cursor, self.recover_link(walk));
+        }
         self.caller(walk, &site)
     }
 }

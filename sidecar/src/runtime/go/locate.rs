@@ -2,7 +2,7 @@
 
 use memchr::memmem;
 use object::LittleEndian as LE;
-use object::elf::{R_X86_64_RELATIVE, Rela64, SHT_RELA};
+use object::elf::{Rela64, SHT_RELA};
 
 use crate::core::model::Address;
 use crate::core::symbol::{Elf, Section};
@@ -66,7 +66,7 @@ fn relocate(file: &Elf, section: &Section, words: &mut [u64]) {
     };
     for relocation in file.entries::<Rela64<LE>>(table) {
         let index = relocation.r_offset.get(LE).wrapping_sub(section.address) / 8;
-        if relocation.r_type(LE, false) == R_X86_64_RELATIVE
+        if file.arch.is_relative(relocation.r_type(LE, false))
             && let Some(word) = words.get_mut(index as usize)
         {
             *word = relocation.r_addend.get(LE) as u64;

@@ -1,5 +1,6 @@
 //! Go. The table by which its runtime walks and names its own stacks survives stripping, and serves us in the same way.
 
+mod assembly;
 mod instance;
 mod locate;
 mod scheduler;

@@ -6,16 +6,13 @@
 //! thread-local -> g -> m -> g0    the thread's own stack, and where Go has left it
 //!                       `-> curg  the goroutine's
 //! ```
-//!
-//! The offsets that differ between releases are read off the runtime's own assembly (asm_amd64.s, sys_linux_amd64.s).
 
 use std::ops::Range;
 
-use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
-
+use super::assembly::{Offsets, Slot};
 use super::table::Table;
 use crate::core::model::Operation::{Add, Copy, IfBelow, IfEqual, Load64, Set, Subtract};
-use crate::core::model::{Address, Answers, Ask, AskBuilder, Base, Memory, Variable};
+use crate::core::model::{Address, Answers, Arch, Ask, AskBuilder, Base, Memory, Variable};
 
 /// The fields of a `g`, which the compiler, the linker and cgo all know by number.
 const STACK_LOW: u64 = 0;
@@ -23,7 +20,6 @@ const STACK_HIGH: u64 = 8;
 const THREAD: u64 = 48;
 const SAVED_SP: u64 = 56;
 const SAVED_PC: u64 = 64;
-const COPIED_FIELDS: u64 = 72;
 /// Of an `m`.
 const OWN_STACK: u64 = 0;
 
@@ -33,25 +29,10 @@ const MAX_THREAD_STACK: u64 = 8 << 20;
 const MAX_OWN_STACK_COPY: u64 = 64 << 10;
 /// A function that calls the vDSO has a smaller frame.
 const VDSO_FRAME: u64 = 128;
-const DECODED_BYTES: u64 = 256;
-
-/// Where a thread keeps its present `g`, from its thread pointer.
-#[derive(Clone, Copy)]
-enum Slot {
-    At(u64),
-    /// In a library, the loader writes that offset to this address.
-    ToldAt(Address),
-}
 
 pub struct Scheduler {
-    slot: Slot,
-    /// The offsets of `m.curg` and `m.vdsoSP`.
-    goroutine: u64,
-    vdso_sp: u64,
-    /// Where `asmcgocall` keeps the goroutine's `g` while C code runs, from its sp.
-    pub saved_by_call: u64,
-    /// The address of the first thread's `g0`.
-    first_stack: Option<Address>,
+    pub offsets: Offsets,
+    is_in_register: bool,
     /// A copy here starts the answers.
     mark: Address,
 }
@@ -63,6 +44,7 @@ pub struct Parked {
     pub stack: Range<Address>,
     pub sp: Address,
     pub pc: Address,
+    pub link: Option<Address>,
 }
 
 /// A thread's two `g` in the instant of a sample.
@@ -72,59 +54,24 @@ pub struct Stacks {
     pub goroutine: Option<Parked>,
 }
 
-fn instructions(table: &Table, name: &str, bias: u64) -> Option<Vec<Instruction>> {
-    let code = table.assembly_function(name)?.code;
-    let bytes = table.image.bytes(code.start, code.end.checked_sub(code.start)?.min(DECODED_BYTES) as usize)?;
-    Some(Decoder::with_ip(64, &bytes, code.start.wrapping_add(bias), DecoderOptions::NONE).into_iter().collect())
-}
-
-fn slot(code: &[Instruction]) -> Option<Slot> {
-    let index = code.iter().position(|instruction| instruction.segment_prefix() == Register::FS)?;
-    if code[index].memory_base() == Register::None {
-        return Some(Slot::At(code[index].memory_displacement64()));
-    }
-    let setter = code[..index].iter().rfind(|earlier| earlier.op0_register() == code[index].memory_base())?;
-    match setter.try_immediate(1) {
-        Ok(offset) => Some(Slot::At(offset)),
-        Err(_) => setter.is_ip_rel_memory_operand().then(|| Slot::ToldAt(setter.ip_rel_memory_address())),
-    }
-}
-
-/// The offsets of the fields of the `m` that such instructions read. Both functions keep it in rbx.
-fn fields_read(code: &[Instruction], mnemonic: Mnemonic) -> impl Iterator<Item = u64> {
-    let is_such = move |instruction: &&Instruction| {
-        let reads = mnemonic == Mnemonic::Cmp || instruction.op1_kind() == OpKind::Memory;
-        instruction.mnemonic() == mnemonic && instruction.memory_base() == Register::RBX && reads
-    };
-    code.iter().filter(is_such).map(Instruction::memory_displacement64)
-}
-
 impl Parked {
-    fn read(address: Address, answers: &Answers) -> Option<Self> {
+    fn read(address: Address, offsets: &Offsets, answers: &Answers) -> Option<Self> {
         let field = |field| answers.word(address, field);
-        Some(Self { address, stack: field(STACK_LOW)?..field(STACK_HIGH)?, sp: field(SAVED_SP)?, pc: field(SAVED_PC)? })
+        Some(Self {
+            address,
+            stack: field(STACK_LOW)?..field(STACK_HIGH)?,
+            sp: field(SAVED_SP)?,
+            pc: field(SAVED_PC)?,
+            link: offsets.link.and_then(field),
+        })
     }
 }
 
 impl Scheduler {
     pub fn read(table: &Table, bias: u64) -> Option<Self> {
-        let switch = instructions(table, "runtime.systemstack", bias)?;
-        let clock = instructions(table, "runtime.nanotime1", bias)?;
-        let call = instructions(table, "runtime.asmcgocall", bias)?;
-        let saves_g = |instruction: &&Instruction| {
-            instruction.memory_base() == Register::RSP && instruction.op1_register() == Register::RDI
-        };
-        let start = instructions(table, "runtime.rt0_go", bias).unwrap_or_default();
-        let is_global = |instruction: &&Instruction| {
-            instruction.mnemonic() == Mnemonic::Lea && instruction.is_ip_rel_memory_operand()
-        };
         Some(Self {
-            slot: slot(&switch)?,
-            // After `gsignal` and `vdsoPC`.
-            goroutine: fields_read(&switch, Mnemonic::Cmp).nth(1)?,
-            vdso_sp: fields_read(&clock, Mnemonic::Mov).nth(1)?,
-            saved_by_call: call.iter().find(saves_g)?.memory_displacement64(),
-            first_stack: start.iter().find(is_global).map(Instruction::ip_rel_memory_address),
+            offsets: Offsets::read(table, bias)?,
+            is_in_register: table.arch == Arch::Aarch64,
             mark: table.places.module.wrapping_add(bias),
         })
     }
@@ -132,8 +79,8 @@ impl Scheduler {
     /// One under which the ask finds a `g` of the first thread's.
     pub fn first_thread_pointer(&self, memory: &dyn Memory) -> Option<Address> {
         // In a library the runtime starts on a thread of its own.
-        let Slot::At(offset) = self.slot else { return None };
-        Some(memory.word(self.first_stack?, THREAD)?.wrapping_add(OWN_STACK).wrapping_sub(offset))
+        let Some(Slot::At(offset)) = self.offsets.slot else { return None };
+        Some(memory.word(self.offsets.first_stack?, THREAD)?.wrapping_add(OWN_STACK).wrapping_sub(offset))
     }
 
     /// Copies both `g`, and what the sample's own copy lacks of their stacks.
@@ -142,19 +89,11 @@ impl Scheduler {
         let mut ask = AskBuilder::default();
         let [end, off_goroutine, copy] = [(); 3].map(|()| ask.label());
         let otherwise = end;
-        match self.slot {
-            Slot::At(offset) => ask.step(Set, scratch, Base::Zero, offset),
-            Slot::ToldAt(address) => ask.step(Load64 { otherwise }, scratch, Base::Zero, address),
-        }
-        ask.step(Add, scratch, Base::ThreadPointer, 0);
-        ask.step(Load64 { otherwise }, scratch, scratch, 0);
-        ask.step(IfEqual { then: end }, scratch, Base::Zero, 0);
-        ask.step(Load64 { otherwise }, thread, scratch, THREAD);
-        ask.step(Load64 { otherwise }, own, thread, OWN_STACK);
-        ask.step(Load64 { otherwise }, goroutine, thread, self.goroutine);
+        self.ask_for_thread(&mut ask, [thread, own, scratch], end);
+        ask.step(Load64 { otherwise }, goroutine, thread, self.offsets.goroutine);
         ask.step(Set, scratch, Base::Zero, 8);
         ask.step(Copy { otherwise }, scratch, Base::Zero, self.mark);
-        ask.step(Set, scratch, Base::Zero, COPIED_FIELDS);
+        ask.step(Set, scratch, Base::Zero, self.offsets.link.unwrap_or(SAVED_PC) + 8);
         ask.step(Copy { otherwise }, scratch, own, 0);
         ask.step(IfEqual { then: end }, goroutine, Base::Zero, 0);
         ask.step(Copy { otherwise }, scratch, goroutine, 0);
@@ -164,13 +103,13 @@ impl Scheduler {
         ask.step(IfBelow { then: off_goroutine }, start, scratch, 0);
         ask.step(IfBelow { then: off_goroutine }, end_of_copy, start, 0);
 
-        Self::ask_for_own_stack(&mut ask, own, [start, thread, scratch]);
+        self.ask_for_own_stack(&mut ask, own, [start, thread, scratch]);
         ask.step(Set, start, Base::StackPointer, CAPTURED_ANYWAY);
         ask.jump(copy);
 
         ask.place(off_goroutine);
         let parked = ask.label();
-        ask.step(Load64 { otherwise }, start, thread, self.vdso_sp);
+        ask.step(Load64 { otherwise }, start, thread, self.offsets.vdso_sp);
         ask.step(IfBelow { then: parked }, start, scratch, 0);
         ask.step(IfBelow { then: parked }, end_of_copy, start, 0);
         ask.step(Subtract, start, Base::Zero, VDSO_FRAME);
@@ -187,12 +126,40 @@ impl Scheduler {
         ask.finish()
     }
 
+    /// Finds the `m` and its `g0`. C code may have anything in the register, so the two must lead to each other.
+    fn ask_for_thread(&self, ask: &mut AskBuilder, [thread, own, scratch]: [Variable; 3], end: usize) {
+        let [in_slot, found] = [(); 2].map(|()| ask.label());
+        if self.is_in_register {
+            ask.step(Load64 { otherwise: in_slot }, thread, Base::Task, THREAD);
+            ask.step(Load64 { otherwise: in_slot }, own, thread, OWN_STACK);
+            ask.step(Load64 { otherwise: in_slot }, scratch, own, THREAD);
+            ask.step(IfEqual { then: found }, scratch, thread, 0);
+        }
+        ask.place(in_slot);
+        let otherwise = end;
+        match self.offsets.slot {
+            Some(Slot::At(offset)) => ask.step(Set, scratch, Base::Zero, offset),
+            Some(Slot::ToldAt(address)) => ask.step(Load64 { otherwise }, scratch, Base::Zero, address),
+            None => ask.jump(end),
+        }
+        ask.step(Add, scratch, Base::ThreadPointer, 0);
+        ask.step(Load64 { otherwise }, scratch, scratch, 0);
+        ask.step(IfEqual { then: end }, scratch, Base::Zero, 0);
+        ask.step(Load64 { otherwise }, thread, scratch, THREAD);
+        ask.step(Load64 { otherwise }, own, thread, OWN_STACK);
+        ask.place(found);
+    }
+
     /// It has more than a few words only if C code has called back into Go. One that the C library has made ends at
-    /// the thread's descriptor, which starts with its own address.
-    fn ask_for_own_stack(ask: &mut AskBuilder, own: Variable, [start, length, scratch]: [Variable; 3]) {
+    /// the thread pointer, which on x86-64 points to itself.
+    fn ask_for_own_stack(&self, ask: &mut AskBuilder, own: Variable, [start, length, scratch]: [Variable; 3]) {
         let [done, by_bounds, bounded, copy] = [(); 4].map(|()| ask.label());
         ask.step(Load64 { otherwise: done }, start, own, SAVED_SP);
-        ask.step(Load64 { otherwise: by_bounds }, length, Base::ThreadPointer, 0);
+        if self.is_in_register {
+            ask.step(Set, length, Base::ThreadPointer, 0);
+        } else {
+            ask.step(Load64 { otherwise: by_bounds }, length, Base::ThreadPointer, 0);
+        }
         ask.step(Set, scratch, length, 0);
         ask.step(Subtract, length, start, 0);
         ask.step(Subtract, scratch, Base::ThreadPointer, 0);
@@ -217,7 +184,7 @@ impl Scheduler {
         let (own, goroutine) = (starts.next(), starts.next());
         let thread_of = |g: Option<Address>| answers.word(g?, THREAD);
         let goroutine = goroutine.filter(|_| thread_of(goroutine) == thread_of(own));
-        let [own, goroutine] = [own, goroutine].map(|g| Parked::read(g?, answers));
+        let [own, goroutine] = [own, goroutine].map(|g| Parked::read(g?, &self.offsets, answers));
         Stacks { own, goroutine }
     }
 }

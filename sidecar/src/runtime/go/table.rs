@@ -8,7 +8,7 @@ use std::rc::Rc;
 use stackweave_limits::Cache;
 
 use super::locate::{Places, Version, places};
-use crate::core::model::{Address, Memory};
+use crate::core::model::{Address, Arch, Memory};
 use crate::core::symbol::Module;
 
 const BLOCK: u64 = 256;
@@ -79,6 +79,7 @@ pub struct Call {
 
 pub struct Table {
     pub image: Image,
+    pub arch: Arch,
     pub places: Places,
     pub text: Range<Address>,
     /// What the functions' data count from. `None` if no word of the module's has proved to be that.
@@ -98,7 +99,7 @@ fn varint(memory: &dyn Memory, at: &mut Address) -> Option<u32> {
     None
 }
 
-/// A table has pairs: by how much the value changes, from -1 and in zigzag form, and for how many bytes of code it holds.
+/// A table has pairs: by how much the value changes, from -1 and in zigzag form, and for how much code it holds.
 fn value_at(memory: &dyn Memory, mut table: Address, offset: u64) -> Option<i32> {
     let (mut value, mut end) = (-1i32, 0);
     for index in 0..MAX_VALUES {
@@ -117,7 +118,7 @@ impl Table {
     pub fn read(module: &Rc<Module>) -> Option<Self> {
         let places = places(&module.file)?;
         let image = Image { module: module.clone(), blocks: RefCell::default() };
-        let mut table = Self { image, places, text: 0..0, data: None };
+        let mut table = Self { image, arch: module.file.arch, places, text: 0..0, data: None };
         table.text = table.start_of(0)?..table.start_of(table.places.function_count)?;
         table.data = table.places.possible_data.iter().copied().find(|data| table.has_trees_at(*data));
         Some(table)
@@ -159,6 +160,10 @@ impl Table {
         self.first_functions().filter(|function| self.writes_sp(function)).find(is_it)
     }
 
+    pub fn function_named(&self, name: &str) -> Option<Function> {
+        self.first_functions().find(|function| self.name_of(function).is_some_and(|own| own == name))
+    }
+
     fn text_at(&self, address: Address) -> Option<String> {
         let bytes = (0..MAX_TEXT as u64).map(|offset| self.image.u8(address.wrapping_add(offset)));
         let bytes: Vec<u8> = bytes.take_while(|byte| *byte != Some(0)).collect::<Option<_>>()?;
@@ -198,11 +203,12 @@ impl Table {
     /// `slot` has the offset of one of the function's tables.
     fn value(&self, function: &Function, slot: Address, address: Address) -> Option<u32> {
         let table = self.number(slot, 0).filter(|table| *table != 0)?;
-        let offset = address.wrapping_sub(function.code.start);
+        let quantum = if self.arch == Arch::Aarch64 { 4 } else { 1 };
+        let offset = address.wrapping_sub(function.code.start) / quantum;
         value_at(&self.image, self.places.values.wrapping_add(table.into()), offset)?.try_into().ok()
     }
 
-    /// The bytes between the sp and the return address.
+    /// The bytes between the sp and the return address, or where that is in a register at first, the caller's sp.
     pub fn frame_size(&self, function: &Function, address: Address) -> Option<u32> {
         self.value(function, function.entry.wrapping_add(FRAME_SIZES), address)
     }

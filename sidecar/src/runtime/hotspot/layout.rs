@@ -1,5 +1,6 @@
 //! Where HotSpot keeps what the walker reads. All that differs between JDKs stands here.
 
+use super::frame::Conventions;
 use super::structs::Structs;
 use crate::core::model::Memory;
 
@@ -81,8 +82,7 @@ pub struct Metadata {
 pub struct Layout {
     pub blobs: Blobs,
     pub metadata: Metadata,
-    /// The slot of an interpreted frame's bytecode pointer, in words from its fp. It is not in VMStructs.
-    pub bytecode_slot: i64,
+    pub frame: Conventions,
     pub wrapper_anchor: u64,
     pub thread_anchor: u64,
     /// The sp, pc and fp in an anchor.
@@ -215,7 +215,7 @@ impl Layout {
         Ok(Self {
             blobs: Blobs::new(structs)?,
             metadata,
-            bytecode_slot: if is_jdk8 { -7 } else { -8 },
+            frame: Conventions::of(structs.arch, 0),
             wrapper_anchor: structs.get("JavaCallWrapper::_anchor")?,
             thread_anchor: structs.get("JavaThread::_anchor")?,
             anchor: [sp?, pc?, fp?],
@@ -225,6 +225,7 @@ impl Layout {
 
     /// Adds what only the version tells, which a VM sets a little after its tables.
     pub fn for_version(&self, version: u32) -> Self {
-        Self { metadata: Metadata { number_bias: (version >= 20).into(), ..self.metadata.clone() }, ..self.clone() }
+        let metadata = Metadata { number_bias: (version >= 20).into(), ..self.metadata.clone() };
+        Self { metadata, frame: Conventions::of(self.frame.arch, version), ..self.clone() }
     }
 }

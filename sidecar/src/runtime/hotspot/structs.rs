@@ -2,34 +2,42 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::core::model::Memory;
+use crate::core::model::{Arch, Memory};
 use crate::core::symbol::Elf;
 
 const MAX_ENTRIES: u64 = 20_000;
 const PREFIX: &str = "gHotSpotVM";
 
 /// The addresses of the variables that lead to the tables.
-pub struct Exports(FxHashMap<String, u64>);
+pub struct Exports {
+    addresses: FxHashMap<String, u64>,
+    arch: Arch,
+}
 
 impl Exports {
     pub fn of(library: &Elf, bias: u64) -> Self {
         let found = library.exported(PREFIX).into_iter();
-        Self(found.map(|(name, address)| (name[PREFIX.len()..].to_owned(), address.wrapping_add(bias))).collect())
+        let addresses =
+            found.map(|(name, address)| (name[PREFIX.len()..].to_owned(), address.wrapping_add(bias))).collect();
+        Self { addresses, arch: library.arch }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.addresses.is_empty()
     }
 }
 
 /// By `Type::field`, an offset or the address of a static field. By `Type`, its size.
 #[derive(Clone)]
-pub struct Structs(FxHashMap<String, u64>);
+pub struct Structs {
+    entries: FxHashMap<String, u64>,
+    pub arch: Arch,
+}
 
 impl Structs {
     /// `None` until the library's initialisers have run.
     pub fn read(exports: &Exports, memory: &dyn Memory) -> Option<Self> {
-        let variable = |name: &str| memory.u64(*exports.0.get(name)?);
+        let variable = |name: &str| memory.u64(*exports.addresses.get(name)?);
         let rows = |table: &str| {
             let (start, stride) = (variable(&format!("{table}s"))?, variable(&format!("{table}EntryArrayStride"))?);
             let name_at = variable(&format!("{table}EntryTypeNameOffset"))?;
@@ -49,12 +57,12 @@ impl Structs {
         for (row, name) in rows("Type")? {
             entries.insert(name, memory.word(row, size)?);
         }
-        (!entries.is_empty()).then_some(Self(entries))
+        (!entries.is_empty()).then_some(Self { entries, arch: exports.arch })
     }
 
     /// Takes alternatives, separated by `|`.
     pub fn find(&self, names: &str) -> Option<u64> {
-        names.split('|').find_map(|name| self.0.get(name).copied())
+        names.split('|').find_map(|name| self.entries.get(name).copied())
     }
 
     /// The error is the name.

@@ -6,7 +6,7 @@ use super::classes::Classes;
 use super::heap::Heap;
 use super::layout::{Layout, names};
 use super::structs::Structs;
-use crate::core::model::{Address, Memory, Pid, Timestamp};
+use crate::core::model::{Address, Arch, Memory, Pid, Timestamp};
 
 const MAX_THREADS: usize = 1 << 16;
 /// glibc's and musl's are smaller, with the values of a thread's keys.
@@ -67,7 +67,13 @@ impl Threads {
         let search = || {
             let os_thread = memory.word(thread, self.structs.find(names::OS_THREAD)?)?;
             let descriptor = memory.word(os_thread, self.structs.find("OSThread::_pthread_id")?)?;
-            (0..MAX_DESCRIPTOR).step_by(8).find(|offset| memory.word(descriptor, *offset) == Some(thread))
+            let offset =
+                (0..MAX_DESCRIPTOR).step_by(8).find(|offset| memory.word(descriptor, *offset) == Some(thread))?;
+            let pointer = match self.structs.arch {
+                Arch::X86_64 => descriptor,
+                arch => arch.thread_pointer(descriptor, memory)?,
+            };
+            Some(descriptor.wrapping_add(offset).wrapping_sub(pointer))
         };
         Some(Roots {
             java_thread: search(),

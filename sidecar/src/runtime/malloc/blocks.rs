@@ -6,9 +6,9 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use crate::core::model::{Address, Timestamp, Token};
+use crate::core::process::page_size;
 use crate::core::source::{Event, Timed};
 
-const PAGE: u64 = 4096;
 const MAX_PIECES: usize = 1 << 16;
 
 struct Block {
@@ -34,7 +34,7 @@ pub struct Blocks {
 
 /// The kernel rounds a length up to whole pages.
 fn pages(address: Address, size: u64) -> Range<Address> {
-    address..address.saturating_add(size).saturating_add(PAGE - 1) & !(PAGE - 1)
+    address..address.saturating_add(size).saturating_add(page_size() - 1) & !(page_size() - 1)
 }
 
 impl Blocks {
@@ -113,9 +113,9 @@ mod tests {
     #[test]
     fn a_mapping_weighs_what_is_left_of_it() {
         let (mut blocks, mut out) = (Blocks::default(), Vec::new());
-        blocks.add_mapping(10 * PAGE, 10 * PAGE - 1, 1000, &mut out).unwrap();
+        blocks.add_mapping(10 * page_size(), 10 * page_size() - 1, 1000, &mut out).unwrap();
         for (page, count) in [(12, 2), (0, 11), (30, 1), (11, 20)] {
-            blocks.unmap(page * PAGE, count * PAGE, &mut out);
+            blocks.unmap(page * page_size(), count * page_size(), &mut out);
         }
         let weight = |timed: &Timed| if let Event::Settle { weight, .. } = timed.event { weight } else { 0 };
         assert_eq!(out.iter().map(weight).collect::<Vec<_>>(), [800, 700, 100, 0]);

@@ -14,7 +14,7 @@ use super::blocks::Blocks;
 use super::trace::HookedCall;
 use crate::core::advice::Advice;
 use crate::core::arch::{CALLEE_SAVED, IP, SP};
-use crate::core::model::{Extent, Registers, Sample, Snapshot, Timestamp, UserStack};
+use crate::core::model::{Arch, Extent, Registers, Sample, Snapshot, Timestamp, UserStack};
 use crate::core::process::Process;
 use crate::core::runtime::hotspot::agent::link::Link;
 use crate::core::runtime::hotspot::agent::tids::Tids;
@@ -105,7 +105,7 @@ impl Client {
             used if used > stack.len() as u64 => Extent::PastLimit,
             _ => Extent::Whole,
         };
-        let registers = Registers::all(record.registers).only(CALLEE_SAVED | 1 << SP | 1 << IP);
+        let registers = Registers::of(Arch::HOST, record.registers).only(CALLEE_SAVED | 1 << SP | 1 << IP);
         let mut snapshot = Snapshot { extent, ..Snapshot::new(registers, stack.to_vec()) };
         snapshot.answers.extend(answers);
         let [start, end] = record.own_code;

@@ -30,9 +30,9 @@ pub fn mark(runtime: Address, layout: &Layout) -> Address {
 
 fn find_state(ask: &mut AskBuilder, runtime: Address, layout: &Layout, lookup: Lookup, end: usize) {
     let (fields, found, otherwise) = (&layout.thread, ask.label(), end);
-    match lookup {
-        Lookup::InDescriptor(offset) => ask.step(Load64 { otherwise }, STATE, Base::ThreadPointer, offset),
-        Lookup::InList => {
+    match lookup.key {
+        Some(key) => ask.step(Load64 { otherwise }, STATE, Base::ThreadPointer, lookup.descriptor.wrapping_add(key)),
+        None => {
             ask.step(Load64 { otherwise }, STATE, Base::Zero, mark(runtime, layout));
             ask.step(Load64 { otherwise }, STATE, STATE, fields.first);
         }
@@ -40,7 +40,7 @@ fn find_state(ask: &mut AskBuilder, runtime: Address, layout: &Layout, lookup: L
     let next_state = ask.label_here();
     ask.step(IfEqual { then: end }, STATE, Base::Zero, 0);
     ask.step(Load64 { otherwise }, SCRATCH, STATE, fields.descriptor);
-    ask.step(IfEqual { then: found }, SCRATCH, Base::ThreadPointer, 0);
+    ask.step(IfEqual { then: found }, SCRATCH, Base::ThreadPointer, lookup.descriptor);
     ask.step(Load64 { otherwise }, STATE, STATE, fields.next);
     ask.jump(next_state);
     ask.place(found);

@@ -19,7 +19,9 @@ use super::layout::{Entry, FIRST_NATIVE_OWNER, Layout};
 use super::threads;
 use crate::core::advice::Advice;
 use crate::core::arch::Cursor;
-use crate::core::model::{Address, Ask, Frame, Memory, Pid, RawFrame, RuntimeFrame, RuntimeId, Stop, Tier, Timestamp};
+use crate::core::model::{
+    Address, Arch, Ask, Frame, Memory, Pid, RawFrame, RuntimeFrame, RuntimeId, Stop, Tier, Timestamp,
+};
 use crate::core::runtime::{Durability, Findings, Host, Instance, PerfMapUse, Status};
 use crate::core::unwind::{RuntimeUnwinder, Step, Surroundings, Walk};
 
@@ -56,6 +58,7 @@ struct Counts {
 
 pub struct PythonInstance {
     id: RuntimeId,
+    arch: Arch,
     /// The address of `_PyRuntime`.
     runtime: Address,
     /// All its code, and that of `_PyEval_EvalFrameDefault` but for the parts that the compiler has moved away.
@@ -145,6 +148,7 @@ impl PythonInstance {
             layout.map(|layout| Reader { layout, codes: Codes::new(layout, host.preferences.lines), ask: None });
         Some(Self {
             id: host.id,
+            arch: host.module.file.arch,
             runtime: runtime.wrapping_add(host.bias),
             text: loaded(text.address, text.size),
             interpreter: loaded(interpreter, length),
@@ -236,7 +240,7 @@ impl Instance for PythonInstance {
 
     fn catch_up(&mut self, memory: &dyn Memory, _: Timestamp) {
         if let Ok(Reader { layout, ask: ask @ None, .. }) = &mut self.reader {
-            *ask = threads::lookup(self.runtime, layout.thread, memory)
+            *ask = threads::lookup(self.arch, self.runtime, layout.thread, memory)
                 .map(|lookup| ask::for_frames(self.runtime, layout, lookup));
         }
     }
@@ -249,7 +253,7 @@ impl Instance for PythonInstance {
         let fields = self.reader.as_ref().ok()?.layout.thread;
         let state =
             threads::states(self.runtime, fields, memory).find(|state| memory.int(*state, fields.tid) == Some(tid))?;
-        memory.word(state, fields.descriptor)
+        self.arch.thread_pointer(memory.word(state, fields.descriptor)?, memory)
     }
 
     fn frame(&mut self, frame: RuntimeFrame) -> Option<Frame> {

@@ -2,7 +2,7 @@
 //! the GIL, as in numpy or in any wait. The one of `PyGILState`, a key of the C library's, stays.
 
 use super::layout::ThreadFields;
-use crate::core::model::{Address, Memory};
+use crate::core::model::{Address, Arch, Memory};
 
 const MAX_THREADS: usize = 1 << 14;
 const MAX_INTERPRETERS: usize = 64;
@@ -10,11 +10,11 @@ const MAX_INTERPRETERS: usize = 64;
 const DESCRIPTOR_SIZE: usize = 0x510;
 
 #[derive(Clone, Copy)]
-pub enum Lookup {
-    /// At this offset from the thread pointer.
-    InDescriptor(u64),
-    /// By a search of the first interpreter's list, as under musl.
-    InList,
+pub struct Lookup {
+    /// From the thread pointer to the thread's descriptor.
+    pub descriptor: u64,
+    /// The state's place in that. Without one, as under musl, the first interpreter's list is searched.
+    pub key: Option<u64>,
 }
 
 /// All thread states. `runtime` is the address of `_PyRuntime`.
@@ -29,23 +29,21 @@ pub fn states(runtime: Address, fields: ThreadFields, memory: &dyn Memory) -> im
         .take(MAX_THREADS)
 }
 
-/// `None` until a thread has run Python code, by when it has its key. It also proves the layout: on x86-64 a descriptor
-/// starts with its own address.
-pub fn lookup(runtime: Address, fields: ThreadFields, memory: &dyn Memory) -> Option<Lookup> {
+/// `None` until a thread has run Python code, by when it has its key. That a state leads to a descriptor
+/// also proves the layout.
+pub fn lookup(arch: Arch, runtime: Address, fields: ThreadFields, memory: &dyn Memory) -> Option<Lookup> {
     let mut lookup = None;
     for state in states(runtime, fields, memory).take(8) {
         let descriptor = memory.word(state, fields.descriptor)?;
-        let Some(bytes) =
-            memory.bytes(descriptor, DESCRIPTOR_SIZE).filter(|_| memory.u64(descriptor) == Some(descriptor))
-        else {
-            continue;
-        };
+        let Some(pointer) = arch.thread_pointer(descriptor, memory) else { continue };
+        let in_list = Lookup { descriptor: descriptor.wrapping_sub(pointer), key: None };
+        let bytes = memory.bytes(descriptor, DESCRIPTOR_SIZE).unwrap_or_default();
         if let Some(index) = bytes.as_chunks().0.iter().position(|word| u64::from_le_bytes(*word) == state) {
-            return Some(Lookup::InDescriptor(8 * index as u64));
+            return Some(Lookup { key: Some(8 * index as u64), ..in_list });
         }
         let current = memory.word(state, fields.current)?;
         if fields.record.map_or(Some(current), |record| memory.word(current, record.frame))? != 0 {
-            lookup = Some(Lookup::InList);
+            lookup = Some(in_list);
         }
     }
     lookup

@@ -54,7 +54,7 @@ impl EventLoops {
         for process in scope.present().into_iter().filter(|process| runs_node(*process)) {
             let (now, event_loop): (_, &mut EventLoop) =
                 (Timestamp::now(), loops.entry((process.0, process.0)).or_default());
-            event_loop.turn = (is_in_call(process, process.0, &POLL_CALLS) == Some(false)).then(|| Turn::new(now));
+            event_loop.turn = (is_in_call(process, process.0, POLL_CALLS) == Some(false)).then(|| Turn::new(now));
             has_found.store(true, Ordering::Relaxed);
         }
         let is_node = FxHashMap::default();

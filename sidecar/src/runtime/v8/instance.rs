@@ -15,9 +15,9 @@ use super::ages::ScriptAges;
 use super::sources::Sources;
 use super::{ask, detect, launch, names};
 use crate::core::advice::Advice;
-use crate::core::arch::Cursor;
+use crate::core::arch::{Cursor, is_signal_return};
 use crate::core::model::{
-    Address, Ask, Frame, Kind, Memory, Preferences, RawFrame, RuntimeFrame, RuntimeId, Stop, Tier, Timestamp,
+    Address, Arch, Ask, Frame, Kind, Memory, Preferences, RawFrame, RuntimeFrame, RuntimeId, Stop, Tier, Timestamp,
 };
 use crate::core::process::Root;
 use crate::core::runtime::{Durability, Findings, Host, Instance, PerfMapUse, Status};
@@ -30,6 +30,8 @@ const REGULAR_EXPRESSION: u32 = LOST - 1;
 const WASM: u32 = LOST - 2;
 /// `mov r12, [rbp - 32]`, which follows each call of the interpreter's entry that has a frame (builtins-x64.cc).
 const RELOAD_BYTECODE: [u8; 4] = [0x4c, 0x8b, 0x65, 0xe0];
+/// `ldur x20, [x29, #-32]` (builtins-arm64.cc), which a `bti` may come before.
+const RELOAD_BYTECODE_ON_ARM: [u8; 4] = 0xf85e_03b4u32.to_le_bytes();
 /// What Node calls its first thread from version 23 on, and with that its process.
 const FIRST_THREAD_NAMES: [&str; 2] = ["MainThread", "node-MainThread"];
 
@@ -167,9 +169,13 @@ impl V8Instance {
     /// Any other builtin's frame can have a stale pointer to bytecode in the very slot where the interpreter's has its own.
     fn returns_to_interpreter(&mut self, walk: &Walk<'_>) -> bool {
         let pc = walk.cursor.pc();
-        *self
-            .interpreter_returns
-            .get_or_insert_with(pc, || walk.around.code.bytes().bytes(pc, 4).as_deref() == Some(&RELOAD_BYTECODE))
+        *self.interpreter_returns.get_or_insert_with(pc, || {
+            let code = walk.around.code.bytes().bytes(pc, 8).unwrap_or_default();
+            match walk.cursor.arch() {
+                Arch::X86_64 => code.starts_with(&RELOAD_BYTECODE),
+                Arch::Aarch64 => code.as_chunks().0.contains(&RELOAD_BYTECODE_ON_ARM),
+            }
+        })
     }
 
     /// The tier of a frame whose function is known, or `None` if the frame is not to be taken for that function's.
@@ -262,7 +268,11 @@ impl RuntimeUnwinder for V8Instance {
 
     /// V8's builtins lie in the binary, but have no unwind tables.
     fn claims(&self, cursor: &Cursor, around: &Surroundings<'_>) -> bool {
-        matches!(around.code.at(cursor.address().inside()), Some(Code::Generated | Code::File(None)))
+        match around.code.at(cursor.address().inside()) {
+            Some(Code::Generated) => true,
+            Some(Code::File(None)) => !is_signal_return(cursor, around.code.bytes()),
+            _ => false,
+        }
     }
 
     fn step(&mut self, walk: &mut Walk<'_>) -> Result<Step, Stop> {

@@ -1,7 +1,7 @@
 // Runs for each sample of our own perf events, and copies the thread's registers, the kernel's chain, the used part of
 // its stack, and what a runtime has asked for. It walks nothing. records.rs and model/ask.rs have the other half of each layout.
 //
-// `make bpf` builds capture.bpf.o from it.
+// `make bpf` builds an object for each processor from it.
 
 #include "kernel.h"
 
@@ -47,7 +47,7 @@ enum operation {
 };
 
 // The last five can only be read.
-enum { VARIABLES = 11, ZERO = VARIABLES, SP, FP, IP, THREAD_POINTER, REGISTERS = 16 };
+enum { VARIABLES = 11, ZERO = VARIABLES, SP, FP, TASK, THREAD_POINTER, REGISTERS = 16 };
 
 // Its operand is `registers[base] + offset`.
 struct step {
@@ -253,14 +253,15 @@ INLINE void copy_chain(void *context, struct copy *copy, enum kind kind, u64 fla
 
 // The bytes from `sp` to the end of the stack that it is in, or 0 if that is unknown.
 //
-// The first thread's ends at `argc`. glibc and musl put any other thread's descriptor above its stack, and the
+// The first thread's ends at `argc`. glibc and musl put any other thread's descriptor above its stack, and on x86-64 the
 // descriptor starts with its own address.
 INLINE u64 used_stack(struct task_struct *task, u64 sp) {
     if (sp - task->sas_ss_sp < task->sas_ss_size) return task->sas_ss_sp + task->sas_ss_size - sp;
     u64 below_arguments = task->mm->start_stack + 8 - sp;
     if (below_arguments <= MAX_FIRST_STACK) return below_arguments;
-    u64 descriptor = task->thread.fsbase;
+    u64 descriptor = THREAD_POINTER_OF(task);
     if (task->pid == task->tgid || descriptor - sp > MAX_THREAD_STACK) return 0;
+    if (!POINTS_TO_ITSELF) return descriptor - sp;
     u64 first_word = 0;
     bpf_probe_read_user(&first_word, sizeof first_word, descriptor);
     return first_word == descriptor ? descriptor - sp : 0;
@@ -406,9 +407,9 @@ INLINE void copy_user_side(void *context, struct task_struct *task, struct tag t
     }
 
     machine->registers[SP] = sample->registers.sp;
-    machine->registers[FP] = sample->registers.bp;
-    machine->registers[IP] = sample->registers.ip;
-    machine->registers[THREAD_POINTER] = task->thread.fsbase;
+    machine->registers[FP] = sample->registers.fp;
+    machine->registers[TASK] = sample->registers.task;
+    machine->registers[THREAD_POINTER] = THREAD_POINTER_OF(task);
     machine->bytes_allowed = MAX_ASKED_BYTES;
     machine->copy.kind = ASKED;
     machine->copy.holes_allowed = 0;
@@ -477,7 +478,7 @@ int capture(struct bpf_perf_event_data *context) {
     struct occasion occasion = {
         .thread = identify(task, READ(opened->ns)),
         .lane = bpf_get_smp_processor_id(),
-        .is_in_kernel = (context->regs.cs & 3) == 0,
+        .is_in_kernel = IS_IN_KERNEL(&context->regs),
         .event_id = READ(opened->id),
         .period = context->sample_period,
     };

@@ -49,10 +49,7 @@ static struct pt_regs *(*const bpf_task_pt_regs)(struct task_struct *task) = (vo
 enum { TASK_RUNNING = 0, TASK_UNINTERRUPTIBLE = 2, TASK_NOLOAD = 0x400 };
 enum { PF_KTHREAD = 0x200000 };
 
-// arch/x86/include/uapi/asm/ptrace.h
-struct pt_regs {
-    u64 r15, r14, r13, r12, bp, bx, r11, r10, r9, r8, ax, cx, dx, si, di, orig_ax, ip, cs, flags, sp, ss;
-};
+#include "arch.h"
 
 // include/uapi/linux/bpf_perf_event.h
 struct bpf_perf_event_data {
@@ -84,10 +81,6 @@ struct pid {
 
 struct mm_struct {
     unsigned long start_stack;
-};
-
-struct thread_struct {
-    unsigned long fsbase;
 };
 
 struct task_struct {

@@ -105,7 +105,11 @@ fn try_load(ring_size: u32, programs: Programs) -> Result<Loaded> {
             loader.map_max_entries(name, 1);
         }
     }
-    let mut object = loader.map_max_entries("ring", ring_size).load(include_bytes_aligned!("capture.bpf.o"))?;
+    let mut object = loader.map_max_entries("ring", ring_size).load(include_bytes_aligned!(concat!(
+        "capture-",
+        env!("STACKWEAVE_ARCH"),
+        ".bpf.o"
+    )))?;
     let probes = if programs == Programs::ForProbesToo { Some(load_probes(&mut object)?) } else { None };
     let program: &mut PerfEvent = object.program_mut("capture").context("it has no program")?.try_into()?;
     program.load()?;

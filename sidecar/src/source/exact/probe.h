@@ -93,7 +93,7 @@ INLINE struct asker identify_in(struct task_struct *task, u32 inode) {
 }
 
 INLINE u64 argument(struct pt_regs *registers, u32 number) {
-    u64 first = registers->di, second = registers->si, third = registers->dx;
+    u64 first = registers->first, second = registers->second, third = registers->third;
     // Otherwise the compiler picks an address and not a value, which the verifier refuses.
     asm volatile("" : "+r"(first), "+r"(second), "+r"(third));
     return number == 1 ? first : number == 2 ? second : number == 3 ? third : 1;
@@ -102,7 +102,7 @@ INLINE u64 argument(struct pt_regs *registers, u32 number) {
 INLINE void follow_block(struct pt_regs *registers, struct asker thread, u32 source) {
     struct pending *call = bpf_map_lookup_elem(&pending, &thread.tid);
     if (!call) return;
-    struct block block = {thread.pid, registers->ax};
+    struct block block = {thread.pid, RESULT(registers)};
     if (call->stored_at) {
         int has_failed = (int)block.address != 0;
         if (has_failed || bpf_probe_read_user(&block.address, 8, call->stored_at) != 0) block.address = 0;

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use zerocopy::FromBytes;
 
 use crate::core::arch::{self, SP};
-use crate::core::model::{Address, Extent, KernelStack, Registers, Sample, Snapshot, State, Timestamp, UserStack};
+use crate::core::model::{Address, Arch, Extent, KernelStack, Sample, Snapshot, State, Timestamp, UserStack};
 
 /// Stands for the bytes of a page that could not be read. A word of it is no address, so a walk that needs one ends.
 const HOLE: u8 = 0xa5;
@@ -40,7 +40,7 @@ struct SampleRecord {
     state: u8,
     is_novel: u8,
     unused: u8,
-    registers: arch::SavedRegisters,
+    registers: [u64; arch::SAVED_WORDS],
 }
 
 /// A sample with all of its pieces.
@@ -71,7 +71,7 @@ fn user_stack(record: &SampleRecord) -> UserStack {
         5 => Extent::EndUnknown,
         _ => return UserStack::None,
     };
-    let registers = Registers::from_saved(&record.registers);
+    let registers = Arch::HOST.saved_registers(&record.registers);
     UserStack::Copied(Snapshot { registers, extent, ..Snapshot::default() })
 }
 

@@ -65,19 +65,14 @@ fn an_ask_follows_a_compressed_pointer_to_an_object_of_any_length() {
         AskStep::new(Subtract, length, object, 0),
         AskStep::new(Copy { otherwise: 7 }, length, object, 0),
     ]);
-    let copy_at = |base| AskStep::new(Copy { otherwise: 4 }, length, base, 0);
-    let of_registers = Ask(vec![
-        AskStep::new(Set, length, Base::Zero, 8),
-        copy_at(Base::ThreadPointer),
-        copy_at(Base::ProgramCounter),
-        copy_at(Base::StackPointer),
-    ]);
+    let copy_at = |base| AskStep::new(Copy { otherwise: 3 }, length, base, 0);
+    let of_registers =
+        Ask(vec![AskStep::new(Set, length, Base::Zero, 8), copy_at(Base::ThreadPointer), copy_at(Base::StackPointer)]);
     let Snapshot { registers, stack, extent, answers, .. } = sample_with(exact, &[ask, of_registers], true);
     let words = [99, 101, 6099, 6100].map(|index| answers.u64(base + 8 * index));
     assert_eq!(words, [None, Some(101), Some(6099), None]);
     let sp = registers.get(crate::core::arch::SP).unwrap();
     assert_eq!((extent, answers.bytes(sp, 8).as_deref()), (Extent::Whole, Some(&stack[..8])));
-    assert!(answers.u64(registers.get(crate::core::arch::IP).unwrap()).is_some());
     // The stack ends at the thread's descriptor, which starts with its own address.
     assert_eq!(answers.u64(sp + stack.len() as u64), Some(sp + stack.len() as u64));
     black_box(heap);

@@ -8,8 +8,8 @@ use perf_event::{Builder, Counter, SampleFlag};
 use rustc_hash::FxHashSet;
 
 use super::family::{Family, Task};
-use crate::core::arch::{self, IP, SP};
-use crate::core::model::Pid;
+use crate::core::arch::{IP, SP};
+use crate::core::model::{Arch, Pid};
 use crate::core::process::{cgroup, raise_descriptor_limit};
 use crate::core::source::cpu_rings::CpuRing;
 use crate::core::source::exact::Channel;
@@ -48,11 +48,11 @@ pub fn builder<'a>(request: &Request, kind: SetKind) -> Builder<'a> {
     perf::for_records(&mut builder, kind.role == Role::Steady);
     builder.mmap(has_mappings).mmap2(has_mappings).context_switch(request.switches).exclude_idle(true);
     if request.copy == StackCopy::NONE {
-        builder.sample(SampleFlag::REGS_USER).sample_regs_user(arch::perf_mask([SP]));
+        builder.sample(SampleFlag::REGS_USER).sample_regs_user(Arch::HOST.perf_mask([SP]));
     } else if request.exact.is_none() {
         builder.sample(SampleFlag::CALLCHAIN | SampleFlag::REGS_USER | SampleFlag::STACK_USER);
         builder.exclude_callchain_user(!request.wants_chain());
-        builder.sample_regs_user(arch::perf_mask(0..=IP)).sample_stack_user(request.copy.size);
+        builder.sample_regs_user(Arch::HOST.perf_mask(0..=IP)).sample_stack_user(request.copy.size);
     }
     if request.state_field.is_some() || request.tracing.is_some() {
         builder.sample(SampleFlag::RAW);

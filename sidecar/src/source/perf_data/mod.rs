@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 pub use self::header::damaged;
 use super::{Event, Timed, decode};
 use crate::core::advice::refuse;
-use crate::core::model::{Address, Pid, Probe, Sample};
+use crate::core::model::{Address, Arch, Pid, Probe, Sample};
 
 const KERNEL: &str = "[kernel.kallsyms]";
 const KERNEL_PID: Pid = -1;
@@ -53,6 +53,7 @@ pub struct PerfData<R: Read> {
     records: PerfRecordIter<R>,
     pub events: Vec<RecordedEvent>,
     weighing: Weighing,
+    arch: Arch,
     anchor: Option<(String, Address)>,
 }
 
@@ -79,12 +80,21 @@ impl<R: Read + Seek> PerfData<R> {
     pub fn open(mut source: R, weighing: Weighing, max_events: usize) -> Result<Self> {
         header::check(&mut source)?;
         let PerfFileReader { perf_file, record_iter } = PerfFileReader::parse_file(source).map_err(damaged)?;
+        let machine = perf_file.arch().ok().flatten();
+        let arch = match machine.map_or(Some(Arch::HOST), Arch::named) {
+            Some(arch) => arch,
+            None if perf_file.event_attributes().iter().all(|event| event.attr.sample_regs_user == 0) => Arch::HOST,
+            None => refuse!(
+                "its stacks are those of a processor that is neither x86-64 nor arm64",
+                "convert the output of `perf script -i FILE`"
+            ),
+        };
         let mut events = Vec::new();
         for event in perf_file.event_attributes().iter().take(max_events) {
             let period = if let SamplingPolicy::Period(period) = event.attr.sampling_policy { period.get() } else { 1 };
             events.push(RecordedEvent { name: event.name().unwrap_or("samples").into(), period });
         }
-        Ok(Self { file: perf_file, records: record_iter, events, weighing, anchor: None })
+        Ok(Self { file: perf_file, records: record_iter, events, weighing, arch, anchor: None })
     }
 
     pub fn build_ids(&self) -> FxHashMap<PathBuf, String> {
@@ -120,7 +130,7 @@ impl<R: Read + Seek> PerfData<R> {
                         Weighing::OneEach => 1,
                         Weighing::ByPeriod => record.period.unwrap_or(event.period),
                     };
-                    Event::from(Sample { probe: index as Probe, weight, ..decode::sample(&record) })
+                    Event::from(Sample { probe: index as Probe, weight, ..decode::sample_of(self.arch, &record) })
                 }),
                 Ok(record) => decode::side_band(&raw, record),
                 Err(_) => None,

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::core::format::{Format, Style};
-use crate::core::model::{FileImage, Mapping, Memory, Pid, Registers, Sample, Snapshot, Timestamp, UserStack};
+use crate::core::model::{Arch, FileImage, Mapping, Memory, Pid, Registers, Sample, Snapshot, Timestamp, UserStack};
 use crate::core::pipeline::{Circumstances, Detail, Pipeline, Routes, World};
 use crate::core::process::{Machine, ProcessView};
 use crate::core::profile::{Metric, View};
 use crate::core::source::{Event, Mark};
-use crate::core::symbol::KernelNames;
+use crate::core::symbol::{Elf, KernelNames};
 
 const PID: Pid = 1;
 const TIME: Timestamp = Timestamp::from_nanos(1_000_000_000);
@@ -78,12 +78,20 @@ impl ProcessView for StillProcess {
     }
 }
 
-pub struct Player(Pipeline);
+pub struct Player {
+    pipeline: Pipeline,
+    arch: Arch,
+}
 
 impl Player {
     pub fn new(process: StillProcess) -> Self {
         let routes = Routes::direct(vec![Metric::new("cpu", "count")]);
-        Self(Pipeline::new(routes, Detail::default(), World::of(process, KernelNames::none()), TIME))
+        let arch = process
+            .files
+            .values()
+            .find_map(|image| Elf::from_image(image.clone()))
+            .map_or(Arch::HOST, |file| file.arch);
+        Self { pipeline: Pipeline::new(routes, Detail::default(), World::of(process, KernelNames::none()), TIME), arch }
     }
 
     /// A sample's stack as folded text, with tiers.
@@ -91,13 +99,13 @@ impl Player {
     /// # Panics
     /// If a walker does.
     pub fn play(&mut self, copied: &Copied) -> String {
-        let mut snapshot = Snapshot::new(Registers::all(copied.registers), copied.stack.clone());
+        let mut snapshot = Snapshot::new(Registers::of(self.arch, copied.registers), copied.stack.clone());
         for (address, bytes) in &copied.answers {
             snapshot.answers.push(*address, bytes);
         }
         let sample = Sample { pid: PID, tid: PID, weight: 1, user: UserStack::Copied(snapshot), ..Sample::default() };
-        self.0.take(Event::from(sample).at(TIME));
-        let (profile, summary) = self.0.cut(TIME, Mark::Window, Circumstances::default());
+        self.pipeline.take(Event::from(sample).at(TIME));
+        let (profile, summary) = self.pipeline.cut(TIME, Mark::Window, Circumstances::default());
         assert!(summary.notes.iter().all(|note| !note.cause.contains("a bug")), "{:?}", summary.notes);
         let style = Style { view: View { tiers: true, ..View::default() }, ..Style::default() };
         let mut text = Vec::new();

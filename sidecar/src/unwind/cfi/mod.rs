@@ -5,19 +5,22 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, EvaluationResult, LittleEndian,
-    Location, RegisterRule, UnwindContext, UnwindExpression, UnwindSection, Value,
+    BaseAddresses, CallFrameInstruction, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice,
+    EvaluationResult, LittleEndian, Location, RegisterRule, UnwindContext, UnwindExpression, UnwindSection, Value,
+    Vendor,
 };
 use stackweave_limits::Cache;
 
 use super::Step;
 use crate::core::arch::{CALLEE_SAVED, Cursor, FP, IP, SP};
-use crate::core::model::{Registers, Stack, Stop};
+use crate::core::model::{Address, Arch, Registers, Stack, Stop};
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 type Fde<'a> = gimli::FrameDescriptionEntry<Slice<'a>>;
 
 const MAX_CACHED_RULES: usize = 1 << 16;
+/// For a register that is never known.
+const NO_SLOT: u16 = u16::MAX;
 
 #[derive(Debug)]
 enum Place {
@@ -45,6 +48,8 @@ pub struct Rule {
     pushed_mask: u32,
     others: Box<[(u16, Recovery)]>,
     is_root: bool,
+    /// Whether the return address is still in the register in which the call has left it.
+    pub(super) returns_by_link: bool,
     is_signal_frame: bool,
     /// The function's extent, relative to the address that was looked up.
     pub function: Range<i64>,
@@ -103,9 +108,18 @@ impl Tables {
     }
 
     pub fn rule(&self, address: u64) -> Option<Rc<Rule>> {
-        let read = || match self.is_eh_frame {
-            true => self.read_rule(&EhFrame::new(&self.section, LittleEndian), address),
-            false => self.read_rule(&DebugFrame::new(&self.section, LittleEndian), address),
+        // It only lets the instruction be read that tells of a signed return address.
+        const VENDOR: Vendor = Vendor::AArch64;
+        let read = || {
+            if self.is_eh_frame {
+                let mut section = EhFrame::new(&self.section, LittleEndian);
+                section.set_vendor(VENDOR);
+                self.read_rule(&section, address)
+            } else {
+                let mut section = DebugFrame::new(&self.section, LittleEndian);
+                section.set_vendor(VENDOR);
+                self.read_rule(&section, address)
+            }
         };
         self.rules.borrow_mut().get_or_insert_with(address, || read().map(Rc::new)).clone()
     }
@@ -117,25 +131,37 @@ impl Tables {
         let row = fde.unwind_info_for_address(section, &self.bases, &mut context, address).ok()?;
         let expression =
             |code: &UnwindExpression<usize>| Some(Place::Expression(code.get(section).ok()?.0.slice().into()));
+        let return_column = fde.cie().return_address_register();
+        let arch = Arch::of_return_column(return_column.0);
+        let slot = |register: &gimli::Register| arch.slot(register.0).unwrap_or(NO_SLOT);
         let frame_address = match row.cfa() {
-            CfaRule::RegisterAndOffset { register, offset } => Place::Register(register.0, *offset),
+            CfaRule::RegisterAndOffset { register, offset } => Place::Register(slot(register), *offset),
             CfaRule::Expression(code) => expression(code)?,
         };
         let mut registers = Vec::new();
-        for (register, rule) in row.registers().filter(|(register, _)| register.0 <= IP) {
+        for (register, rule) in row.registers().filter(|(register, _)| slot(register) != NO_SLOT) {
             let recovery = match rule {
-                RegisterRule::SameValue => Recovery::Is(Place::Register(register.0, 0)),
+                RegisterRule::SameValue => Recovery::Is(Place::Register(slot(register), 0)),
                 RegisterRule::Offset(offset) => Recovery::SavedAt(Place::Frame(*offset)),
                 RegisterRule::ValOffset(offset) => Recovery::Is(Place::Frame(*offset)),
-                RegisterRule::Register(other) => Recovery::Is(Place::Register(other.0, 0)),
+                RegisterRule::Register(other) => Recovery::Is(Place::Register(slot(other), 0)),
                 RegisterRule::Expression(code) => Recovery::SavedAt(expression(code)?),
                 RegisterRule::ValExpression(code) => Recovery::Is(expression(code)?),
                 _ => Recovery::Lost,
             };
-            registers.push((register.0, recovery));
+            registers.push((if *register == return_column { IP } else { slot(register) }, recovery));
         }
         // `_start` and `clone` declare the return address undefined.
-        let is_root = !registers.iter().any(|(register, how)| *register == IP && !matches!(how, Recovery::Lost));
+        let mut is_root = !registers.iter().any(|(register, how)| *register == IP && !matches!(how, Recovery::Lost));
+        let mut returns_by_link = false;
+        if is_root
+            && let Some(link) = arch.link_register()
+            && !self.declares_undefined(section, &fde, return_column)
+        {
+            registers.push((IP, Recovery::Is(Place::Register(link, 0))));
+            is_root = false;
+            returns_by_link = true;
+        }
         let function =
             fde.initial_address().wrapping_sub(address) as i64..fde.end_address().wrapping_sub(address) as i64;
         let (mut pushed, mut pushed_mask) = ([0; IP as usize + 1], 0);
@@ -148,7 +174,24 @@ impl Tables {
             _ => true,
         });
         let (others, is_signal_frame) = (registers.into(), fde.is_signal_trampoline());
-        Some(Rule { frame_address, pushed, pushed_mask, others, is_root, is_signal_frame, function })
+        Some(Rule { frame_address, pushed, pushed_mask, others, is_root, returns_by_link, is_signal_frame, function })
+    }
+
+    /// gimli's rows do not tell such a register from one that has no rule.
+    fn declares_undefined<'a, S: UnwindSection<Slice<'a>>>(
+        &self,
+        section: &S,
+        fde: &Fde<'a>,
+        register: gimli::Register,
+    ) -> bool {
+        for mut instructions in [fde.cie().instructions(section, &self.bases), fde.instructions(section, &self.bases)] {
+            while let Ok(Some(instruction)) = instructions.next() {
+                if instruction == (CallFrameInstruction::Undefined { register }) {
+                    return true;
+                }
+            }
+        }
+        false
     }
 }
 
@@ -177,7 +220,8 @@ fn evaluate(code: &[u8], registers: &Registers, frame: Option<u64>, stack: &Stac
         state = match state.map_err(|_| Stop::NoCaller)? {
             EvaluationResult::Complete => break,
             EvaluationResult::RequiresRegister { register, .. } => {
-                evaluation.resume_with_register(Value::Generic(registers.get(register.0).ok_or(Stop::NoCaller)?))
+                let value = registers.arch.slot(register.0).and_then(|slot| registers.get(slot));
+                evaluation.resume_with_register(Value::Generic(value.ok_or(Stop::NoCaller)?))
             }
             EvaluationResult::RequiresMemory { address, size: 8, .. } => {
                 evaluation.resume_with_memory(Value::Generic(stack.word(address)?))
@@ -200,18 +244,45 @@ impl Rule {
         matches!(self.frame_address, Place::Register(FP, 16))
     }
 
+    /// Whether its caller cannot be found without one, wherever in the frame that points.
+    pub(super) fn goes_by_frame_pointer(&self) -> bool {
+        matches!(self.frame_address, Place::Register(FP, _))
+    }
+
+    /// The function's extent, for a rule that was looked up at `address`.
+    pub(super) fn function_around(&self, address: Address) -> Range<Address> {
+        address.wrapping_add_signed(self.function.start)..address.wrapping_add_signed(self.function.end)
+    }
+
+    /// The caller's sp.
+    pub(super) fn frame_address(&self, cursor: &Cursor, stack: &Stack<'_>) -> Result<Address, Stop> {
+        self.frame_address.value(&cursor.registers, None, stack)
+    }
+
+    /// Where the frame at the cursor has stored its return address.
+    pub(super) fn return_slot(&self, cursor: &Cursor, stack: &Stack<'_>) -> Option<Address> {
+        let words = Some(self.pushed[usize::from(IP)]).filter(|words| *words != 0);
+        let far = self.others.iter().find_map(|other| match other {
+            (IP, Recovery::SavedAt(Place::Frame(offset))) => Some(*offset),
+            _ => None,
+        });
+        let offset = words.map(|words| 8 * i64::from(words)).or(far)?;
+        Some(self.frame_address(cursor, stack).ok()?.wrapping_add_signed(offset))
+    }
+
     pub fn step(&self, cursor: &Cursor, stack: &Stack<'_>) -> Result<Step, Stop> {
         if self.is_root {
             return Ok(Step::Root);
         }
         let own = &cursor.registers;
-        let frame = self.frame_address.value(own, None, stack)?;
+        let frame = self.frame_address(cursor, stack)?;
         let mut registers = own.only(CALLEE_SAVED);
         registers.set(SP, Some(frame));
         // An epilogue has popped it already. Compilers leave the rule in force until the return.
         let is_popped = |register, slot| slot < cursor.sp() && cursor.interrupted && register != IP;
+        let return_address = |value| own.arch.without_signature(value);
         let mut set = |register, value: Result<u64, Stop>| {
-            registers.set(register, if register == IP { Some(value?) } else { value.ok() });
+            registers.set(register, if register == IP { Some(return_address(value?)) } else { value.ok() });
             Ok(())
         };
         let mut left = self.pushed_mask;

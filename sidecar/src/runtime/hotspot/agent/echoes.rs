@@ -9,8 +9,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use stackweave_wire::record::IN_HANDLER;
 
-use crate::core::arch::thread::is_at_signal_frame;
-use crate::core::arch::{IP, SP};
+use crate::core::arch::{IP, SP, is_at_signal_frame};
 use crate::core::model::{Pid, Registers, Snapshot, Timestamp};
 use crate::core::source::{Event, Timed};
 

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use stackweave_limits::Cache;
 
 use super::trace::{AgentSample, AgentTrace, Provenance, SharedKnowledge};
-use crate::core::arch::{IP, SP, SYSCALL_LENGTH};
+use crate::core::arch::{IP, SP};
 use crate::core::model::{Pid, Sample, Timestamp};
 
 /// The last sample of a thread that has ended stays unanswered, so the counts need a limit.
@@ -46,7 +46,8 @@ impl Waiting {
     fn agrees_with(&self, record: &Sample) -> bool {
         let (Some(ours), Some(theirs)) = (self.sample.registers(), record.registers()) else { return false };
         let (Some(our_pc), Some(their_pc)) = (ours.get(IP), theirs.get(IP)) else { return false };
-        let is_restarted = self.sample.is_in_kernel() && our_pc.wrapping_sub(their_pc) == SYSCALL_LENGTH;
+        let is_restarted =
+            self.sample.is_in_kernel() && our_pc.wrapping_sub(their_pc) == ours.arch.system_call_length();
         ours.get(SP) == theirs.get(SP) && (our_pc == their_pc || is_restarted)
     }
 }

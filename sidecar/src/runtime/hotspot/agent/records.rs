@@ -17,7 +17,7 @@ use super::naming::Naming;
 use super::tids::Tids;
 use super::tokens::Tokens;
 use super::trace::{AgentSample, AgentTrace, Provenance, SharedKnowledge};
-use crate::core::model::{Probe, Registers, Sample, Snapshot, Timestamp, TracedFrame, UserStack};
+use crate::core::model::{Arch, Probe, Registers, Sample, Snapshot, Timestamp, TracedFrame, UserStack};
 use crate::core::process::Process;
 use crate::core::source::period::samples_in;
 use crate::core::source::{Event, Loss, Timed};
@@ -121,7 +121,7 @@ impl Records {
         if header.kind == record::SIGNAL {
             let asked = if header.flags & record::HAS_ANSWERS != 0 { header.token as usize } else { 0 };
             let (answers, stack) = record.bytes.split_at_checked(asked)?;
-            let mut snapshot = Snapshot::new(Registers::all(header.registers), stack.to_vec());
+            let mut snapshot = Snapshot::new(Registers::of(Arch::HOST, header.registers), stack.to_vec());
             snapshot.answers.extend(answers);
             sample.user = UserStack::Copied(snapshot);
             if let (Some(period), Some(wanted)) = (self.settings.timer_period, self.wanted_period) {

@@ -9,7 +9,7 @@ pub use self::objects::{Age, Moving, Objects, Reference, View};
 use super::classes::Classes;
 use super::flags::Flags;
 use super::layout::names;
-use crate::core::model::{Address, Memory};
+use crate::core::model::{Address, Arch, Memory};
 
 const MAX_NAME: i32 = 512;
 
@@ -23,6 +23,8 @@ pub enum Encoding {
     },
     /// Generational ZGC's: an address stands above the one of bits 12 to 15 that is set.
     AboveColour,
+    /// The same on aarch64: it stands above all four, of which one is clear (zAddress_aarch64.inline.hpp).
+    AboveColours,
 }
 
 #[derive(Clone, Copy)]
@@ -53,7 +55,7 @@ impl Heap {
             let base = memory.u64(structs.find(names::OOP_BASE)?)?;
             Encoding::Compressed { base, shift: memory.i32(structs.find(names::OOP_SHIFT)?)? as u32 & 7 }
         } else if is_zgc && flag("ZGenerational").unwrap_or(structs.find(names::LOW_COLOURS).is_some()) {
-            Encoding::AboveColour
+            if structs.arch == Arch::Aarch64 { Encoding::AboveColours } else { Encoding::AboveColour }
         } else {
             Encoding::Plain
         };
@@ -82,6 +84,7 @@ impl Heap {
     pub fn uncoloured(&self, pointer: u64) -> Address {
         match self.encoding {
             Encoding::AboveColour => pointer >> (13 + (pointer >> 12 | 16).trailing_zeros()),
+            Encoding::AboveColours => pointer >> 16,
             Encoding::Plain | Encoding::Compressed { .. } => pointer,
         }
     }

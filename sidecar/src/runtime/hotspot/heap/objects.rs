@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use rustc_hash::FxHashSet;
 
 use super::zgc::Zgc;
-use super::{Encoding, Heap};
+use super::{Heap};
 use crate::core::model::{Address, Memory};
 use crate::core::runtime::hotspot::classes::Classes;
 use crate::core::runtime::hotspot::flags::Flags;
@@ -73,7 +73,7 @@ impl Objects {
         let flags = Flags::read(structs, memory);
         let flag = |name| flags.is_set(name, memory);
         let collector = if heap.has_stale_references {
-            Collector::Z(Zgc::read(heap.encoding == Encoding::AboveColour, structs, memory)?)
+            Collector::Z(Zgc::read(heap.encoding, structs, memory)?)
         } else if flag("UseShenandoahGC") == Some(true) {
             Collector::Shenandoah
         } else {

@@ -4,9 +4,9 @@
 use super::layout::VirtualLayout;
 use crate::core::model::Operation::{Add, And, Copy, IfBelow, IfEqual, Load32, Load64, Set, ShiftLeft, Subtract};
 use crate::core::model::{Answers, Ask, Base, Task, Variable};
+use crate::core::runtime::hotspot::frame::SAVED_BELOW_SP;
 use crate::core::runtime::hotspot::heap::ask::{HeapAsk, KEPT, LENGTH, OBJECT, SCRATCH};
 use crate::core::runtime::hotspot::heap::{Age, View};
-use crate::core::runtime::hotspot::x86_64::SAVED_BELOW_SP;
 
 const THREAD: Variable = KEPT[0];
 const CONTINUATION: Variable = KEPT[1];

@@ -10,8 +10,8 @@
 
 use super::layout::{Bottom, VirtualLayout};
 use crate::core::model::{Address, Stack};
+use crate::core::runtime::hotspot::frame::SAVED_BELOW_SP;
 use crate::core::runtime::hotspot::heap::{Reference, View};
-use crate::core::runtime::hotspot::x86_64::SAVED_BELOW_SP;
 
 const MAX_CHUNKS: usize = 256;
 const MAX_BYTES: u64 = 1 << 20;

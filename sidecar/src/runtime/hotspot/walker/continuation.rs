@@ -19,7 +19,6 @@ use crate::core::model::{Address, Kind, RawFrame, Stop};
 use crate::core::runtime::hotspot::code::Site;
 use crate::core::runtime::hotspot::heap::{Age, View};
 use crate::core::runtime::hotspot::virtual_threads::{Chunk, PINNED};
-use crate::core::runtime::hotspot::x86_64 as frame;
 use crate::core::unwind::Walk;
 
 const ENTRY: &str = "jdk.internal.vm.Continuation.enterSpecial";
@@ -117,7 +116,7 @@ impl Walker {
     fn carrier(&mut self, walk: &Walk<'_>, sp: Address) -> Result<Cursor, Stop> {
         for size in (MIN_ENTRY..MAX_FRAME).step_by(ALIGNMENT) {
             let top = sp.wrapping_add(size) & !(ALIGNMENT as u64 - 1);
-            let caller = frame::caller_at(&walk.stack, top)?;
+            let caller = self.layout.frame.caller_at(&walk.stack, top)?;
             if self.is_carrier(walk, &caller) {
                 self.has_met_virtual_thread = true;
                 return Ok(caller);

@@ -2,10 +2,9 @@
 //! holds of addresses in the stack, and the saved fp that leads to it, count words from where they stand.
 
 use super::{Walker, push};
-use crate::core::arch::Cursor;
 use crate::core::model::{Address, RawFrame, Stop};
+use crate::core::runtime::hotspot::frame::{SAVED_BELOW_SP, SENDER_SP_SLOT};
 use crate::core::runtime::hotspot::virtual_threads::{Chunk, FrozenStack};
-use crate::core::runtime::hotspot::x86_64::{self as frame, LOCALS_SLOT, SAVED_BELOW_SP, SENDER_SP_SLOT};
 use crate::core::unwind::Walk;
 
 const OLDEST: &str = "jdk.internal.vm.Continuation.enter";
@@ -22,13 +21,13 @@ impl Walker {
     /// Pushes one frame, and returns where its caller is. `None` if it was the chunk's oldest.
     fn frozen_frame(&mut self, walk: &mut Walk<'_>, at: Position, chunk: &Chunk) -> Result<Option<Position>, Stop> {
         let stack = walk.stack;
-        let pc = frame::return_address(&stack, at.sp)?;
+        let pc = self.layout.frame.return_address(&stack, at.sp)?;
         if self.code.places.interpreter.contains(&pc) {
             let relative = |base: Address, slot| Ok(base.wrapping_add(stack.slot(base, slot)?.wrapping_mul(8)));
             let fp = relative(at.sp.wrapping_sub(SAVED_BELOW_SP), 0)?;
             let method = self.interpreted_frame(walk, fp, None)?;
             walk.frames.push(RawFrame::Runtime(method));
-            if relative(fp, LOCALS_SLOT)?.saturating_add(8) >= chunk.bottom {
+            if relative(fp, self.layout.frame.locals_slot)?.saturating_add(8) >= chunk.bottom {
                 return Ok(None);
             }
             return Ok(Some(Position {
@@ -40,7 +39,7 @@ impl Walker {
             push(walk, frames);
             frame_size
         } else {
-            let site = self.return_site(walk, &Cursor::caller(pc, at.unextended_sp, None))?;
+            let site = self.return_site(walk, &walk.cursor.at_return(pc, at.unextended_sp, None))?;
             match &site.blob.compiled {
                 Some(compiled) if site.is_call_site || compiled.is_native => push(walk, &site.frames),
                 // The VM freezes a thread that waits for a monitor in the stub that has called it.

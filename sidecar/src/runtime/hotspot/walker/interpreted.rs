@@ -3,8 +3,8 @@
 use super::{Walker, frame_pointer, is_above};
 use crate::core::arch::{Caller, Cursor};
 use crate::core::model::{Address, RawFrame, RuntimeFrame, Stop, Tier};
-use crate::core::runtime::hotspot::x86_64::shapes::{self, Activity};
-use crate::core::runtime::hotspot::x86_64::{self as frame, METHOD_SLOT, SENDER_SP_SLOT};
+use crate::core::runtime::hotspot::frame::{METHOD_SLOT, SENDER_SP_SLOT};
+use crate::core::runtime::hotspot::shapes::{self, Activity};
 use crate::core::unwind::{Step, Walk};
 
 /// The frame on top, in the interpreter.
@@ -17,8 +17,10 @@ struct Top {
 impl Walker {
     pub(super) fn in_interpreter(&mut self, walk: &mut Walk<'_>, cursor: Cursor) -> Result<Step, Stop> {
         let (pc, interpreter) = (cursor.pc(), self.code.places.interpreter.clone());
-        let activity =
-            *self.activities.entry(pc).or_insert_with(|| shapes::activity(pc, interpreter, walk.around.memory));
+        let activity = *self
+            .activities
+            .entry(pc)
+            .or_insert_with(|| shapes::activity(&self.layout.frame, pc, interpreter, walk.around.memory));
         let follow = |rule: Caller| rule.apply(&cursor, &walk.stack).ok().filter(|caller| is_above(caller, &cursor));
         let top = match activity.ok_or(Stop::Unwalkable)? {
             Activity::Leaving(rule) => Top { method: None, caller: follow(rule).ok_or(Stop::Unwalkable)? },
@@ -29,10 +31,21 @@ impl Walker {
                 Some(caller) => Top { method: None, caller },
                 None => self.running_frame(walk, &cursor)?,
             },
-            Activity::Running => self.running_frame(walk, &cursor)?,
+            Activity::Jumping(rule) if !self.runs_method_at_fp(walk, &cursor) => {
+                Top { method: None, caller: follow(rule).ok_or(Stop::Unwalkable)? }
+            }
+            Activity::Running | Activity::Jumping(_) => self.running_frame(walk, &cursor)?,
         };
         walk.frames.extend(top.method.map(RawFrame::Runtime));
         self.try_settled(walk, top.caller).outcome()
+    }
+
+    /// By the bytecode pointer. A native method has none, and is still its frame's.
+    fn runs_method_at_fp(&mut self, walk: &Walk<'_>, cursor: &Cursor) -> bool {
+        let method = frame_pointer(cursor).and_then(|fp| walk.stack.slot(fp, METHOD_SLOT).ok());
+        let code = method.and_then(|method| self.code.methods.get(method, walk.around)).map(|method| method.bytecodes);
+        let pointer = cursor.registers.get(self.layout.frame.bytecode_register);
+        code.zip(pointer).is_some_and(|(code, pointer)| code.contains(&pointer) || code.is_empty() && pointer == 0)
     }
 
     /// The fp is the frame's, but not all of its slots may have been pushed yet.
@@ -42,13 +55,13 @@ impl Walker {
         let sender_sp = if is_pushed(SENDER_SP_SLOT) {
             walk.stack.slot(fp, SENDER_SP_SLOT).ok()
         } else {
-            cursor.registers.get(frame::SENDER_SP_REGISTER)
+            cursor.registers.get(self.layout.frame.sender_sp_register)
         };
         // A copy that ends early is the more telling cause.
-        let caller = frame::caller_above(&walk.stack, fp, sender_sp.unwrap_or(0))?;
+        let caller = self.layout.frame.caller_above(&walk.stack, fp, sender_sp.unwrap_or(0))?;
         sender_sp.ok_or(Stop::Unwalkable)?;
-        let method = if is_pushed(self.layout.bytecode_slot) {
-            Some(self.interpreted_frame(walk, fp, cursor.registers.get(frame::BYTECODE_REGISTER))?)
+        let method = if is_pushed(self.layout.frame.bytecode_slot) {
+            Some(self.interpreted_frame(walk, fp, cursor.registers.get(self.layout.frame.bytecode_register))?)
         } else if is_pushed(METHOD_SLOT) {
             self.method_start(walk, walk.stack.slot(fp, METHOD_SLOT).ok())
         } else {
@@ -58,7 +71,7 @@ impl Walker {
     }
 
     fn entered_method(&mut self, walk: &Walk<'_>, cursor: &Cursor) -> Option<RuntimeFrame> {
-        self.method_start(walk, cursor.registers.get(frame::METHOD_REGISTER))
+        self.method_start(walk, cursor.registers.get(self.layout.frame.method_register))
     }
 
     fn method_start(&mut self, walk: &Walk<'_>, method: Option<Address>) -> Option<RuntimeFrame> {
@@ -75,7 +88,7 @@ impl Walker {
     ) -> Result<RuntimeFrame, Stop> {
         let method = self.code.methods.get(walk.stack.slot(fp, METHOD_SLOT)?, walk.around).ok_or(Stop::Unwalkable)?;
         let code = method.bytecodes;
-        let saved = walk.stack.slot(fp, self.layout.bytecode_slot)?;
+        let saved = walk.stack.slot(fp, self.layout.frame.bytecode_slot)?;
         // During a collection JDK 8 keeps an index in place of the pointer.
         let pointer =
             live.into_iter().chain([saved, code.start.wrapping_add(saved)]).find(|pointer| code.contains(pointer));

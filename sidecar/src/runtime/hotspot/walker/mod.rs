@@ -16,11 +16,11 @@ use super::code::{CodeCache, Site};
 use super::layout::{self, Layout};
 use super::methods::Naming;
 use super::places::Places;
+use super::shapes::{self, Activity};
 use super::structs::Structs;
 use super::symbols::Symbols;
 use super::threads::Threads;
 use super::virtual_threads::VirtualLayout;
-use super::x86_64::shapes::{self, Activity};
 use crate::core::arch::{Caller, Cursor, FP};
 use crate::core::model::{Address, Memory, RawFrame, RuntimeFrame, Stop};
 use crate::core::unwind::{Code, Step, Walk};
@@ -179,7 +179,8 @@ impl Walker {
             };
             return self.attempt(walk, on_carrier).outcome();
         }
-        let callers = site.callers.get_or_init(|| shapes::callers(&site.blob, &cursor, walk.around.memory));
+        let callers =
+            site.callers.get_or_init(|| shapes::callers(&self.layout.frame, &site.blob, &cursor, walk.around.memory));
         self.push_unsettled(walk, &cursor, &site, callers);
         for rule in callers {
             let attempt = match rule.apply(&cursor, &walk.stack) {

@@ -7,7 +7,7 @@ use super::{MAX_FRAME, PROOF, Walker, frame_pointer, push};
 use crate::core::arch::{Caller, Cursor};
 use crate::core::model::{Address, FrameAddress, RawFrame, Reach, Stop};
 use crate::core::runtime::hotspot::code::Site;
-use crate::core::runtime::hotspot::x86_64 as frame;
+use crate::core::runtime::hotspot::frame;
 use crate::core::unwind::{Code, Step, Walk};
 
 const MAX_FRAMES: usize = 1 << 16;
@@ -29,11 +29,11 @@ impl Walker {
         {
             push(walk, frames);
             sp = sp.checked_add_signed(frame_size.into()).filter(|top| *top > sp).ok_or(Stop::Unwalkable)?;
-            pc = frame::return_address(&walk.stack, sp)?;
+            pc = self.layout.frame.return_address(&walk.stack, sp)?;
             self.settled += 1;
         }
         if sp != cursor.sp() {
-            *cursor = frame::caller_at(&walk.stack, sp)?;
+            *cursor = self.layout.frame.caller_at(&walk.stack, sp)?;
         }
         Ok(())
     }
@@ -48,7 +48,7 @@ impl Walker {
                 let fp = frame_pointer(&cursor).ok_or(Stop::Unwalkable)?;
                 let method = self.interpreted_frame(walk, fp, None)?;
                 walk.frames.push(RawFrame::Runtime(method));
-                frame::caller_above(&stack, fp, stack.slot(fp, frame::SENDER_SP_SLOT)?)?
+                self.layout.frame.caller_above(&stack, fp, stack.slot(fp, frame::SENDER_SP_SLOT)?)?
             } else {
                 let site = self.return_site(walk, &cursor)?;
                 match &site.blob.compiled {
@@ -89,8 +89,8 @@ impl Walker {
     /// Native code has called Java here. Its `JavaCallWrapper` holds the last Java frame before it, if there is one.
     fn entry_frame(&mut self, walk: &mut Walk<'_>, fp: Address) -> Result<Step, Stop> {
         let stack = walk.stack;
-        let caller = frame::native_caller(&stack, fp)?;
-        let wrapper = stack.slot(fp, frame::CALL_WRAPPER_SLOT)?;
+        let caller = self.layout.frame.native_caller(&stack, fp)?;
+        let wrapper = stack.slot(fp, self.layout.frame.call_wrapper_slot)?;
         if wrapper.wrapping_sub(fp) >= MAX_FRAME || !matches!(walk.around.code.at(caller.pc()), Some(Code::File(_))) {
             return Err(Stop::Unwalkable);
         }
@@ -100,8 +100,8 @@ impl Walker {
         self.anchor = match (sp?, pc?) {
             (0, _) => None,
             (sp, _) if sp <= wrapper => return Err(Stop::Unwalkable),
-            (sp, 0) => Some(Cursor::caller(frame::return_address(&stack, sp)?, sp, fp.ok())),
-            (sp, pc) => Some(Cursor::caller(pc, sp, fp.ok())),
+            (sp, 0) => Some(walk.cursor.at_return(self.layout.frame.return_address(&stack, sp)?, sp, fp.ok())),
+            (sp, pc) => Some(walk.cursor.at_return(pc, sp, fp.ok())),
         };
         if walk.reach == Reach::RuntimeFrames {
             return Ok(self.anchor.take().map_or(Step::Root, Step::Caller));

@@ -1,7 +1,7 @@
 //! [`Zgc::present_place`] as steps of an ask. They copy all that they read of the tables, and the sidecar finds the place
 //! again from those copies. So where the two disagree, an object is missing, and is not mistaken.
 
-use super::{COLOUR_SHIFT, GRANULE_SHIFT, INDEX_SHIFT, Tables, Zgc};
+use super::{COLOUR_SHIFT, GRANULE_SHIFT, INDEX_SHIFT, LOW_COLOURS, Tables, Zgc};
 use crate::core::model::Operation::{
     Add, And, IfEqual, Load32, Load64, Multiply, Set, ShiftLeft, ShiftRight, Subtract, Xor,
 };
@@ -15,7 +15,6 @@ const INDEX: Variable = FOR_BARRIER[2];
 const HASH: Variable = FOR_BARRIER[3];
 /// Until the table is chosen.
 const OTHER_COLOURS: Variable = HASH;
-const LOW_COLOURS: u64 = 0xf << COLOUR_SHIFT;
 /// The bad colours besides a pointer's own, if just one generation has moved since it was made.
 const IF_ONLY_YOUNG: [u64; 2] = [0b0011 << COLOUR_SHIFT, 0b1100 << COLOUR_SHIFT];
 const IF_ONLY_OLD: [u64; 2] = [0b0101 << COLOUR_SHIFT, 0b1010 << COLOUR_SHIFT];
@@ -71,17 +70,26 @@ impl Zgc {
         let (in_old, chosen) = (steps.label(), steps.label());
         steps.step(Load64 { otherwise: ask.end }, OTHER_COLOURS, Base::Zero, self.bad_mask);
         steps.step(Set, INDEX, OBJECT, 0);
+        if self.inverted != 0 {
+            steps.step(Xor, OTHER_COLOURS, Base::Zero, self.inverted);
+            steps.step(Xor, INDEX, Base::Zero, self.inverted);
+        }
         steps.step(And, INDEX, OTHER_COLOURS, 0);
         steps.step(Xor, OTHER_COLOURS, INDEX, 0);
         steps.step(And, OTHER_COLOURS, Base::Zero, LOW_COLOURS);
 
-        steps.step(ShiftRight, OBJECT, Base::Zero, COLOUR_SHIFT.into());
-        let next_bit = steps.label_here();
-        steps.step(IfEqual { then: exits.with_address }, OBJECT, Base::Zero, 0);
-        steps.step(Set, SCRATCH, OBJECT, 0);
-        steps.step(And, SCRATCH, Base::Zero, 1);
-        steps.step(ShiftRight, OBJECT, Base::Zero, 1);
-        steps.step(IfEqual { then: next_bit }, SCRATCH, Base::Zero, 0);
+        if self.inverted != 0 {
+            steps.step(ShiftRight, OBJECT, Base::Zero, 16);
+            steps.step(IfEqual { then: exits.with_address }, OBJECT, Base::Zero, 0);
+        } else {
+            steps.step(ShiftRight, OBJECT, Base::Zero, COLOUR_SHIFT.into());
+            let next_bit = steps.label_here();
+            steps.step(IfEqual { then: exits.with_address }, OBJECT, Base::Zero, 0);
+            steps.step(Set, SCRATCH, OBJECT, 0);
+            steps.step(And, SCRATCH, Base::Zero, 1);
+            steps.step(ShiftRight, OBJECT, Base::Zero, 1);
+            steps.step(IfEqual { then: next_bit }, SCRATCH, Base::Zero, 0);
+        }
         steps.step(IfEqual { then: exits.with_address }, INDEX, Base::Zero, 0);
 
         steps.step(Set, HIGH_BITS, OBJECT, 0);

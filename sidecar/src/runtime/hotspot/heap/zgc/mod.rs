@@ -3,6 +3,7 @@
 
 mod barrier;
 
+use super::Encoding;
 use crate::core::model::{Address, Memory};
 use crate::core::runtime::hotspot::structs::Structs;
 
@@ -11,6 +12,7 @@ const MAX_PROBES: u64 = 4096;
 /// The generations lie within so many bytes of the heap's own object.
 const HEAP_REACH: u64 = 1 << 20;
 const COLOUR_SHIFT: u32 = 12;
+const LOW_COLOURS: u64 = 0xf << COLOUR_SHIFT;
 const INDEX_SHIFT: u32 = 46;
 const REMEMBERED: u64 = 0b11 << 4;
 
@@ -39,6 +41,8 @@ pub struct Zgc {
     /// The address of the mask of the colours that are stale.
     pub bad_mask: Address,
     offset_mask: u64,
+    /// The bits of a colour that are stored the other way round.
+    inverted: u64,
     tables: Tables,
     forwarding: Forwarding,
 }
@@ -85,7 +89,9 @@ fn find_generations(heap: Address, table_map: u64, structs: &Structs, memory: &d
 }
 
 impl Zgc {
-    pub fn read(is_generational: bool, structs: &Structs, memory: &dyn Memory) -> Option<Self> {
+    pub fn read(encoding: Encoding, structs: &Structs, memory: &dyn Memory) -> Option<Self> {
+        let is_generational = matches!(encoding, Encoding::AboveColour | Encoding::AboveColours);
+        let inverted = if encoding == Encoding::AboveColours { LOW_COLOURS } else { 0 };
         let prefix = if is_generational { "Z" } else { "X" };
         let find = |name: &str| structs.find(&name.replace('#', prefix));
         let globals = memory.u64(find("#GlobalsForVMStructs::_instance_p")?)?;
@@ -104,7 +110,7 @@ impl Zgc {
             entries: find("#Forwarding")?.checked_next_multiple_of(8)?,
         };
         let bad_mask = global(if is_generational { "PointerLoadBadMask" } else { "AddressBadMask" })?;
-        Some(Self { bad_mask, offset_mask: memory.u64(global("AddressOffsetMask")?)?, tables, forwarding })
+        Some(Self { bad_mask, offset_mask: memory.u64(global("AddressOffsetMask")?)?, inverted, tables, forwarding })
     }
 
     /// The three colours of the single generation: marked, in either of two ways, and remapped.
@@ -167,6 +173,7 @@ impl Zgc {
             Tables::Generational { young, old } => {
                 // The place of a colour's bit is a number, whose low bit flips with each young relocation, and whose
                 // high bit with each old one.
+                let (pointer, bad) = (pointer ^ self.inverted, bad ^ self.inverted);
                 let flips = (pointer >> COLOUR_SHIFT).trailing_zeros() ^ (!bad >> COLOUR_SHIFT).trailing_zeros();
                 let is_young = match flips {
                     1 => true,
@@ -184,7 +191,6 @@ impl Zgc {
 mod tests {
     use super::*;
     use crate::core::model::{Answers, Base, Operation};
-    use crate::core::runtime::hotspot::heap::Encoding;
     use crate::core::runtime::hotspot::heap::ask::{HeapAsk, OBJECT};
 
     #[test]
@@ -192,7 +198,13 @@ mod tests {
         const BASE: u64 = 1 << 44;
         let (young, old, page, bad_mask) = (0x1000, 0x2000, 0x3000, 0x4000);
         let forwarding = Forwarding { start: 0, alignment_shift: 8, length: 16, entries: 24 };
-        let zgc = Zgc { bad_mask, offset_mask: BASE - 1, tables: Tables::Generational { young, old }, forwarding };
+        let zgc = Zgc {
+            bad_mask,
+            offset_mask: BASE - 1,
+            inverted: 0,
+            tables: Tables::Generational { young, old },
+            forwarding,
+        };
         // The young generation has moved the fifth word of the second granule. Another object has taken its slot.
         let mut entries = [0; 8];
         entries[hash(5) as usize % 8] = 9 << 46 | 0x70 << 1 | 1;

@@ -1,10 +1,8 @@
-//! All that is particular to x86-64: registers, the stack that a handler runs on, and relocations.
+//! x86-64.
 
 use stackweave_wire::record::REGISTERS;
 
-pub const FP: usize = 6;
-pub const SP: usize = 7;
-pub const IP: usize = 16;
+pub const SHORTEST_INSTRUCTION: u64 = 1;
 
 /// In DWARF's numbering.
 pub fn registers(context: &libc::ucontext_t) -> [u64; REGISTERS] {

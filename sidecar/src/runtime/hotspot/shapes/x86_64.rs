@@ -1,7 +1,8 @@
-//! The shape of a frame that may be half built or half torn down, read from the code that lies ahead of its pc.
+//! The shapes on x86-64.
 
 use std::ops::Range;
 
+use super::{Activity, INTERPRETER_BUDGET, METHOD_BUDGET, STUB_BUDGET, StubKind};
 use crate::core::arch::Cursor;
 use crate::core::arch::x86_64::{
     Caller, FP, Landmark, Machine, R13, R15, RDX, RunEnd, SP, Value, Verdict, in_prologue, steady_run, trace,
@@ -10,22 +11,10 @@ use crate::core::model::Memory;
 use crate::core::runtime::hotspot::blob::{Blob, Compiled};
 
 const MAX_RUNS: usize = 12;
-const METHOD_BUDGET: usize = 2000;
-/// Some intrinsics are long and straight.
-const STUB_BUDGET: usize = 30_000;
-const INTERPRETER_BUDGET: usize = 1000;
 
 /// The interpreter and the adapters pass the caller's own sp in r13, as they extend its frame.
 fn with_sender_sp(caller: Caller, machine: &Machine) -> Caller {
     Caller { sp: machine.get(R13), ..caller }
-}
-
-/// In the order in which to try them.
-pub fn callers(blob: &Blob, cursor: &Cursor, code: &dyn Memory) -> Vec<Caller> {
-    match &blob.compiled {
-        Some(compiled) => of_method(blob, compiled, cursor, code),
-        None => of_stub(blob, cursor, code),
-    }
 }
 
 /// The quick way for most pcs: the code runs on to a call site or to the epilogue without moving the stack pointer.
@@ -54,7 +43,7 @@ fn is_plainly_whole(blob: &Blob, compiled: &Compiled, mut pc: u64, code: &dyn Me
     false
 }
 
-fn of_method(blob: &Blob, compiled: &Compiled, cursor: &Cursor, code: &dyn Memory) -> Vec<Caller> {
+pub fn of_method(blob: &Blob, compiled: &Compiled, cursor: &Cursor, code: &dyn Memory) -> Vec<Caller> {
     let pc = cursor.pc();
     // The entry's first instruction may have been overwritten with a jump since.
     if cursor.interrupted && (pc == compiled.verified_entry || pc >= compiled.stubs) {
@@ -90,11 +79,8 @@ fn of_method(blob: &Blob, compiled: &Compiled, cursor: &Cursor, code: &dyn Memor
     callers
 }
 
-fn of_stub(blob: &Blob, cursor: &Cursor, code: &dyn Memory) -> Vec<Caller> {
-    let has = |words: &[&str]| words.iter().any(|word| blob.name.contains(word));
-    // These replace their caller's frame, so the code beyond their first call says nothing of the present one.
-    let replaces = has(&["DeoptimizationBlob", "UncommonTrapBlob", "ExceptionBlob"]);
-    let (unwinds, is_adapter) = (has(&["exception", "rethrow"]), has(&["I2C"]));
+pub fn of_stub(blob: &Blob, cursor: &Cursor, code: &dyn Memory) -> Vec<Caller> {
+    let StubKind { replaces, unwinds, is_adapter } = StubKind::of(blob);
     let mut sized = (!cursor.interrupted && blob.frame_size > 0).then(|| Caller::by_frame_size(blob.frame_size));
     let mut others = Vec::new();
     let judge = |landmark, machine: &Machine| match landmark {
@@ -125,19 +111,6 @@ fn of_stub(blob: &Blob, cursor: &Cursor, code: &dyn Memory) -> Vec<Caller> {
     };
     let traced = trace(code, cursor.pc(), blob.code.clone(), STUB_BUDGET, judge);
     traced.certain.into_iter().chain(others).chain(traced.possible).chain(sized).collect()
-}
-
-/// What the interpreter is doing at a pc.
-#[derive(Clone, Copy)]
-pub enum Activity {
-    /// The method in rbx has no frame yet.
-    Entering(Caller),
-    /// rbp is the frame of the running method.
-    Running,
-    /// It is on its way to the caller, with no frame of its own.
-    Leaving(Caller),
-    /// It jumps through a table: on from a frameless entry if r13 is a stack address, else to the next bytecode.
-    Dispatching(Caller),
 }
 
 pub fn activity(pc: u64, interpreter: Range<u64>, code: &dyn Memory) -> Option<Activity> {
