@@ -91,6 +91,20 @@ bench soak: workloads dist-host
 	$(INSTALL) wrk
 	$(BUILT)/$@ $(ARGS)
 
+# Guests to run can be named in ARGS.
+lab: export STACKWEAVE_AGENT = $(AGENT)
+lab: LAB_TESTS = --workspace --test lab --no-run 2>&1 | tee /dev/stderr | sed -n 's/.*Executable.*(\(.*\))/\1/p'
+lab: workloads dist
+	$(INSTALL) lab
+	rm -rf $(TARGET)/lab/files $(ARCHES:%=$(TOOLS)/lab/workloads-%)
+	mkdir -p $(TARGET)/lab/files $(TOOLS)/lab
+	cp -a $(DIST)/stackweave-* $(TARGET)/lab/files
+	for arch in $(ARCHES); do cp -r $(TOOLS)/workloads $(TOOLS)/lab/workloads-$$arch; done
+	cp $$(PATH=$(CURDIR)/packaging:$$PATH cargo test --locked $(LAB_TESTS)) $(TARGET)/lab/files/lab-$(HOST)
+	cp $$(packaging/cross $(OTHER) test $(LAB_TESTS)) $(TARGET)/lab/files/lab-$(OTHER)
+	tests/workloads/build-native $(TOOLS)/lab/workloads-aarch64 aarch64
+	tests/lab/all $(TARGET)/lab $(ARGS)
+
 fuzz: export STACKWEAVE_AGENT = /dev/null
 fuzz:
 	tests/fuzz/run $(FUZZ_SECONDS)

@@ -11,6 +11,7 @@ mod answers;
 mod arch;
 mod classes;
 mod control;
+mod glibc;
 mod handler;
 mod history;
 mod launcher;

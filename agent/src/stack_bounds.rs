@@ -1,18 +1,26 @@
 //! How much of the interrupted stack can be read without a fault.
 //!
-//! glibc keeps a thread's descriptor at the top of its stack, and in it the stack's start and size. Their place
+//! glibc keeps a thread's descriptor at the top of its stack, and in it the stack's start and size; musl its end and size. Their place
 //! is private, so it is found by looking for the known values in the descriptor of the agent's own thread.
 
 use std::ops::Range;
 
 const PAGE: usize = 4096;
+/// Its descriptor lies above what it calls the stack, and has more than these.
+const MUSL_WORDS: usize = 20;
 /// The kernel maps nothing closer than this below the first thread's stack (`MIN_GAP` in arch/x86/mm/mmap.c).
 const FIRST_STACK_GAP: u64 = 128 << 20;
 
+/// The index of a word in a thread's descriptor. The stack's size follows it.
+#[derive(Clone, Copy)]
+enum BlockWord {
+    Start(usize),
+    End(usize),
+}
+
 #[derive(Clone, Copy)]
 pub struct StackBounds {
-    /// The index of the word in a thread's descriptor that holds the stack's start. The size follows it.
-    block_word: Option<usize>,
+    block_word: Option<BlockWord>,
     /// The start and the end of the stack of the process's first thread, whose descriptor lies elsewhere.
     first_stack: Option<[usize; 2]>,
     /// A seccomp filter might kill the process for `process_vm_readv`.
@@ -23,7 +31,7 @@ impl StackBounds {
     pub fn discover() -> Self {
         let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
         Self {
-            block_word: find_block_word_of_first_thread().or_else(find_block_word),
+            block_word: find_block_word_of_first_thread().map(BlockWord::Start).or_else(find_block_word),
             first_stack: find_first_stack(),
             may_ask_kernel: status.contains("Seccomp:\t0"),
         }
@@ -67,10 +75,15 @@ impl StackBounds {
             return Some(start..end);
         }
         // SAFETY: every descriptor has the same size, and the two words were found inside one.
-        let (descriptor, [start, size]) = unsafe {
+        let (descriptor, [bound, size]) = unsafe {
+            let (BlockWord::Start(word) | BlockWord::End(word)) = self.block_word?;
             let descriptor = libc::pthread_self() as usize;
-            (descriptor, (descriptor as *const usize).add(self.block_word?).cast::<[usize; 2]>().read())
+            (descriptor, (descriptor as *const usize).add(word).cast::<[usize; 2]>().read())
         };
+        if let Some(BlockWord::End(_)) = self.block_word {
+            return Some(bound.checked_sub(size)?..bound).filter(|stack| stack.contains(&sp));
+        }
+        let start = bound;
         (start != 0 && (start..descriptor).contains(&sp) && descriptor - start < size).then_some(start..descriptor)
     }
 }
@@ -97,10 +110,10 @@ fn find_block_word_of_first_thread() -> Option<usize> {
     }
 }
 
-fn find_block_word() -> Option<usize> {
+fn find_block_word() -> Option<BlockWord> {
     let (mut low, mut size, mut guard) = (std::ptr::null_mut(), 0, 0);
-    // SAFETY: the attributes are initialised before they are read. The words between the descriptor and the
-    // stack's end belong to this thread's own mapping.
+    // SAFETY: the attributes are initialised before they are read. The words that are read lie in this thread's
+    // descriptor, or between that and its stack's end.
     unsafe {
         let mut attributes = std::mem::zeroed();
         if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) != 0 {
@@ -110,11 +123,17 @@ fn find_block_word() -> Option<usize> {
         libc::pthread_attr_getguardsize(&attributes, &mut guard);
         libc::pthread_attr_destroy(&mut attributes);
         let (descriptor, low) = (libc::pthread_self() as usize, low as usize);
-        let words = (low + size).checked_sub(descriptor).filter(|bytes| *bytes <= 2 * PAGE)? / 8;
-        (0..words.saturating_sub(1)).find(|word| {
-            let [start, length] = (descriptor as *const usize).add(*word).cast::<[usize; 2]>().read_volatile();
+        let pair = |word: &usize| (descriptor as *const usize).add(*word).cast::<[usize; 2]>().read_volatile();
+        let Some(bytes) = (low + size).checked_sub(descriptor) else {
+            return (0..MUSL_WORDS).find(|word| pair(word) == [low + size, size]).map(BlockWord::End);
+        };
+        let is_block = |[start, length]: [usize; 2]| {
             (start == low || start == low.wrapping_sub(guard)) && start.wrapping_add(length) == low + size
-        })
+        };
+        (0..(bytes / 8).saturating_sub(1))
+            .filter(|_| bytes <= 2 * PAGE)
+            .find(|word| is_block(pair(word)))
+            .map(BlockWord::Start)
     }
 }
 

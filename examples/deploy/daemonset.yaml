@@ -25,7 +25,8 @@ spec:
             appArmorProfile: { type: Unconfined }
             capabilities:
               drop: [ALL]
-              add: [PERFMON, BPF, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG, IPC_LOCK]
+              # Where the nodes' kernel.perf_event_paranoid is 2 or less, PERFMON and BPF can take the place of SYS_ADMIN.
+              add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG, IPC_LOCK]
           resources:
             requests: { cpu: 50m, memory: 256Mi }
             limits: { memory: 1Gi }

@@ -15,7 +15,6 @@ use crate::arch::forwarder;
 
 /// They are numbered after [`FUNCTIONS`].
 const OF_LINKER: [&CStr; 3] = [c"dlopen", c"dlsym", c"dlclose"];
-const RTLD_DL_SYMENT: c_int = 1;
 
 static LINKER_ORIGINALS: [AtomicUsize; OF_LINKER.len()] = [const { AtomicUsize::new(0) }; _];
 /// An address in an allocator that is not the C library's, or 0. Its own calls are its business.
@@ -28,12 +27,12 @@ static HAS_UNSEEN_LOAD: AtomicBool = AtomicBool::new(false);
 
 /// The start of the library at an address, and whether that only lends a stub to another's function.
 fn describe(address: usize) -> Option<(usize, bool)> {
-    // SAFETY: the call fills in both, and a symbol that it gives lies in a library that is never unloaded.
-    unsafe {
-        let (mut info, mut symbol) = (std::mem::zeroed::<libc::Dl_info>(), std::ptr::null_mut::<libc::Elf64_Sym>());
-        let is_found = libc::dladdr1(address as *const _, &mut info, (&raw mut symbol).cast(), RTLD_DL_SYMENT) != 0;
-        is_found.then(|| (info.dli_fbase as usize, symbol.as_ref().is_some_and(|symbol| symbol.st_shndx == 0)))
-    }
+    // SAFETY: all-zero is valid for it, and the call fills it in.
+    let (is_found, info) = unsafe {
+        let mut info = std::mem::zeroed::<libc::Dl_info>();
+        (libc::dladdr(address as *const _, &mut info) != 0, info)
+    };
+    is_found.then(|| (info.dli_fbase as usize, crate::glibc::is_lent_stub(address)))
 }
 
 /// The definition that calls are bound to, and the start of its library.
@@ -58,7 +57,7 @@ pub fn find_originals(is_preloaded: bool) -> Result<(), &'static str> {
     let unknown = "its program has stubs of its own for the allocator's functions";
     let (malloc, allocator) = definition(c"malloc", is_preloaded).ok_or(unknown)?;
     definition(c"free", is_preloaded).and(definition(c"realloc", is_preloaded)).ok_or(unknown)?;
-    let is_c_library = definition(c"gnu_get_libc_version", is_preloaded).is_some_and(|(_, start)| start == allocator);
+    let is_c_library = definition(c"__libc_start_main", is_preloaded).is_some_and(|(_, start)| start == allocator);
     let mut is_built_in = false;
     each_library(&mut |program| {
         is_built_in = program.extent().contains(&malloc);

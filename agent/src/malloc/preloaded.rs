@@ -128,5 +128,5 @@ extern "C" fn in_parent() {
 
 pub fn follow_forks() {
     // SAFETY: the handlers are safe around a fork, and this library is never unloaded.
-    unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+    unsafe { crate::glibc::at_fork(Some(before_fork), Some(in_parent), Some(in_child)) };
 }

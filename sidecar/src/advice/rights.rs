@@ -24,6 +24,8 @@ struct Standing {
     capabilities: u64,
     /// Capabilities in any other user namespace count for nothing here.
     is_in_first_namespace: bool,
+    /// Above 2, the kernels of Debian and Ubuntu open no perf event without CAP_SYS_ADMIN (their `perf_paranoid_any`).
+    paranoia: i64,
 }
 
 impl Standing {
@@ -33,12 +35,14 @@ impl Standing {
             is_root: nix::unistd::geteuid().is_root(),
             capabilities: Status::from_read(read("status").as_bytes()).map_or(0, |status| status.capeff),
             is_in_first_namespace: read("uid_map").split_whitespace().nth(2).is_none_or(|count| count == "4294967295"),
+            paranoia: fs::read_to_string("/proc/sys/kernel/perf_event_paranoid")
+                .map_or(2, |text| text.trim().parse().unwrap_or(2)),
         }
     }
 
     fn way_to(self, right: Right) -> Option<String> {
         let has = |right: Right| self.capabilities >> right as u32 & 1 == 1;
-        let name = right.capability();
+        let name = if matches!(right, Right::Sample) && self.paranoia > 2 { Right::Mount } else { right }.capability();
         if !self.is_in_first_namespace {
             Some("run it on the host, outside this user namespace".into())
         } else if has(right) || matches!(right, Right::Sample | Right::LoadBpf) && has(Right::Mount) {
@@ -82,7 +86,9 @@ mod tests {
     #[test]
     fn nobody_is_sent_for_what_they_have() {
         let way = |is_root, capabilities, is_in_first_namespace| {
-            Standing { is_root, capabilities, is_in_first_namespace }.way_to(Right::Sample).unwrap_or_default()
+            Standing { is_root, capabilities, is_in_first_namespace, paranoia: 2 }
+                .way_to(Right::Sample)
+                .unwrap_or_default()
         };
         assert_eq!(way(false, 0, true), "run as root");
         assert!(way(true, 0, true).contains("CAP_PERFMON") && way(true, u64::MAX, false).contains("on the host"));

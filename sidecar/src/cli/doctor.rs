@@ -9,6 +9,7 @@ use crate::core::runtime::bundle::Bundle;
 use crate::core::runtime::hotspot::agent::link;
 use crate::core::runtime::hotspot::{Jvm, attach};
 use crate::core::session::runtimes_of;
+use crate::core::source::MAX_TASK_EVENTS;
 use crate::core::source::exact::{Exact, MAX_STACK};
 use crate::core::source::perf::{self, Access};
 use crate::core::source::perf_event::PerfEvent;
@@ -46,6 +47,10 @@ fn of_host(access: Access) -> Vec<Check> {
     let exact = access.require().and_then(|()| Exact::load(0, MAX_STACK)).map_err(|Advice { cause, cure }| {
         Advice::new(format!("{cause}, so perf copies a fixed 64 KB of each stack"), cure)
     });
+    let scope = kernel_setting("yama/ptrace_scope").unwrap_or(0);
+    let may_read = scope == 0 || scope < 3 && Right::ReadProcesses.way().is_none();
+    let unread =
+        format!("kernel.yama.ptrace_scope is {scope}, so -p cannot name generated code or read a thread that waits");
     vec![
         ("perf events", access.advice().map_or(Ok("the user's and the kernel's frames".into()), Err)),
         ("exact capture", exact.map(|_| "a BPF program copies stacks of up to 1 MB".into())),
@@ -67,6 +72,7 @@ fn of_host(access: Access) -> Vec<Check> {
                 Right::Sample.or(&["`sysctl kernel.perf_event_paranoid=0`"]),
             ),
         ),
+        ("other processes", holds(may_read, "their memory can be read", unread, ProcessMemory::cure_for_refusal())),
         ("hardware events", cycles.map(|()| "there is a PMU".into())),
         (
             "tracepoints",
@@ -145,7 +151,7 @@ fn of_target(process: Process, access: Access) -> Vec<Check> {
         String::new()
     };
     let (threads, limit) = (process.threads().len() as u64, raise_descriptor_limit());
-    let needed = threads * perf::online_cpus().len() as u64 + 400;
+    let needed = (threads * perf::online_cpus().len() as u64).min(MAX_TASK_EVENTS as u64) + 400;
     let event = PerfEvent { exclude_kernel: access != Access::Kernel, ..PerfEvent::clock() };
     let opened = perf::builder(&event)
         .observe_pid(process.living_thread())

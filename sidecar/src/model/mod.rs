@@ -21,7 +21,7 @@ pub use memory::{FileImage, Memory, NoMemory};
 pub use registers::{Arch, Registers};
 pub use sample::{Extent, Interrupt, KernelStack, Probe, Sample, Snapshot, State, Token, UserStack, Waker, Wakeup};
 pub use stack::{Reach, Stack, Stop};
-pub use time::{Clock, SystemClock, Timestamp, nanos};
+pub use time::{Clock, SystemClock, Timestamp, clock_offset, nanos};
 pub use trace::{Preferences, Task, Trace, TraceReport, Walker};
 
 /// A place in a process's memory, or the kernel's.

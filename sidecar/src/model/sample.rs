@@ -95,6 +95,9 @@ pub struct Sample {
     pub token: Option<Token>,
     pub state: Option<State>,
     pub kernel: KernelStack,
+    /// The link register in the kernel, where there is one. The kernel's own walk misses the caller of a function that
+    /// has not stored it.
+    pub kernel_link: Option<Address>,
     pub user: UserStack,
     pub trace: Option<Arc<dyn Trace>>,
 }

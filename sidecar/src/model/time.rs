@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::ops::{Add, AddAssign, Sub};
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use nix::time::{ClockId, clock_gettime};
 
-/// A moment of `CLOCK_MONOTONIC`, the clock of every sample. Times come from targets and files, so sums and
+/// A moment of the kernel's own `CLOCK_MONOTONIC`, by which perf and BPF go in any time namespace. Times come from targets and files, so sums and
 /// differences saturate.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Timestamp(u64);
@@ -16,12 +17,21 @@ pub const fn nanos(length: Duration) -> u64 {
     length.as_secs().saturating_mul(1_000_000_000).saturating_add(length.subsec_nanos() as u64)
 }
 
+/// Nanoseconds by which a process's monotonic clock is ahead of the kernel's, from its `timens_offsets`.
+pub fn clock_offset(offsets: &str) -> i64 {
+    let mut numbers = offsets.lines().next().unwrap_or_default().split_whitespace().skip(1).flat_map(str::parse::<i64>);
+    numbers.next().unwrap_or(0).saturating_mul(1_000_000_000).saturating_add(numbers.next().unwrap_or(0))
+}
+
 impl Timestamp {
     pub const BOOT: Self = Self(0);
     pub const NEVER: Self = Self(u64::MAX);
 
     pub fn now() -> Self {
-        Self(clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(0, |time| nanos(time.into())))
+        static OWN_OFFSET: LazyLock<i64> =
+            LazyLock::new(|| clock_offset(&std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default()));
+        let own = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(0, |time| nanos(time.into()));
+        Self(own.wrapping_add_signed(OWN_OFFSET.wrapping_neg()))
     }
 
     pub const fn from_nanos(since_boot: u64) -> Self {

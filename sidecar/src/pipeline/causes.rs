@@ -69,6 +69,10 @@ impl Circumstances {
             }
             Loss::KernelRing => Advice::new("the kernel's ring was full", "lower -F or --stack-size, or raise -c"),
             Loss::AgentRing => Advice::new("the agent's ring was full", "lower -F, or raise -c"),
+            Loss::Throttled => Advice::new(
+                "the kernel has throttled the event so many times, each for up to a tick",
+                "lower -F, or raise `sysctl kernel.perf_event_max_sample_rate`, which the kernel lowers when samples are slow",
+            ),
             Loss::Backlog => Advice::new("stackweave could not keep up", "lower -F, or give it more CPU"),
         }
     }

@@ -33,7 +33,7 @@ impl Pipeline {
                 return process.thread_name(sample.tid, time);
             }
         };
-        self.symbolizer.kernel_stack(&sample.kernel, profile, stack);
+        self.symbolizer.kernel_stack(&sample, profile, stack);
         name
     }
 

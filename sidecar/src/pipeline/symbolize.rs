@@ -13,7 +13,8 @@ use super::named::{Entry, Flaws, Named, NamedStack, PlaceId, ReasonId};
 use super::process::ProcessState;
 use super::unwind::Unwound;
 use crate::core::model::{
-    Address, Frame, FrameAddress, KernelStack, Kind, Preferences, RawFrame, RuntimeFrame, Stop, Timestamp, TracedFrame,
+    Address, Frame, FrameAddress, KernelStack, Kind, Preferences, RawFrame, RuntimeFrame, Sample, Stop, Timestamp,
+    TracedFrame,
 };
 use crate::core::profile::{FrameId, Profile};
 use crate::core::runtime::starts_thread;
@@ -23,6 +24,11 @@ use crate::core::symbol::{Kernel, KernelNames, Module};
 #[derive(Clone)]
 enum Place {
     Kernel(Address),
+    /// The call that the link register returns from. It is stale if that was made by the function at the pc itself.
+    KernelLink {
+        call: Address,
+        pc: Address,
+    },
     At(Rc<Module>, Address),
     /// The instruction that has run before the one at this address.
     Before(Rc<Module>, Address),
@@ -38,6 +44,7 @@ pub struct Symbolizer {
     preferences: Preferences,
     kernel: KernelNames,
     kernel_frames: FxHashMap<Address, Named>,
+    kernel_links: FxHashMap<[Address; 2], Named>,
     reasons: IndexSet<Unnamed, FxBuildHasher>,
     pending: Vec<PendingPlace>,
 }
@@ -56,6 +63,7 @@ impl Symbolizer {
             preferences,
             kernel,
             kernel_frames: FxHashMap::default(),
+            kernel_links: FxHashMap::default(),
             reasons: IndexSet::default(),
             pending: Vec::new(),
         }
@@ -71,7 +79,7 @@ impl Symbolizer {
     ) {
         stack.clear();
         stack.flaws.extent = unwound.sample.snapshot().map(|snapshot| snapshot.extent).unwrap_or_default();
-        self.kernel_stack(&unwound.sample.kernel, profile, stack);
+        self.kernel_stack(unwound.sample, profile, stack);
         if let Some(leaf) = &unwound.report.leaf {
             stack.push_frame(profile.frame(leaf.clone()));
         }
@@ -123,8 +131,8 @@ impl Symbolizer {
         addresses.iter().map(name).map(Option::unwrap_or_default).collect()
     }
 
-    pub fn kernel_stack(&mut self, kernel: &KernelStack, profile: &mut Profile, stack: &mut NamedStack) {
-        match kernel {
+    pub fn kernel_stack(&mut self, sample: &Sample, profile: &mut Profile, stack: &mut NamedStack) {
+        match &sample.kernel {
             KernelStack::None => {}
             KernelStack::Addresses(addresses) => {
                 for (index, address) in addresses.iter().enumerate() {
@@ -135,6 +143,11 @@ impl Symbolizer {
                         self.kernel_frames.insert(inside, named);
                     }
                     self.push(&self.kernel_frames[&inside], stack);
+                    if index == 0
+                        && let Some(link) = sample.kernel_link.filter(|link| addresses.get(1) != Some(link))
+                    {
+                        self.push_kernel_link(link.wrapping_sub(1), inside, profile, stack);
+                    }
                 }
             }
             KernelStack::Names(names) => {
@@ -143,6 +156,14 @@ impl Symbolizer {
                 }
             }
         }
+    }
+
+    fn push_kernel_link(&mut self, call: Address, pc: Address, profile: &mut Profile, stack: &mut NamedStack) {
+        if !self.kernel_links.contains_key(&[call, pc]) {
+            let named = self.name_or_defer(Place::KernelLink { call, pc }, profile);
+            self.kernel_links.insert([call, pc], named);
+        }
+        self.push(&self.kernel_links[&[call, pc]], stack);
     }
 
     fn runtime_frame(&mut self, frame: RuntimeFrame, process: &mut ProcessState, profile: &mut Profile) -> Named {
@@ -236,7 +257,7 @@ impl Symbolizer {
 
     fn is_ready(&self, place: &Place) -> bool {
         match place {
-            Place::Kernel(_) => self.kernel.is_ready(),
+            Place::Kernel(_) | Place::KernelLink { .. } => self.kernel.is_ready(),
             Place::At(module, _) | Place::Before(module, _) => module.is_ready(),
         }
     }
@@ -256,6 +277,13 @@ impl Symbolizer {
                 return match self.kernel.frame(*address) {
                     Some(frame) => Named::One(self.intern(frame, profile)),
                     None => self.unnamed(Frame::new(Frame::UNKNOWN, Kind::Kernel), Unnamed::Kernel, profile),
+                };
+            }
+            Place::KernelLink { call, pc } => {
+                let own = self.kernel.frame(*pc).map(|frame| frame.name);
+                return match self.kernel.frame(*call).filter(|caller| Some(&caller.name) != own.as_ref()) {
+                    Some(caller) => Named::One(self.intern(caller, profile)),
+                    None => Named::Several([].into()),
                 };
             }
             Place::At(module, address) => (module, *address),
@@ -330,6 +358,7 @@ impl Symbolizer {
     /// Another profile begins, and no stack from before will be completed.
     pub fn forget_profile(&mut self) {
         self.kernel_frames.clear();
+        self.kernel_links.clear();
         self.pending.clear();
         self.kernel.renew();
     }

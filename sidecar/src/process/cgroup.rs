@@ -11,9 +11,13 @@ use procfs_core::{FromRead, MountEntry};
 use super::Process;
 use crate::core::advice::refuse;
 
+fn mounts() -> Vec<MountEntry> {
+    Vec::from_read(Process::current().read("mounts").unwrap_or_default().as_bytes()).unwrap_or_default()
+}
+
 /// Where the `perf_event` controller is mounted, and whether that is the unified hierarchy.
 pub fn hierarchy() -> Option<(PathBuf, bool)> {
-    let mounts = Vec::<MountEntry>::from_read(Process::current().read("mounts").ok()?.as_bytes()).ok()?;
+    let mounts = mounts();
     let is_own = |mount: &&MountEntry| mount.fs_vfstype == "cgroup" && mount.fs_mntops.contains_key("perf_event");
     if let Some(mount) = mounts.iter().find(is_own) {
         return Some((mount.fs_file.clone().into(), false));
@@ -34,18 +38,29 @@ pub fn of(process: Process) -> Option<PathBuf> {
     Some(mount.join(group.pathname.trim_start_matches('/')))
 }
 
-/// Takes a directory, or as perf does a name below the hierarchy's root.
+/// Takes a directory, or as perf does a name below the hierarchy's root. Under cgroup v1 systemd has its units only in a
+/// hierarchy of its own (its CGROUP_DELEGATION.md).
 pub fn locate(name: &Path) -> Result<PathBuf> {
     let is_cgroup = |dir: &PathBuf| {
         let kind = File::open(dir).ok().and_then(|dir| fstatfs(&dir).ok()).map(|facts| facts.filesystem_type());
         dir.is_dir() && kind.is_some_and(|kind| kind == CGROUP_SUPER_MAGIC || kind == CGROUP2_SUPER_MAGIC)
     };
-    let below = hierarchy().map(|(mount, _)| mount.join(name.strip_prefix("/").unwrap_or(name)));
-    let Some(dir) = [Some(name.to_owned()), below].into_iter().flatten().find(is_cgroup) else {
+    let mut others: Vec<_> = mounts().into_iter().filter(|mount| mount.fs_vfstype.starts_with("cgroup")).collect();
+    others.sort_by_key(|mount| mount.fs_mntops.get("name") != Some(&Some("systemd".into())));
+    let roots =
+        hierarchy().map(|(mount, _)| mount).into_iter().chain(others.into_iter().map(|mount| mount.fs_file.into()));
+    let below = roots.map(|root| root.join(name.strip_prefix("/").unwrap_or(name)));
+    let Some(dir) = [name.to_owned()].into_iter().chain(below).find(is_cgroup) else {
         let name = name.display();
         refuse!("{name} is not a cgroup", "pass a directory under /sys/fs/cgroup; /proc/PID/cgroup names a process's")
     };
     Ok(dir)
+}
+
+/// Whether an event can be opened on it.
+pub(crate) fn takes_events(dir: &Path) -> bool {
+    let device = |dir: &Path| fs::metadata(dir).ok().map(|facts| facts.dev());
+    hierarchy().is_none_or(|(mount, _)| device(&mount) == device(dir))
 }
 
 /// Tells a cgroup from a later one of the same name. `None` if there is none.

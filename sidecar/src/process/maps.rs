@@ -6,9 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use memmap2::MmapOptions;
+use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
+
 use super::root::reopen_regular;
 use super::{Process, Root};
 use crate::core::model::Mapping;
+
+const BELOW_LAYER_NUMBER: u64 = (1 << 48) - 1;
 
 impl Mapping {
     /// Reads a line of `/proc/PID/maps`. procfs-core takes that file as UTF-8, and a path need not be.
@@ -29,10 +34,28 @@ impl Mapping {
         })
     }
 
+    /// On overlayfs `stat` tells the inode of a file's origin, or puts its layer's number in the high bits (`ovl_getattr`
+    /// in fs/overlayfs/inode.c). `maps` tells that of the layer's own file before Linux 6.8, and perf for longer.
+    fn is_overlaid(&self, file: &File, process: Process) -> bool {
+        if !fstatfs(file).is_ok_and(|facts| facts.filesystem_type() == OVERLAYFS_SUPER_MAGIC) {
+            return false;
+        }
+        let inode_at = |process: Process, address: u64, path: Option<&Path>| {
+            let there = process.mappings().ok()?.into_iter().find(|mapping| mapping.range.contains(&address))?;
+            path.is_none_or(|path| path == there.path).then_some(there.inode)
+        };
+        // SAFETY: the mapping is never read.
+        let Ok(own) = (unsafe { MmapOptions::new().len(1).map_copy_read_only(file) }) else { return false };
+        let Some(inode) = inode_at(Process::current(), own.as_ptr() as u64, None) else { return false };
+        inode & BELOW_LAYER_NUMBER == self.inode || Some(inode) == inode_at(process, self.range.start, Some(&self.path))
+    }
+
     /// Opens the very file that is mapped, even if it has been deleted or replaced, and never another.
     pub fn open(&self, process: Process, root: Option<&Root>) -> Option<File> {
         // Devices are not compared: overlay file systems and btrfs report other ones than the mapping has.
-        let same = |file: &File| file.metadata().is_ok_and(|facts| facts.ino() == self.inode);
+        let same = |file: &File| {
+            file.metadata().is_ok_and(|facts| facts.ino() == self.inode) || self.is_overlaid(file, process)
+        };
         let by_link = |link: &str| reopen_regular(Root::handle(&process.path(link)).ok()?).ok().filter(same);
         let inside = |root: &Root| root.open_file(self.original_path()).ok().filter(same);
         by_link(&format!("map_files/{:x}-{:x}", self.range.start, self.range.end))

@@ -4,6 +4,7 @@ pub mod cgroup;
 pub mod core_file;
 pub mod find;
 mod identity;
+mod kernel;
 pub mod launch;
 mod live;
 mod maps;
@@ -14,6 +15,7 @@ mod root;
 mod view;
 
 pub use identity::{as_user, in_namespace};
+pub use kernel::{Release, kernel_setting, page_size};
 pub use live::{LiveProcess, ThisMachine};
 pub use memory::ProcessMemory;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -22,19 +24,8 @@ pub use recorded::RecordedMachine;
 pub use root::Root;
 pub use view::{FileOrigin, Jitdump, Machine, PerfMap, ProcessView, perf_map_path};
 
-/// A number under `/proc/sys/kernel`.
-pub fn kernel_setting(name: &str) -> Option<i64> {
-    std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
-}
-
 /// Raises the soft limit on descriptors to the hard one, and returns it.
 pub fn raise_descriptor_limit() -> u64 {
     let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return 1024 };
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)
-}
-
-/// 4 KB on x86-64, and 4, 16 or 64 KB on arm64.
-pub fn page_size() -> u64 {
-    // SAFETY: the call takes a number.
-    unsafe { libc::getauxval(libc::AT_PAGESZ) }
 }

@@ -11,7 +11,7 @@ use procfs_core::process::{self as parsed, Schedstat, Stat};
 use procfs_core::{FromRead, ProcessCGroup, ProcessCGroups};
 
 use super::Root;
-use crate::core::model::{Mapping, Pid};
+use crate::core::model::{Mapping, Pid, clock_offset};
 
 /// What the kernel tells of a process through one of its threads, and no longer through one that has ended.
 const THROUGH_A_THREAD: [&str; 11] =
@@ -116,6 +116,12 @@ impl Process {
         self.parse(&format!("task/{tid}/status")).map(Status::new)
     }
 
+    /// Whether it is in another pid namespace, and the kernel does not tell its pid there. It does from Linux 4.1 on.
+    pub(crate) fn hides_inner_pid(self) -> bool {
+        self.foreign_namespace("pid").is_some()
+            && self.parse("status").is_ok_and(|status: parsed::Status| status.nspid.is_none())
+    }
+
     /// A bit for each.
     pub(crate) fn permitted_capabilities(self) -> u64 {
         self.parse("status").map_or(0, |status: parsed::Status| status.capprm)
@@ -198,10 +204,7 @@ impl Process {
 
     /// Nanoseconds by which its monotonic clock is ahead of the kernel's, in a time namespace.
     pub fn clock_offset(self) -> i64 {
-        let text = self.read("timens_offsets").unwrap_or_default();
-        let mut numbers =
-            text.lines().next().unwrap_or_default().split_whitespace().skip(1).flat_map(str::parse::<i64>);
-        numbers.next().unwrap_or(0).saturating_mul(1_000_000_000).saturating_add(numbers.next().unwrap_or(0))
+        clock_offset(&self.read("timens_offsets").unwrap_or_default())
     }
 
     /// To the kernel's tick.

@@ -9,7 +9,7 @@ use crate::core::advice::Advice;
 use crate::core::model::{self, KernelStack, Mapping, Pid, Probe, Registers, Snapshot, State, Timestamp, Token};
 use crate::core::model::{TracedFrame, UserStack};
 use crate::core::runtime::hotspot::agent::{AgentTrace, Provenance, SharedKnowledge};
-use crate::core::source::{self, Loss};
+use crate::core::source;
 
 pub struct Timed {
     pub time: u64,
@@ -162,7 +162,7 @@ impl Sample {
             None => UserStack::Chain(self.chain),
         };
         let trace = self.agent.map(|part| Arc::new(part.into_trace(jvm())) as Arc<dyn model::Trace>);
-        model::Sample { probe, pid, tid, weight, token, state, kernel, user, trace }
+        model::Sample { probe, pid, tid, weight, token, state, kernel, kernel_link: None, user, trace }
     }
 }
 
@@ -190,7 +190,7 @@ impl Event {
             Core::Exit { pid, tid } => Self::Exit { pid, tid },
             Core::Rename { pid, tid, name } => Self::Name { pid, tid, name, exec: false },
             Core::ThreadName { pid, tid, name } => Self::ThreadName { pid, tid, name },
-            Core::Lost { loss, count } => Self::Lost(loss, count),
+            Core::Lost { loss, count } => Self::Lost(Loss::of(loss), count),
             Core::Note(note) => Self::Note(note),
             Core::Retain(kept) => Self::Keep(kept),
             Core::Exiting
@@ -206,5 +206,30 @@ impl Event {
 impl Timed {
     pub(super) fn of(timed: source::Timed) -> Option<Self> {
         Some(Event::of(timed.event)?.at(timed.time.nanos()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Loss {
+    KernelRing,
+    AgentRing,
+    Backlog,
+}
+
+impl Loss {
+    pub(super) fn of(loss: source::Loss) -> Self {
+        match loss {
+            source::Loss::KernelRing | source::Loss::Throttled => Self::KernelRing,
+            source::Loss::AgentRing => Self::AgentRing,
+            source::Loss::Backlog => Self::Backlog,
+        }
+    }
+
+    pub(super) fn in_core(self) -> source::Loss {
+        match self {
+            Self::KernelRing => source::Loss::KernelRing,
+            Self::AgentRing => source::Loss::AgentRing,
+            Self::Backlog => source::Loss::Backlog,
+        }
     }
 }

@@ -138,12 +138,13 @@ pub mod runtime {
 }
 
 pub mod sample {
+    pub use super::events::Loss;
     pub use super::events::{AgentPart, Event, Sample, Timed};
     pub use super::pump::{Batch, Pump, Source};
     pub use super::sources::{AgentSource, Filter, OffCpu, PerCpu, Request, Signals};
     pub use crate::core::model::{Probe, State, Token};
     pub use crate::core::runtime::hotspot::agent::AgentProbes;
-    pub use crate::core::source::{Controls, Loss, Mark, Rate, Reservation, Scope};
+    pub use crate::core::source::{Controls, Mark, Rate, Reservation, Scope};
 
     pub mod blocked {
         pub use crate::released::sources::{capture, run_time, state_letter};

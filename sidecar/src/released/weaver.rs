@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use serde_json::Value;
 
+use super::events::Loss;
 use super::events::{Event, Timed};
 use crate::core::advice::Advice;
 use crate::core::model::{Pid, Stop, Timestamp, Token};
@@ -16,7 +17,7 @@ use crate::core::process::{Process, RecordedMachine};
 use crate::core::profile::{Metric, Profile};
 use crate::core::runtime::hotspot::agent::SharedKnowledge;
 use crate::core::runtime::{Agreement, LOCK_WAITS};
-use crate::core::source::{self, Loss, Mark};
+use crate::core::source::{self, Mark};
 use crate::core::symbol::KernelNames;
 
 #[derive(Clone, Debug, Default)]
@@ -45,6 +46,10 @@ impl Summary {
             *by_stop.entry(stop).or_default() += count;
         }
         let truncated = by_stop;
+        let (by_cause, mut lost) = (lost, BTreeMap::new());
+        for (loss, count) in by_cause {
+            *lost.entry(Loss::of(loss)).or_default() += count;
+        }
         Self { duration, samples, lost, truncated, unresolved, join, cross_check, engines, notes }
     }
 
@@ -54,7 +59,7 @@ impl Summary {
         pipeline::Summary {
             duration,
             samples,
-            lost,
+            lost: lost.into_iter().map(|(loss, count)| (loss.in_core(), count)).collect(),
             truncated: truncated.into_iter().map(|(stop, count)| (Truncation::Walk(stop), count)).collect(),
             unresolved,
             join,
@@ -224,7 +229,7 @@ impl Weaver {
                 }
                 return None;
             }
-            Event::Lost(loss, count) => Core::Lost { loss, count },
+            Event::Lost(loss, count) => Core::Lost { loss: loss.in_core(), count },
             Event::Note(note) => Core::Note(note),
             Event::Switch { .. } | Event::Keep(_) => return None,
         })

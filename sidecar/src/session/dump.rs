@@ -94,6 +94,9 @@ impl Dumper {
                 }
                 _ => match blocked::capture(self.process, thread.tid) {
                     Some(sample) => events.push(Event::from(sample).now()),
+                    None if blocked::check(self.process).is_err() => {
+                        self.missing.remove(&thread.tid);
+                    }
                     None => thread.state = 'R',
                 },
             }
@@ -129,6 +132,9 @@ pub fn dump_threads(process: Process, detail: Detail, settings: Settings) -> Thr
     let mut pipeline = stacks_only(detail, World { asks, settings, ..World::live() });
     pipeline.tell_all_tasks_apart();
     pipeline.warm_up(process.0);
+    if let Err(advice) = blocked::check(process) {
+        pipeline.note(advice);
+    }
     let tids = process.threads();
     let running = |&tid| ThreadState {
         tid,

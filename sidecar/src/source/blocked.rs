@@ -1,13 +1,14 @@
 //! The stack of a thread that is blocked, taken without waking or stopping it.
 
-use std::io::IoSliceMut;
+use std::io::{ErrorKind, IoSliceMut};
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 
 use super::exact::MAX_STACK;
+use crate::core::advice::Advice;
 use crate::core::arch::Cursor;
 use crate::core::model::{Address, Arch, Extent, KernelStack, Pid, Sample, Snapshot, State, UserStack};
-use crate::core::process::Process;
+use crate::core::process::{Process, ProcessMemory};
 
 const STEP: usize = 32 << 10;
 
@@ -57,6 +58,17 @@ fn kernel_stack(text: &str) -> KernelStack {
     // The kernel leaves out its scheduler's frames, where all waits end.
     names.insert(0, "schedule".into());
     KernelStack::Names(names)
+}
+
+/// It takes the right to attach a debugger, which Yama's `ptrace_scope` denies a user for all but the descendants.
+pub fn check(process: Process) -> Result<(), Advice> {
+    match ProcessMemory::open(process) {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(Advice::new(
+            "no permission to read the stacks of threads that are already waiting",
+            format!("{}, or have stackweave launch the target", ProcessMemory::cure_for_refusal()),
+        )),
+        _ => Ok(()),
+    }
 }
 
 /// `None` if the thread is running, or has run while it was being read.

@@ -5,8 +5,10 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::Result;
+use nix::sys::resource::{Resource, getrlimit};
 use perf_event::Counter;
 
+use super::cpus::{CoreKinds, present_cpus};
 use super::perf_event::PerfEvent;
 use super::ring::PerfRing;
 use super::{Rate, Request, StackCopy, perf};
@@ -15,16 +17,23 @@ use crate::core::advice::{Advice, Right};
 /// A ring holds the samples of this long, so that a late drain loses none.
 const SLACK: Duration = Duration::from_millis(50);
 const RING_SIZES: Range<usize> = 1 << 17..32 << 20;
-const ALL_RINGS: usize = 128 << 20;
+/// The most for all of a source's rings, which is more where it has to take the bursts of only a few CPUs.
+const ALL_RINGS: usize = 32 << 20;
+const ALL_OF_FEW_RINGS: usize = 64 << 20;
+const FEW_CPUS: usize = 4;
+/// It leaves half of what a user may lock for each CPU beyond `ulimit -l` (`perf_event_mlock_kb`) to other recordings.
+const MODEST_RING: usize = 256 << 10;
 /// Under exact capture a ring holds only the records of mappings, forks and exits, and perhaps of switches.
 const SIDE_BAND_RING: usize = 512 << 10;
 const SWITCH_RING: usize = 2 << 20;
 /// With more CPUs, they share the memory of so many.
-const CPUS_WITH_FULL_RINGS: usize = 16;
+const CPUS_WITH_FULL_RINGS: usize = 8;
 const SMALLEST_EXACT_RING: usize = 32 << 10;
 
 pub struct CpuRing {
     pub cpu: usize,
+    /// That of the source's event on this kind of core.
+    pub config: u64,
     /// An idle event, to whose ring the others write.
     pub owner: Counter,
     pub ring: PerfRing,
@@ -35,7 +44,7 @@ fn map_sized(cpus: &[usize], size: usize, watermark: usize) -> io::Result<Vec<Cp
     let mut rings = Vec::new();
     for &cpu in cpus {
         let owner = perf::builder(&PerfEvent::dummy()).one_cpu(cpu).wakeup_watermark(watermark).build()?;
-        rings.push(CpuRing { cpu, ring: PerfRing::map(&owner, size)?, owner });
+        rings.push(CpuRing { cpu, config: 0, ring: PerfRing::map(&owner, size)?, owner });
     }
     Ok(rings)
 }
@@ -45,7 +54,7 @@ pub struct Reservation(#[expect(dead_code, reason = "it holds the memory")] Opti
 
 impl Reservation {
     pub fn for_one_source() -> Self {
-        Self(map_sized(&perf::online_cpus(), RING_SIZES.start, RING_SIZES.start).ok())
+        Self(map_sized(&present_cpus(), RING_SIZES.start, RING_SIZES.start).ok())
     }
 }
 
@@ -66,25 +75,35 @@ fn wanted_size(request: &Request, cpus: usize) -> usize {
         _ => 10_000,
     };
     let bytes = (hertz * SLACK.as_millis() as u64 / 1000) as usize * (request.copy.size as usize + 8);
-    1 << (bytes * 3 / 2).min(ALL_RINGS / cpus).clamp(RING_SIZES.start * 8, RING_SIZES.end).ilog2()
+    let all = if cpus <= FEW_CPUS { ALL_OF_FEW_RINGS } else { ALL_RINGS };
+    1 << (bytes * 3 / 2).max(RING_SIZES.start * 8).min(all / cpus).clamp(MODEST_RING, RING_SIZES.end).ilog2()
 }
 
 /// With a note if they are much smaller than they should be.
 pub fn map(request: &Request) -> Result<(Vec<CpuRing>, Option<Advice>)> {
-    let cpus = perf::online_cpus();
+    let cpus = present_cpus();
     let wanted = wanted_size(request, cpus.len());
     let cure = || Right::LockMemory.or(&["raise the limit on locked memory (`ulimit -l`)"]);
-    let mut size = wanted;
-    let rings = loop {
+    let own_limit = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(soft, _)| soft);
+    let shares_allowance = Right::LockMemory.way().is_some() && own_limit < (cpus.len() * MODEST_RING) as u64;
+    let mut size = if shares_allowance { wanted.min(MODEST_RING) } else { wanted };
+    let mut rings = loop {
         match map_sized(&cpus, size, if request.wakes_for_each_record() { 1 } else { size / 4 }) {
             Ok(rings) => break rings,
             Err(error) if !matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM)) => {
                 Err(perf::explain(&request.event, &error))?
             }
             Err(_) if size > RING_SIZES.start => size /= 2,
-            Err(error) => Err(Advice::new(format!("cannot map a ring for samples: {error}"), cure()))?,
+            Err(error) => {
+                let cure = format!("{}, or end this user's other recordings", cure());
+                Err(Advice::new(format!("cannot map a ring for samples: {error}"), cure))?
+            }
         }
     };
+    let kinds = CoreKinds::here();
+    for ring in &mut rings {
+        ring.config = kinds.on_cpu(&request.event, ring.cpu).config[0];
+    }
     log::debug!("mapped {} rings of {} KB for `{}`", cpus.len(), size >> 10, request.event.name);
     let cause = format!("the limit on locked memory allows rings of only {} KB, so samples may be lost", size >> 10);
     Ok((rings, (size * 8 < wanted).then(|| Advice::new(cause, cure()))))
@@ -97,6 +116,6 @@ mod tests {
     #[test]
     fn many_cpus_share_the_memory_for_records() {
         let total = |cpus| exact_size(SIDE_BAND_RING, cpus) * cpus;
-        assert_eq!([2, 16, 96, 256].map(|cpus| total(cpus) >> 20), [1, 8, 6, 8]);
+        assert_eq!([2, 16, 96, 256].map(|cpus| total(cpus) >> 20), [1, 4, 3, 8]);
     }
 }

@@ -129,6 +129,7 @@ pub fn side_band(raw: &RawEventRecord<'_>, record: EventRecord<'_>) -> Option<Ev
         }
         EventRecord::Exit(task) => Event::Exit { pid: task.pid, tid: task.tid },
         EventRecord::Lost(lost) => Event::Lost { loss: Loss::KernelRing, count: lost.count },
+        EventRecord::Throttle(_) => Event::Lost { loss: Loss::Throttled, count: 1 },
         EventRecord::ContextSwitch(switch) => {
             let task = raw.common_data().ok()?;
             let (pid, tid) = (task.pid?, task.tid?);

@@ -94,6 +94,8 @@ pub enum Loss {
     /// The ring of a source inside the target.
     AgentRing,
     Backlog,
+    /// Each time stands for at least one sample.
+    Throttled,
 }
 
 pub struct Timed {

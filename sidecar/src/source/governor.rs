@@ -7,6 +7,7 @@ use super::period::{Thinner, out_of_step, samples_in};
 use super::{Event, Rate, Request};
 use crate::core::advice::Advice;
 use crate::core::model::{Timestamp, nanos};
+use crate::core::process::kernel_setting;
 
 /// While there are brief tasks a clock runs at this period, and the surplus samples are dropped at random.
 const FOR_BRIEF_TASKS: Duration = Duration::from_millis(1);
@@ -46,6 +47,8 @@ impl Period {
 
 struct Clock {
     wanted: Duration,
+    /// Of a period that the kernel would not throttle, with room for its counting by ticks.
+    shortest: Duration,
     usual: Period,
     /// The usual one, if that is fast enough.
     for_brief_tasks: Period,
@@ -83,9 +86,18 @@ fn next_prime(from: u64) -> u64 {
 impl Clock {
     fn new(wanted: Duration) -> Self {
         let usual = Period::usual(nanos(out_of_step(wanted)));
-        let fast = Period::fast(out_of_step(FOR_BRIEF_TASKS));
+        let most = kernel_setting("perf_event_max_sample_rate").unwrap_or(i64::MAX).clamp(1, u32::MAX.into());
+        let shortest = 2 * Duration::from_secs(1) / most as u32;
+        let fast = Period::fast(out_of_step(FOR_BRIEF_TASKS.max(shortest)));
         let for_brief_tasks = if fast.events < usual.events { fast } else { usual };
-        Self { wanted, usual, for_brief_tasks, thinner: Thinner::default(), brief_tasks: BriefTasks::new(wanted) }
+        Self {
+            wanted,
+            shortest,
+            usual,
+            for_brief_tasks,
+            thinner: Thinner::default(),
+            brief_tasks: BriefTasks::new(wanted),
+        }
     }
 
     fn weigh(&mut self, period: Period) -> u64 {
@@ -174,6 +186,11 @@ impl Governor {
             (Policy::Budget(budget), Event::Lost { count, .. }) => budget.events += count * self.period.events,
             _ => {}
         }
+    }
+
+    /// Whether a clock may run at this period.
+    pub fn allows(&self, period: Duration) -> bool {
+        matches!(&self.policy, Policy::Clock(clock) if period >= clock.shortest)
     }
 
     /// `None` unless the event is a clock.

@@ -4,6 +4,7 @@ pub mod blocked;
 mod brief_tasks;
 pub mod counters;
 mod cpu_rings;
+mod cpus;
 pub mod decode;
 mod event;
 pub mod exact;
@@ -32,7 +33,7 @@ pub use event::{Event, Loss, Timed};
 pub use ledger::WaitFilter;
 pub use off_cpu::OffCpu;
 pub use pace::{Pace, Sleep};
-pub use per_cpu::PerCpu;
+pub use per_cpu::{MAX_TASK_EVENTS, PerCpu};
 #[cfg(test)]
 pub use probes::SourcePlan;
 pub use probes::{

@@ -9,12 +9,12 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::ledger::{Entries, Ledger, Pause, Thread, WaitFilter};
-use super::perf::Access;
+use super::perf::{self, Access};
 use super::perf_event::PerfEvent;
 use super::{Event, Pace, PerCpu, Rate, Request, Scope, Sleep, Source, Timed, blocked, tracefs, wakeups};
 use crate::core::advice::{Advice, Right};
 use crate::core::model::{KernelStack, Sample, State, Timestamp, Token};
-use crate::core::process::Process;
+use crate::core::process::{Process, Release};
 
 /// A thread is watched in turns from so many waits a second on.
 const RESTLESS: f64 = 5000.0;
@@ -49,6 +49,7 @@ impl OffCpu {
     /// `request.event` says only whether the kernel's frames are wanted. Where the kernel may not be sampled, all
     /// stacks come from `/proc`.
     pub fn open(mut request: Request, scope: Scope, filter: WaitFilter) -> Result<Self> {
+        perf::check_switches()?;
         let shows_kernel = !request.event.exclude_kernel;
         let has_samples = shows_kernel || Access::probe() == Access::Kernel;
         let mut ahead = Vec::new();
@@ -67,6 +68,10 @@ impl OffCpu {
             request.event = PerfEvent::parse(SWITCH_TRACEPOINT, &[])?;
             request.state_field = tracefs::offset(SWITCH_TRACEPOINT, "prev_state");
         }
+        if request.exact.is_none() && Release::running().is_before([4, 17]) {
+            let cause = format!("{} may not tell a wait for a CPU from any other", Release::running());
+            ahead.push(Event::Note(Advice::new(cause, "use Linux 4.17 or later")).now());
+        }
         let mut wakeups = Vec::new();
         if filter.wakers {
             wakeups.push(PerCpu::open(wakeups::request(&request)?, scope.clone())?);
@@ -78,6 +83,7 @@ impl OffCpu {
         let switches = PerCpu::open(request, scope)?;
         let start = Timestamp::now();
         for process in switches.scope().present() {
+            ahead.extend(blocked::check(process).err().map(|advice| Event::Note(advice).now()));
             for tid in process.threads() {
                 ledger.assume_waiting(process.0, tid, start);
             }

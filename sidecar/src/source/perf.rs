@@ -1,7 +1,6 @@
 //! Opening a perf event, and telling why the kernel would not.
 
 use std::ffi::CString;
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -11,10 +10,14 @@ use perf_event::events::Software;
 use perf_event::{Builder, Clock, Counter, SampleFlag};
 use perf_event_open_sys::bindings;
 
+pub use super::cpus::online_cpus;
 use super::perf_event::PerfEvent;
 use super::tracefs;
 use crate::core::advice::{Advice, Right};
-use crate::core::process::kernel_setting;
+use crate::core::process::{Process, Release, kernel_setting};
+
+/// For `use_clockid`.
+const OLDEST_KERNEL: [u32; 2] = [4, 1];
 
 /// What the kernel lets this process sample.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,27 +47,57 @@ impl Access {
     /// What is missing, and what would mend it.
     pub fn advice(self) -> Option<Advice> {
         let level = kernel_setting("perf_event_paranoid").unwrap_or(2);
-        let is_filtered = crate::core::process::Process::current().status().is_ok_and(|status| status.seccomp);
-        Some(match self {
-            Self::Kernel => return None,
-            Self::UserOnly => Advice::new(
+        match self {
+            Self::Kernel => None,
+            Self::UserOnly => Some(Advice::new(
                 format!(
                     "the kernel's frames and the time spent there are missing: kernel.perf_event_paranoid is {level}"
                 ),
                 Right::Sample.or(&["`sysctl kernel.perf_event_paranoid=1`", "pass --user-only"]),
+            )),
+            Self::Forbidden(errno) => {
+                let is_filtered = Process::current().status().is_ok_and(|status| status.seccomp);
+                Some(Refusal { errno, level, is_filtered, release: Release::running() }.advice())
+            }
+        }
+    }
+}
+
+/// The kernel's refusal of the plainest event.
+struct Refusal {
+    errno: Errno,
+    /// `kernel.perf_event_paranoid`
+    level: i64,
+    is_filtered: bool,
+    release: Release,
+}
+
+impl Refusal {
+    /// The setting answers EACCES, and the seccomp profiles of container runtimes and of systemd EPERM or ENOSYS.
+    fn advice(&self) -> Advice {
+        let Self { errno, level, is_filtered, release } = self;
+        let capability = if *level > 2 || release.is_before([5, 8]) { "SYS_ADMIN" } else { "PERFMON" };
+        let for_container = format!(
+            "profile from the host, or give the container CAP_{capability} (`docker run --cap-add {capability}`)"
+        );
+        match errno {
+            Errno::EINVAL | Errno::E2BIG if release.is_before(OLDEST_KERNEL) => Advice::new(
+                format!("{release} is too old: its perf events have no monotonic clock"),
+                "use Linux 4.1 or later",
             ),
-            Self::Forbidden(_) if level > 2 && !is_filtered => Advice::new(
-                format!("perf events are forbidden: kernel.perf_event_paranoid is {level}"),
+            Errno::EACCES if *level > 2 => Advice::new(
+                format!("perf events are forbidden: kernel.perf_event_paranoid is {level}, which takes CAP_SYS_ADMIN"),
                 Right::Mount.or(&["`sysctl kernel.perf_event_paranoid=1`"]),
             ),
-            Self::Forbidden(errno) => Advice::new(
-                format!(
-                    "perf events are forbidden ({errno}){}",
-                    if is_filtered { " by a seccomp profile" } else { "" }
-                ),
-                "profile from the host, or give the container CAP_PERFMON (`docker run --cap-add PERFMON`)",
+            Errno::ENOSYS if !is_filtered => Advice::new(
+                "perf events are forbidden: this kernel or sandbox has none",
+                "use a kernel that is built with CONFIG_PERF_EVENTS",
             ),
-        })
+            _ if *is_filtered => {
+                Advice::new(format!("perf events are forbidden ({errno}) by a seccomp profile"), for_container)
+            }
+            _ => Advice::new(format!("perf events are forbidden ({errno})"), for_container),
+        }
     }
 }
 
@@ -158,9 +191,29 @@ pub fn check(event: &PerfEvent, sampling: bool) -> Result<(), Advice> {
     })
 }
 
+fn can_only_be_counted(event: &PerfEvent) -> bool {
+    builder(event).build().is_ok() && builder(event).sample_period(1 << 30).build().is_err()
+}
+
+/// Refuses a kernel that has no records of switches.
+pub(super) fn check_switches() -> Result<(), Advice> {
+    let release = Release::running();
+    if release.is_before([4, 3]) && builder(&PerfEvent::dummy()).context_switch(true).build().is_err() {
+        return Err(Advice::new(
+            format!("{release} is too old for waits"),
+            "use Linux 4.3 or later, or -e context-switches",
+        ));
+    }
+    Ok(())
+}
+
 pub fn explain(event: &PerfEvent, error: &io::Error) -> Advice {
     let name = &event.name;
     match Errno::from_raw(error.raw_os_error().unwrap_or(0)) {
+        Errno::EOPNOTSUPP | Errno::EINVAL if event.needs_pmu() && can_only_be_counted(event) => Advice::new(
+            format!("`{name}` can be counted here, but not sampled"),
+            format!("use `stackweave stat -e {name}`, or -e cpu"),
+        ),
         Errno::ENOENT | Errno::EOPNOTSUPP | Errno::ENODEV | Errno::EINVAL if event.needs_pmu() => Advice::new(
             format!(
                 "`{name}` needs a hardware counter that this machine lacks, or cannot sample; virtual machines often have no PMU"
@@ -190,14 +243,30 @@ pub fn explain(event: &PerfEvent, error: &io::Error) -> Advice {
     }
 }
 
-pub fn online_cpus() -> Vec<usize> {
-    let text = File::open("/sys/devices/system/cpu/online").and_then(io::read_to_string).unwrap_or_default();
-    let range = |range: &str| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some(first.parse::<usize>().ok()?..=last.parse().ok()?)
-    };
-    let listed: Vec<usize> = text.trim().split(',').filter_map(range).flatten().collect();
-    // SAFETY: the call takes only a number.
-    let configured = || unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as usize;
-    if listed.is_empty() { (0..configured()).collect() } else { listed }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_refusal_gets_its_own_cause_and_cure() {
+        let table = [
+            (Errno::EINVAL, 2, false, "3.10.0-327.el7.x86_64", "Linux 3.10.0-327.el7.x86_64 is too old"),
+            (Errno::EACCES, 3, true, "6.1.0", "paranoid is 3"),
+            (
+                Errno::EPERM,
+                4,
+                true,
+                "6.8.0",
+                "seccomp profile profile from the host, or give the container CAP_SYS_ADMIN",
+            ),
+            (Errno::EPERM, 2, true, "5.4.0", "CAP_SYS_ADMIN"),
+            (Errno::EPERM, 2, true, "5.10.0", "CAP_PERFMON"),
+            (Errno::ENOSYS, 2, false, "4.4.0", "has none"),
+        ];
+        for (errno, level, is_filtered, release, text) in table {
+            let Advice { cause, cure } =
+                Refusal { errno, level, is_filtered, release: Release(release.into()) }.advice();
+            assert!(format!("{cause} {cure}").contains(text), "{cause} {cure}");
+        }
+    }
 }

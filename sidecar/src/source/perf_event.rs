@@ -19,7 +19,7 @@ const RAW: u32 = perf::PERF_TYPE_RAW;
 pub const PROBED_BY_NAME: [&str; 8] =
     ["malloc", "calloc", "realloc", "free", "posix_memalign", "aligned_alloc", "mmap", "munmap"];
 
-const DEVICES: &str = "/sys/bus/event_source/devices";
+pub(super) const DEVICES: &str = "/sys/bus/event_source/devices";
 
 /// Each by its number, with its other names after `|`.
 const HARDWARE_NAMES: [&str; 10] = [
@@ -139,6 +139,10 @@ impl PerfEvent {
 
     pub fn needs_pmu(&self) -> bool {
         !matches!(self.kind, SOFTWARE | TRACEPOINT)
+    }
+
+    pub(super) fn is_generic_hardware(&self) -> bool {
+        matches!(self.kind, HARDWARE | CACHE)
     }
 
     /// Whether a BPF program can serve its samples. One on a tracepoint would run for every user of that tracepoint

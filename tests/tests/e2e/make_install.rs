@@ -3,9 +3,10 @@
 //! Tests start in the order of their names. These come before many that share the machine, which run while Cargo builds.
 
 use stackweave_tests::process::Scratch;
-use stackweave_tests::recording::Stacks;
-use stackweave_tests::tools::{checkout, dist, java, words};
+use stackweave_tests::recording::{Recording, Stacks};
+use stackweave_tests::tools::{checkout, dist, java, words, workload};
 
+use crate::events::assert_near;
 use crate::shared;
 
 fn profiles_a_jvm(scratch: &Scratch, binary: &str) {
@@ -79,4 +80,14 @@ fn the_packages_work_and_need_no_more_than_glibc_2_17() {
             "{file}: {needs:.1500}"
         );
     }
+}
+
+#[test]
+fn musl_loads_the_same_agent_and_its_hooks() {
+    let (_machine, scratch) = (shared(), Scratch::default());
+    let agent = dist().join("lib/stackweave/libstackweave_agent.so");
+    let run = scratch.run(&words(&format!("{} {}", workload("musl_host"), agent.display())));
+    assert!(run.stdout() == "status 0\n" && run.stderr().contains("the agent could not start"), "{run}");
+    let stacks = Recording::launch("-e nativemem --live", vec![workload("musl_host")]).stacks;
+    assert_near(stacks.weight("leak;keep;malloc$"), 100.0 * 1024.0 * 1024.0, 0.15);
 }

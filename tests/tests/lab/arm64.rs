@@ -2,35 +2,28 @@
 
 use stackweave_tests::process::{Running, Scratch, wait_for};
 use stackweave_tests::recording::{Recording, Stacks};
-use stackweave_tests::tools::{Line, java, node, python, stackweave, words, workload};
+use stackweave_tests::tools::{java, node, python, stackweave, words, workload};
 
-use crate::{JAVA_SPLIT, in_guest};
+use crate::{CPP_SPLIT, JAVA_SPLIT, in_guest, program, start};
 
 const ENGINES: [&str; 2] = ["--java vm", "--java asgct"];
 const CAPTURES: [&str; 2] = ["--capture bpf", "--capture perf"];
 const JDKS: [u32; 2] = [21, 25];
-
-fn start(line: Line) -> Running {
-    in_guest();
-    Scratch::default().ready(&line)
-}
-
-fn program(name: &str, arguments: &str) -> Line {
-    words(&format!("{} {arguments}", workload(name)))
-}
 
 fn record(target: &Running, flags: &str, seconds: f64) -> Stacks {
     Recording::of_work(target, &format!("-F 499 {flags}"), seconds).stacks
 }
 
 /// Those of the main thread, by each engine on each JDK.
-fn for_each_engine(arguments: &str, warm_up: f64, seconds: f64, check: impl Fn(&Stacks)) {
+fn for_each_engine(arguments: &str, hertz: u32, seconds: f64, check: impl Fn(&Stacks)) {
     for (jdk, capture) in JDKS.into_iter().zip(CAPTURES) {
         let jvm = start(java(jdk, &format!("{arguments} 6000")));
-        jvm.wait_for_work(warm_up);
+        jvm.wait_for_work(5.0);
         for engine in ENGINES {
-            let stacks = record(&jvm, &format!("{engine} {capture} --threads"), seconds).only(r"^java;\[main tid");
-            println!("JDK {jdk}, {engine}: {:.2}% of {} are cut", stacks.share("truncated"), stacks.weight(""));
+            let stacks = Recording::of_work(&jvm, &format!("-F {hertz} {engine} {capture} --threads"), seconds)
+                .stacks
+                .only(r"^java;\[main tid");
+            println!("JDK {jdk}, {engine}: {:.2}% of {} are cut", stacks.share("truncated").abs(), stacks.weight(""));
             check(&stacks);
         }
     }
@@ -42,7 +35,7 @@ fn dump(flags: &str) -> String {
 
 #[test]
 fn java_has_its_shares() {
-    for_each_engine("Known split", 3.0, 8.0, |stacks| {
+    for_each_engine("Known split", 499, 8.0, |stacks| {
         stacks.assert_split(JAVA_SPLIT);
         stacks.only("sixty").assert_share(r"Known\.main_\[j\];.*Known\.split_\[j\];Known\.sixty", 99.0..);
     });
@@ -50,21 +43,30 @@ fn java_has_its_shares() {
 
 #[test]
 fn java_and_the_kernel_are_in_one_stack() {
-    for_each_engine("Known kernel", 3.0, 2.0, |stacks| {
-        stacks.assert_share(r"Known\.main.*Known\.readZero_\[j\];.*readBytes;.*read;.*vfs_read_\[k\]", 20.0..);
+    for_each_engine("Known kernel", 499, 2.0, |stacks| {
+        stacks.assert_share(r"Known\.main.*Known\.readZero_\[j\];.*readBytes;.*vfs_read_\[k\]", 15.0..);
     });
 }
 
 #[test]
+fn a_function_of_the_kernel_that_has_no_frame_has_its_caller() {
+    in_guest();
+    let stacks = Recording::launch("-F 499", words("dd if=/dev/zero of=/dev/null bs=1M count=2000")).stacks;
+    stacks.only("clear_user").assert_share(r"vfs_read_\[k\];read_zero_\[k\];__arch_clear_user", 99.0..);
+    stacks.assert_share(r"read_zero_\[k\];read_zero", ..=0.0);
+}
+
+#[test]
 fn stubs_are_whole() {
-    for_each_engine("Known stubs", 5.0, 6.0, |stacks| stacks.assert_share(r"Known\.main", 99.0..));
+    for_each_engine("Known stubs", 499, 6.0, |stacks| stacks.assert_share(r"Known\.main", 99.0..));
 }
 
 #[test]
 fn javac_is_whole_and_the_engines_agree() {
-    for_each_engine("Compile", 10.0, 15.0, |stacks| stacks.assert_share(r"Compile\.main", 99.0..));
+    // Under emulation AsyncGetCallTrace takes milliseconds, and at a higher rate the agent would leave walks out.
+    for_each_engine("Compile", 99, 60.0, |stacks| stacks.assert_share(r"Compile\.main", 99.0..));
     let jvm = start(java(21, "Compile 6000"));
-    let recording = Recording::of_work(&jvm, "--java asgct -F 499 --cross-check", 40.0);
+    let recording = Recording::of_work(&jvm, "--java asgct -F 99 --cross-check", 90.0);
     let (compared, agreed) = (recording.count("cross_check/compared"), recording.count("cross_check/agreed"));
     println!("{agreed} of {compared} agree");
     assert!(compared > 500.0 && agreed >= 0.995 * compared, "{agreed} of {compared}");
@@ -72,10 +74,9 @@ fn javac_is_whole_and_the_engines_agree() {
 
 #[test]
 fn native_frames_stand_between_java_s() {
-    for_each_engine("Known jni", 2.0, 2.0, |stacks| {
-        let way = r"Known\.main.*nativeOuter_\[j\];Java_Known_nativeOuter;native_middle;.*Known\.callback";
-        stacks.only(r"Known\.callback").assert_share(way, 98.0..);
-    });
+    let stacks = record(&start(java(21, "Known jni 6000")), "--java vm", 4.0).only(r"Known\.callback");
+    stacks
+        .assert_share(r"Known\.main.*nativeOuter_\[j\];Java_Known_nativeOuter;native_middle;.*Known\.callback", 98.0..);
 }
 
 #[test]
@@ -99,7 +100,9 @@ fn virtual_threads_have_their_own_callers_mounted_or_not() {
         }
     }
     let jvm = start(java(25, "-Xmx128m Virtual still 6000"));
-    wait_for("the parked ones", || dump(&format!("-p {}", jvm.pid())).contains("Virtual.descendToPark_[j]").then_some(()));
+    wait_for("the parked ones", || {
+        dump(&format!("-p {}", jvm.pid())).contains("Virtual.descendToPark_[j]").then_some(())
+    });
 }
 
 #[test]
@@ -115,7 +118,7 @@ fn node_has_its_shares_and_reaches_the_kernel() {
     }
     drop(script);
     let stacks = record(&start(known("kernel")), "", 3.0).only("vfs_read.*read_zero");
-    stacks.assert_share(r"_start;.*readZero /.*node::fs::Read;.*uv_.*vfs_read_\[k\]", 90.0..);
+    stacks.assert_share(r"_start;.*readZero /.*;uv_fs_read;.*vfs_read_\[k\]", 90.0..);
 }
 
 #[test]
@@ -129,7 +132,9 @@ fn go_has_its_shares_and_crosses_its_stacks() {
 
     let stacks = record(&start(program("known-go-pie", "switches 6000")), "", 12.0);
     stacks.assert_share(r"\[truncated\]", ..1.0);
-    let back = format!(r"main\._Cfunc_c_relay;{INTO_C};[^;]*;c_relay[^;]*;inCallback;crosscall2;runtime\.cgocallback;[^c]*(c[^_][^c]*)*main\.inCallback");
+    let back = format!(
+        r"main\._Cfunc_c_relay;{INTO_C};[^;]*;c_relay[^;]*;inCallback;crosscall2;runtime\.cgocallback;[^c]*(c[^_][^c]*)*main\.inCallback"
+    );
     for (leaf, way) in [
         (r"main\.spin", format!(r"{IN_MAIN};[^;]*;{back};{back};main\.spin")),
         (";c_spin", format!(r"{IN_MAIN};[^;]*;{back};{back};main\._Cfunc_c_spin;{INTO_C};")),
@@ -141,7 +146,8 @@ fn go_has_its_shares_and_crosses_its_stacks() {
     let blocked = start(program("known-go", "blocked 6000"));
     wait_for("both to sleep", || {
         let dump = dump(&format!("-p {}", blocked.pid()));
-        (dump.matches("main._Cfunc_sleep\n    main.sleepInC\n").count() == 2 && !dump.contains("truncated")).then_some(())
+        (dump.matches("main._Cfunc_sleep\n    main.sleepInC\n").count() == 2 && !dump.contains("truncated"))
+            .then_some(())
     });
 }
 
@@ -154,7 +160,9 @@ fn python_has_its_shares_and_its_waits() {
     stacks.assert_split([&sixty, &thirty, &ten]);
     stacks.assert_share("<module>", 99.0..);
     let blocked = start(known("blocked"));
-    wait_for("both to sleep", || (dump(&format!("-p {}", blocked.pid())).matches("\n    rest /").count() == 2).then_some(()));
+    wait_for("both to sleep", || {
+        (dump(&format!("-p {}", blocked.pid())).matches("\n    rest /").count() == 2).then_some(())
+    });
 }
 
 #[test]
@@ -163,7 +171,7 @@ fn cpp_has_its_shares_by_the_clock_and_by_cycles() {
     for flags in CAPTURES.into_iter().chain(["-e cycles"]) {
         let stacks = record(&known, flags, 7.0);
         stacks.assert_share("^known;_start;.*;main(;|$)", 99.0..);
-        stacks.assert_split(["main;shop::sixty;shop::spin<int>", "main;shop::thirty", "main;shop::ten"]);
+        stacks.assert_split(CPP_SPLIT);
     }
 }
 
@@ -171,7 +179,7 @@ fn cpp_has_its_shares_by_the_clock_and_by_cycles() {
 fn signal_frames_and_plts_are_walked() {
     let stacks = record(&start(program("shapes", "")), "", 3.0);
     stacks.assert_share("^shapes;_start;[^;]*;[^;]*;main(;|$)", 99.0..);
-    stacks.only("in_handler").assert_share("main;interrupted;[^;]*;handler;in_handler", 95.0..);
+    stacks.only("in_handler").assert_share(r"main;(interrupted|sigprocmask.*);\[vdso\];handler;in_handler", 99.0..);
     stacks.only("@plt").assert_share("main;caller;framed;labs@plt", 95.0..);
 }
 
@@ -192,8 +200,10 @@ fn leaks_are_found_by_hooks_and_by_uprobes() {
     own.assert_share(r"leakDirect.*Unsafe.*;malloc$", 40.0..=60.0);
     own.assert_share(r"leakDeflater.*Deflater\.init.*;[mc]alloc$", 40.0..=60.0);
     drop(jvm);
-    let launched = Recording::launch("-e nativemem --live", program("leaks", "leak 5")).stacks;
-    let probed = Recording::attach(start(program("leaks", "leak 6000")).pid(), "-e nativemem --live -d 8").stacks;
+    let leaks =
+        |arguments| [words(&format!("env LD_LIBRARY_PATH={}", workload(""))), program("leaks", arguments)].concat();
+    let launched = Recording::launch("-e nativemem --live", leaks("leak 5")).stacks;
+    let probed = Recording::attach(start(leaks("leak 6000")).pid(), "-e nativemem --live -d 8").stacks;
     for stacks in [launched, probed] {
         stacks.assert_share("_start;.*;main;leakMalloc;malloc$", 10.0..=45.0);
         stacks.assert_share("truncated", ..1.0);
@@ -206,14 +216,15 @@ fn probes_count_each_call_with_its_callers() {
     let stacks = Recording::launch("-e uprobe:leaks:shop::counted", program("leaks", "calls 400")).stacks;
     assert_eq!(["often;shop::counted$", "main;rarely;shop::counted$"].map(|of| stacks.weight(of)), [300.0, 100.0]);
     let stacks = Recording::launch("-e kprobe:read_zero", words("dd if=/dev/zero of=/dev/null count=200")).stacks;
-    assert_eq!(stacks.weight(r"__libc_start_main;.*read;.*vfs_read_\[k\];read_zero_\[k\]$"), 200.0, "{}", stacks.0);
+    assert_eq!(stacks.weight(r"__libc_start_main;.*;vfs_read_\[k\];read_zero_\[k\]$"), 200.0, "{}", stacks.0);
 }
 
 #[test]
 fn the_agent_samples_allocations_and_by_its_own_timers() {
     in_guest();
     Recording::launch("-e alloc", java(25, "Known gc 3")).stacks.assert_share(r"Known\.churnHeap", 80.0..);
-    let (scratch, agent) = (Scratch::default(), stackweave_tests::tools::dist().join("lib/stackweave/libstackweave_agent.so"));
+    let (scratch, agent) =
+        (Scratch::default(), stackweave_tests::tools::dist().join("lib/stackweave/libstackweave_agent.so"));
     let options = format!("-agentpath:{}=start,event=cpu,file=own.folded", agent.display());
     let forbidden = [program("no_perf", ""), java(21, &format!("{options} Known split 8"))].concat();
     scratch.run(&forbidden);

@@ -4,14 +4,12 @@ use memchr::memmem;
 use object::LittleEndian as LE;
 use object::elf::{Rela64, SHT_RELA};
 
-use crate::core::model::Address;
+use crate::core::model::{Address, Arch};
 use crate::core::symbol::{Elf, Section};
 
 /// The first is the table's own, where it has one. The system's linker merges that of a position-independent file.
 const TABLE_SECTIONS: [&str; 3] = [".gopclntab", ".data.rel.ro.gopclntab", ".data.rel.ro"];
 const MODULE_SECTIONS: [&str; 2] = [".go.module", ".noptrdata"];
-/// What follows the first byte of each magic number, up to the size of a pointer.
-const MAGIC_TAIL: [u8; 7] = [0xff, 0xff, 0xff, 0, 0, 1, 8];
 const SEARCH_STEP: u64 = 1 << 20;
 const MAX_SEARCHED: u64 = 512 << 20;
 const MAX_CANDIDATES: usize = 16;
@@ -42,6 +40,16 @@ pub struct Places {
     pub possible_data: Vec<Address>,
 }
 
+/// What follows the first byte of each magic number, up to the size of a pointer.
+fn magic_tail(file: &Elf) -> [u8; 7] {
+    [0xff, 0xff, 0xff, 0, 0, quantum(file.arch), 8]
+}
+
+/// The unit in which the tables count code.
+pub fn quantum(arch: Arch) -> u8 {
+    if arch == Arch::Aarch64 { 4 } else { 1 }
+}
+
 /// The addresses at which a header may start.
 fn candidates(file: &Elf, section: &Section) -> Vec<Address> {
     if section.name.ends_with("pclntab") {
@@ -52,7 +60,8 @@ fn candidates(file: &Elf, section: &Section) -> Vec<Address> {
         let Some(bytes) = file.read(section.offset.wrapping_add(start), SEARCH_STEP.min(section.size - start)) else {
             break;
         };
-        let aligned = memmem::find_iter(&bytes, &MAGIC_TAIL).filter(|at| at % 8 == 1);
+        let tail = magic_tail(file);
+        let aligned = memmem::find_iter(&bytes, &tail).filter(|at| at % 8 == 1);
         found.extend(aligned.take(MAX_CANDIDATES).map(|at| section.address.wrapping_add(start + at as u64 - 1)));
     }
     found.truncate(MAX_CANDIDATES);
@@ -90,8 +99,8 @@ fn module(file: &Elf, start: [Address; 2]) -> Option<(Address, Vec<u64>)> {
 fn places_at(file: &Elf, header: Address) -> Option<Places> {
     let words = file.array::<u64>(file.offsets_from(header)?.start, HEADER_WORDS)?;
     let version = match words[0].to_le_bytes() {
-        [0xf0, tail @ ..] if tail == MAGIC_TAIL => Version::From1_18,
-        [0xf1, tail @ ..] if tail == MAGIC_TAIL => Version::From1_20,
+        [0xf0, tail @ ..] if tail == magic_tail(file) => Version::From1_18,
+        [0xf1, tail @ ..] if tail == magic_tail(file) => Version::From1_20,
         _ => return None,
     };
     let [names, units, files, values, functions] = [4, 5, 6, 7, 8].map(|index| header.wrapping_add(words[index]));

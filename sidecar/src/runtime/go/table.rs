@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use stackweave_limits::Cache;
 
-use super::locate::{Places, Version, places};
+use super::locate::{Places, Version, places, quantum};
 use crate::core::model::{Address, Arch, Memory};
 use crate::core::symbol::Module;
 
@@ -203,8 +203,7 @@ impl Table {
     /// `slot` has the offset of one of the function's tables.
     fn value(&self, function: &Function, slot: Address, address: Address) -> Option<u32> {
         let table = self.number(slot, 0).filter(|table| *table != 0)?;
-        let quantum = if self.arch == Arch::Aarch64 { 4 } else { 1 };
-        let offset = address.wrapping_sub(function.code.start) / quantum;
+        let offset = address.wrapping_sub(function.code.start) / u64::from(quantum(self.arch));
         value_at(&self.image, self.places.values.wrapping_add(table.into()), offset)?.try_into().ok()
     }
 

@@ -19,7 +19,7 @@ use nix::sys::statvfs::{FsFlags, fstatvfs};
 use super::Jvm;
 use super::switches::Switches;
 use crate::core::advice::{Right, refuse};
-use crate::core::process::{Process, Root, Status, as_user, cgroup};
+use crate::core::process::{Process, Release, Root, Status, as_user, cgroup};
 
 const MAX_ARGUMENT: usize = 1024;
 const LISTENER_WAIT: Duration = Duration::from_secs(4);
@@ -74,6 +74,13 @@ pub fn check(process: Process, loads_agent: bool) -> Result<Target> {
     }
     if status.is_stopped() {
         refuse!("the JVM {pid} is stopped, and cannot answer", "continue it with `kill -CONT {pid}`; {OUTSIDE}");
+    }
+    if process.hides_inner_pid() {
+        let release = Release::running();
+        refuse!(
+            "{release} is too old to tell the pid of the JVM {pid} in its container",
+            "use Linux 4.1 or later, or run stackweave in the container"
+        );
     }
     let known = Switches::read(process);
     let switches = known.unwrap_or_default();

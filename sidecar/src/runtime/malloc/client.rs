@@ -72,11 +72,7 @@ impl Client {
             ring: Reader::new(ring),
             _link: link,
             tids: Tids::new(process),
-            clock_offset: if process.is_alive() {
-                process.clock_offset() - Process::current().clock_offset()
-            } else {
-                0
-            },
+            clock_offset: if process.is_alive() { process } else { Process::current() }.clock_offset(),
             blocks: Blocks::default(),
             dropped: 0,
             lost_unmaps: 0,

@@ -8,6 +8,8 @@ struct pt_regs {
 };
 
 #define RESULT(registers) (registers)->first
+// Without its signature.
+#define KERNEL_LINK(registers) ((registers)->lr | 0xffffull << 48)
 #define IS_IN_KERNEL(registers) (((registers)->state & 0xf) != 0)
 // It lies above the thread's descriptor.
 #define THREAD_POINTER_OF(task) (task)->thread.uw.tp_value
@@ -27,6 +29,7 @@ struct pt_regs {
 };
 
 #define RESULT(registers) (registers)->ax
+#define KERNEL_LINK(registers) 0
 #define IS_IN_KERNEL(registers) (((registers)->cs & 3) == 0)
 #define THREAD_POINTER_OF(task) (task)->thread.fsbase
 #define POINTS_TO_ITSELF 1

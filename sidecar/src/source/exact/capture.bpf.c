@@ -239,12 +239,12 @@ GLOBAL int copy_range(struct copy *copy, u64 start, u64 length) {
     return copy->outcome;
 }
 
-// `flags` tell whose chain it is.
-INLINE void copy_chain(void *context, struct copy *copy, enum kind kind, u64 flags) {
+// `flags` tell whose chain it is. The link register, if any, stands in the place of its address.
+INLINE void copy_chain(void *context, struct copy *copy, enum kind kind, u64 flags, u64 link) {
     struct header *piece = bpf_ringbuf_reserve(&ring, sizeof *piece + CHAIN_BYTES, 0);
     if (!piece) return;
     long length = bpf_get_stack(context, piece + 1, CHAIN_BYTES, flags);
-    fill_header(piece, kind, copy->lane, length > 0 ? length : 0, 0);
+    fill_header(piece, kind, copy->lane, length > 0 ? length : 0, link);
     bpf_ringbuf_submit(piece, BPF_RB_NO_WAKEUP);
     copy->pieces += 1;
 }
@@ -403,7 +403,7 @@ INLINE void copy_user_side(void *context, struct task_struct *task, struct tag t
     enum extent extent = copy_stack(task, &machine->copy, sample->registers.sp, tag.stack_limit);
     sample->extent = extent;
     if (tag.wants_user_chain && extent != WHOLE && extent != RING_FULL) {
-        copy_chain(context, &machine->copy, USER_CHAIN, BPF_F_USER_STACK);
+        copy_chain(context, &machine->copy, USER_CHAIN, BPF_F_USER_STACK, 0);
     }
 
     machine->registers[SP] = sample->registers.sp;
@@ -432,6 +432,7 @@ struct occasion {
     struct asker thread;
     u32 lane;
     u32 is_in_kernel;
+    u64 kernel_link;
     u64 event_id;
     u64 period;
 };
@@ -460,7 +461,7 @@ INLINE u64 take_sample(void *context, struct task_struct *task, struct occasion 
     sample->is_novel = 0;
 
     struct machine machine = {.copy.lane = occasion->lane};
-    if (occasion->is_in_kernel) copy_chain(context, &machine.copy, KERNEL_CHAIN, 0);
+    if (occasion->is_in_kernel) copy_chain(context, &machine.copy, KERNEL_CHAIN, 0, occasion->kernel_link);
     if (task->mm && !(task->flags & PF_KTHREAD)) copy_user_side(context, task, occasion->tag, sample, &machine);
     sample->pieces = machine.copy.pieces;
     bpf_ringbuf_submit(sample, wakeup_for(sample, backlog));
@@ -479,6 +480,7 @@ int capture(struct bpf_perf_event_data *context) {
         .thread = identify(task, READ(opened->ns)),
         .lane = bpf_get_smp_processor_id(),
         .is_in_kernel = IS_IN_KERNEL(&context->regs),
+        .kernel_link = KERNEL_LINK(&context->regs),
         .event_id = READ(opened->id),
         .period = context->sample_period,
     };

@@ -11,7 +11,7 @@ use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
 use super::asks::AskTable;
 use super::probes::ProbeProgram;
 use crate::core::advice::{Advice, Right};
-use crate::core::process::Process;
+use crate::core::process::{Process, Release};
 
 const KERNEL_TYPES: &str = "/sys/kernel/btf/vmlinux";
 const LOCKDOWN: &str = "/sys/kernel/security/lockdown";
@@ -38,7 +38,7 @@ pub enum Programs {
 
 /// What a failure to load is explained by.
 struct Conditions {
-    release: String,
+    release: Release,
     has_kernel_types: bool,
     /// As the kernel's file has it: all modes, with the present one in brackets.
     lockdown: String,
@@ -48,19 +48,17 @@ struct Conditions {
 impl Conditions {
     fn here() -> Self {
         Self {
-            release: fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().into(),
+            release: Release::running(),
             has_kernel_types: Path::new(KERNEL_TYPES).exists(),
             lockdown: fs::read_to_string(LOCKDOWN).unwrap_or_default(),
             is_filtered: Process::current().status().is_ok_and(|status| status.seccomp),
         }
     }
 
-    /// Distributions bring BPF's helpers to older kernels, so the version is blamed only after a try.
     fn explain(&self, error: &anyhow::Error) -> Advice {
-        let version: Vec<u32> = self.release.split(['.', '-']).take(2).filter_map(|part| part.parse().ok()).collect();
         let system_error = error.chain().find_map(|cause| cause.downcast_ref::<std::io::Error>()?.raw_os_error());
-        if version[..] < OLDEST_KERNEL[..] {
-            Advice::new(format!("Linux {} is too old", self.release), "use Linux 5.15 or later")
+        if self.release.is_before(OLDEST_KERNEL) {
+            Advice::new(format!("{} is too old", self.release), "use Linux 5.15 or later")
         } else if !self.has_kernel_types {
             Advice::new(
                 format!("the kernel has no BTF: {KERNEL_TYPES} is missing"),
@@ -134,7 +132,10 @@ pub fn load(ring_size: u32, programs: Programs) -> Result<Loaded, Advice> {
     let loaded =
         if conditions.has_kernel_types { try_load(ring_size, programs) } else { Err(anyhow::anyhow!("no BTF")) };
     // SAFETY: the call only gives free memory back. The kernel's types have taken several MB, in small pieces.
-    unsafe { libc::malloc_trim(0) };
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
     loaded.map_err(|error| conditions.explain(&error))
 }
 
@@ -145,13 +146,13 @@ mod tests {
     #[test]
     fn each_kind_of_host_gets_its_own_cause() {
         let usual = || Conditions {
-            release: "6.1.0-18-amd64".into(),
+            release: Release("6.1.0-18-amd64".into()),
             has_kernel_types: true,
             lockdown: "none [integrity] confidentiality".into(),
             is_filtered: false,
         };
         let table = [
-            (Conditions { release: "5.4.0-150-generic".into(), ..usual() }, "5.4.0-150-generic is too old"),
+            (Conditions { release: Release("5.4.0-150-generic".into()), ..usual() }, "5.4.0-150-generic is too old"),
             (Conditions { has_kernel_types: false, ..usual() }, "no BTF"),
             (Conditions { lockdown: "none integrity [confidentiality]".into(), ..usual() }, "lockdown"),
             (Conditions { is_filtered: true, ..usual() }, "seccomp"),

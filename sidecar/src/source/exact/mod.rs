@@ -33,7 +33,7 @@ pub const MAX_STACK: u32 = 1 << 20;
 const MAX_SOURCES: u16 = 1024;
 
 const MIN_RING: u64 = 4 << 20;
-const MAX_RING: u64 = 64 << 20;
+const MAX_RING: u64 = 32 << 20;
 /// The ring holds the samples of a twentieth of a second, at this size each.
 const USUAL_SAMPLE: u64 = 16 << 10;
 /// The reader is woken when so many bytes wait, while they are still in the processor's caches.

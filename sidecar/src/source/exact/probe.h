@@ -158,6 +158,7 @@ int probe(struct pt_regs *registers) {
         .thread = thread,
         .lane = 1u << 31 | thread.tid,
         .is_in_kernel = cookie.is_in_kernel,
+        .kernel_link = KERNEL_LINK(registers),
         .period = weigh(registers, cookie, wanted->period, tally),
     };
     if (occasion.period == 0) return 0;

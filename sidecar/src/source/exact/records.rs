@@ -103,7 +103,10 @@ impl Partial {
         self.missing_pieces -= 1;
         let sample = &mut self.captured.sample;
         match (header.kind, &mut sample.user) {
-            (KERNEL_CHAIN, _) => sample.kernel = KernelStack::Addresses(addresses(bytes)),
+            (KERNEL_CHAIN, _) => {
+                sample.kernel = KernelStack::Addresses(addresses(bytes));
+                sample.kernel_link = Some(header.address).filter(|link| *link != 0);
+            }
             (USER_CHAIN, UserStack::Copied(snapshot)) => snapshot.chain = addresses(bytes),
             (STACK, UserStack::Copied(snapshot)) => {
                 let offset = header.address - snapshot.registers.get(SP).unwrap_or(header.address);

@@ -2,6 +2,7 @@
 
 mod alertness;
 mod bursts;
+mod busiest;
 mod family;
 mod open;
 mod origins;
@@ -15,7 +16,9 @@ use anyhow::Result;
 use linux_perf_event_reader::{EventRecord, RawEventRecord, RecordParseInfo, SampleRecord};
 
 use self::alertness::Alertness;
-use self::family::Family;
+use self::busiest::Busiest;
+use self::family::{CENSUS_INTERVAL, Cover, Family};
+pub use self::open::MAX_TASK_EVENTS;
 use self::open::{Opener, Role, SetKind};
 use self::origins::Admission;
 use self::sets::EventSets;
@@ -24,7 +27,7 @@ use super::exact::{Captured, Channel, Exact};
 use super::governor::{Governor, Period};
 use super::request::Tracing;
 use super::{Event, Loss, Pace, Rate, Request, Scope, Sleep, Source, Timed, decode, perf, wakeups};
-use crate::core::advice::Advice;
+use crate::core::advice::{Advice, Right};
 use crate::core::model::{Pid, Sample, State, Timestamp, UserStack};
 use crate::core::process::Process;
 
@@ -102,18 +105,62 @@ impl PerCpu {
 
     fn reopen(&mut self, period: Period) -> io::Result<()> {
         let start = Timestamp::now();
-        let names_processes = matches!(self.family.scope, Scope::Processes(_));
-        if names_processes && self.sets_and_opener().1.lacks_room_for_tasks() {
-            self.family.is_sampled_widely = true;
+        if self.family.inherits_events() && self.sets_and_opener().1.lacks_room_for_tasks() {
+            self.give_up_each_task();
         }
         let (sets, opener) = self.sets_and_opener();
         sets.replace_steady(&opener, period)?;
+        self.family.thread_count = self.sets.steady_events() / self.rings.len();
+        self.family.has_newcomers = false;
         self.lacks_program = false;
         self.governor.adopt(period);
         // Changes take no more than a tenth of the time.
         self.next_change = Timestamp::now() + 10 * start.elapsed();
         log::debug!("`{}` has {} events at {period:?}", self.request.event.name, self.sets.steady_events());
         Ok(())
+    }
+
+    /// For a scope with more threads than can have an event for each CPU.
+    fn give_up_each_task(&mut self) {
+        self.sets.end_bursts();
+        if self.request.is_standby {
+            let cause = "the target has too many threads for so many CPUs, so processes that it starts are not sampled";
+            self.notes.push(Advice::new(cause, "record those with -p"));
+            self.family.cover = Cover::Nothing;
+        } else if perf::may_sample_cpus() {
+            self.family.cover = Cover::WiderScope;
+        } else {
+            let room = self.sets_and_opener().1.room_for_tasks();
+            let cause = format!(
+                "the target has too many threads for {} CPUs, so only the {room} that have been busiest of late are sampled, \
+                 and no process that another starts",
+                self.rings.len()
+            );
+            self.notes.push(Advice::new(cause, Right::Sample.or(&["`sysctl kernel.perf_event_paranoid=0`"])));
+            let mut busiest = Busiest::default();
+            busiest.look(self.family.tasks(), room);
+            self.family.cover = Cover::Busiest(busiest);
+        }
+    }
+
+    fn follow_busiest(&mut self, now: Timestamp) {
+        if !matches!(&self.family.cover, Cover::Busiest(busiest) if now >= busiest.next_look) {
+            return;
+        }
+        let (tasks, room, period) =
+            (self.family.tasks(), self.sets_and_opener().1.room_for_tasks(), self.governor.period());
+        if let Cover::Busiest(busiest) = &mut self.family.cover {
+            busiest.look(tasks, room);
+            let chosen = busiest.chosen.clone();
+            let (sets, opener) = self.sets_and_opener();
+            sets.move_to(&opener, &chosen, period);
+        }
+    }
+
+    /// Whether new threads have inherited more events than the kernel should hold.
+    fn has_outgrown_tasks(&self) -> bool {
+        let sets = 1 + usize::from(self.sets.burst_schedule().is_some());
+        self.family.inherits_events() && sets * self.family.thread_count * self.rings.len() > MAX_TASK_EVENTS
     }
 
     fn begin_bursts(&mut self, wanted: Duration) -> io::Result<()> {
@@ -128,13 +175,19 @@ impl PerCpu {
 
     /// Fits the events to what has been seen of the target.
     fn adjust(&mut self, now: Timestamp) -> io::Result<()> {
+        if self.has_outgrown_tasks() || self.family.has_newcomers && self.family.inherits_events() {
+            self.sets.end_bursts();
+            return self.reopen(self.governor.period());
+        }
+        self.follow_busiest(now);
         if !self.governor.brief_tasks().is_some_and(|tasks| tasks.has_crowd(now)) {
             self.sets.end_bursts();
         } else if self.sets.burst_schedule().is_some() {
             return Ok(());
         } else if let Some(wanted) = self.request.clock_period()
             && wanted >= bursts::SHORTEST_SERVED
-            && !self.family.is_sampled_widely
+            && self.family.inherits_events()
+            && self.governor.allows(bursts::period())
         {
             return self.begin_bursts(wanted);
         }
@@ -149,7 +202,7 @@ impl PerCpu {
     fn weigh(&mut self, Identity { event_id, pid, tid, time, period }: Identity) -> Option<u64> {
         let origin = self.sets.origins.get(event_id, time)?;
         // Sampling our own reads and wake-ups would feed on itself.
-        if !self.family.includes(pid) || pid == self.own_pid && !self.request.event.is_clock() {
+        if pid <= 0 || pid == self.own_pid && !self.request.event.is_clock() {
             return None;
         }
         let period = match (self.sets.burst_schedule(), origin.kind.role) {
@@ -248,6 +301,7 @@ impl PerCpu {
                 }
                 return true;
             }
+            Event::Sample(ref sample) => return self.family.includes(sample.pid),
             Event::Fork { pid, .. } | Event::Exec { pid, .. } | Event::Rename { pid, .. } => (pid, true),
             Event::Exit { pid, .. }
             | Event::Map { pid, .. }
@@ -300,7 +354,7 @@ impl Source for PerCpu {
     fn drain(&mut self, out: &mut Vec<Timed>) {
         self.read_rings(out);
         let now = Timestamp::now();
-        self.family.forget_ended(now);
+        self.family.take_census(now);
         if now >= self.next_change
             && let Err(error) = self.adjust(now)
         {
@@ -325,7 +379,9 @@ impl Source for PerCpu {
             // A clock's samples come evenly, and a ring wakes the pump when it is a quarter full.
             return if self.request.event.is_clock() { Pace::POLLED } else { Pace::default() };
         };
-        self.alertness.pace.and(if is_at_rest && !channel.has_mail() { Pace::ANY } else { Pace::POLLED })
+        let at_rest =
+            if self.family.needs_census() { Pace { drain_interval: CENSUS_INTERVAL, ..Pace::ANY } } else { Pace::ANY };
+        self.alertness.pace.and(if is_at_rest && !channel.has_mail() { at_rest } else { Pace::POLLED })
     }
 
     fn arm(&mut self, sleep: Sleep) {
@@ -337,6 +393,17 @@ impl Source for PerCpu {
     fn finish(&mut self, out: &mut Vec<Timed>) {
         self.sets.origins.end_all(Timestamp::now());
         self.read_rings(out);
+        let is_of_cpus = matches!(self.family.cover, Cover::Scope | Cover::WiderScope);
+        let served = if is_of_cpus { self.sets.steady_events() } else { self.rings.len() };
+        if perf::online_cpus().len() > served && served > 0 {
+            out.push(
+                Event::Note(Advice::new(
+                    "CPUs have come online during the recording, and were not sampled",
+                    "record again",
+                ))
+                .now(),
+            );
+        }
         self.sets.close();
         out.extend(self.governor.note_on_period(&self.request.event.name).map(|note| Event::Note(note).now()));
     }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use perf_event::{Builder, Counter, SampleFlag};
 use rustc_hash::FxHashSet;
 
-use super::family::{Family, Task};
+use super::family::{Cover, Family, Task};
 use crate::core::arch::{IP, SP};
 use crate::core::model::{Arch, Pid};
 use crate::core::process::{cgroup, raise_descriptor_limit};
@@ -18,8 +18,8 @@ use crate::core::source::{Rate, Request, Scope, StackCopy, perf};
 
 /// Descriptors that are left for other things.
 const RESERVE: u64 = 400;
-/// Opening more takes seconds, and each thread that starts would inherit its share.
-const MAX_TASK_EVENTS: usize = 20_000;
+/// Each takes 1.5 KB of the kernel's memory, opening more takes seconds, and each thread that starts inherits its share.
+pub const MAX_TASK_EVENTS: usize = 20_000;
 
 pub struct Opened {
     pub counter: Counter,
@@ -46,7 +46,9 @@ pub fn builder<'a>(request: &Request, kind: SetKind) -> Builder<'a> {
     let mut builder = perf::builder(&request.event);
     let has_mappings = request.side_band && kind.role == Role::Steady;
     perf::for_records(&mut builder, kind.role == Role::Steady);
-    builder.mmap(has_mappings).mmap2(has_mappings).context_switch(request.switches).exclude_idle(true);
+    builder.mmap(has_mappings).mmap2(has_mappings).context_switch(request.switches);
+    // Arm's PMU refuses it (`armv8pmu_set_event_filter` in drivers/perf/arm_pmuv3.c).
+    builder.exclude_idle(!request.event.needs_pmu());
     if request.copy == StackCopy::NONE {
         builder.sample(SampleFlag::REGS_USER).sample_regs_user(Arch::HOST.perf_mask([SP]));
     } else if request.exact.is_none() {
@@ -78,7 +80,12 @@ impl Opener<'_> {
     /// Whether one more set of events on every task would be too many.
     pub fn lacks_room_for_tasks(&self) -> bool {
         let needed = self.family.tasks().len() * self.rings.len() + self.open_events;
-        needed > MAX_TASK_EVENTS && perf::may_sample_cpus() || needed as u64 + RESERVE > raise_descriptor_limit()
+        needed > MAX_TASK_EVENTS || needed as u64 + RESERVE > raise_descriptor_limit()
+    }
+
+    /// For how many tasks there is room, if a second set is to fit beside theirs.
+    pub fn room_for_tasks(&self) -> usize {
+        MAX_TASK_EVENTS.min(raise_descriptor_limit().saturating_sub(RESERVE) as usize) / 2 / self.rings.len()
     }
 
     fn on_each_cpu(&self, builder: &mut Builder<'_>, root: Pid, start: Start, set: &mut Vec<Opened>) -> io::Result<()> {
@@ -86,7 +93,15 @@ impl Opener<'_> {
             builder.attrs_mut().sig_data = channel.tag(self.request.wants_chain());
         }
         for ring in self.rings {
-            let mut counter = perf::open(builder.one_cpu(ring.cpu), &self.request.event)?;
+            builder.attrs_mut().config = ring.config;
+            let mut counter = match perf::open(builder.one_cpu(ring.cpu), &self.request.event) {
+                Err(error)
+                    if error.raw_os_error() == Some(libc::ENODEV) && !perf::online_cpus().contains(&ring.cpu) =>
+                {
+                    continue;
+                }
+                outcome => outcome?,
+            };
             perf::redirect(&counter, &ring.owner)?;
             if let Some(channel) = self.channel {
                 channel.attach(&counter)?;
@@ -106,16 +121,16 @@ impl Opener<'_> {
             Role::Steady => Start::Now,
         };
         let mut builder = builder(self.request, kind);
-        builder.observe_pid(task.tid).inherit(true).enable_on_exec(start == Start::AtExec);
+        builder.observe_pid(task.tid).inherit(self.family.inherits_events()).enable_on_exec(start == Start::AtExec);
         self.on_each_cpu(&mut builder, task.tid, start, set)
     }
 
-    fn on_tasks(&self, kind: SetKind) -> io::Result<Vec<Opened>> {
+    fn on_tasks(&self, tasks: impl Fn() -> Vec<Task>, kind: SetKind) -> io::Result<Vec<Opened>> {
         let mut seen = FxHashSet::default();
         let mut set = Vec::new();
         // A thread that an unopened one has started meanwhile is caught in the next round.
         for round in 0..3 {
-            for task in self.family.tasks().into_iter().filter(|task| seen.insert(task.tid)) {
+            for task in tasks().into_iter().filter(|task| seen.insert(task.tid)) {
                 let Err(error) = self.on_task(task, kind, &mut set) else { continue };
                 let has_ended = error.raw_os_error() == Some(libc::ESRCH);
                 let has_changed_user =
@@ -142,16 +157,16 @@ impl Opener<'_> {
     }
 
     pub fn open(&self, kind: SetKind) -> io::Result<Vec<Opened>> {
-        match &self.family.scope {
-            Scope::Cgroup(dir) => self.on_cgroup(Some(dir.clone()), kind),
-            Scope::All => self.on_cgroup(None, kind),
-            Scope::Processes(processes) if self.family.is_sampled_widely => {
-                let groups: FxHashSet<_> = processes.iter().map(|process| cgroup::of(*process)).collect();
-                let shared = if groups.len() == 1 { groups.into_iter().next().flatten() } else { None };
-                // It is the lack of descriptors that the user can mend.
-                self.on_cgroup(shared, kind).map_err(|_| io::Error::from_raw_os_error(libc::EMFILE))
+        match (&self.family.cover, &self.family.scope) {
+            (Cover::Scope, Scope::Cgroup(dir)) => self.on_cgroup(Some(dir.clone()), kind),
+            (Cover::Scope, _) => self.on_cgroup(None, kind),
+            (Cover::WiderScope, _) => {
+                let groups: FxHashSet<_> = self.family.members().map(cgroup::of).collect();
+                self.on_cgroup(if groups.len() == 1 { groups.into_iter().next().flatten() } else { None }, kind)
             }
-            Scope::Processes(_) | Scope::FromExec(_) => self.on_tasks(kind),
+            (Cover::Nothing, _) => Ok(Vec::new()),
+            (Cover::EachTask, _) => self.on_tasks(|| self.family.tasks(), kind),
+            (Cover::Busiest(busiest), _) => self.on_tasks(|| busiest.chosen.clone(), kind),
         }
     }
 }

@@ -53,11 +53,15 @@ impl Origins {
 
     /// No sample from after `time` counts, of any event so far.
     pub fn end_all(&mut self, time: Timestamp) {
+        self.end_all_but(&FxHashSet::default(), time);
+        self.parents.clear();
+    }
+
+    pub fn end_all_but(&mut self, roots: &FxHashSet<Pid>, time: Timestamp) {
         self.by_id.retain(|_, origin| origin.valid.end + LINGER > time);
-        for origin in self.by_id.values_mut() {
+        for origin in self.by_id.values_mut().filter(|origin| !roots.contains(&origin.root)) {
             origin.valid.end = origin.valid.end.min(time);
         }
-        self.parents.clear();
     }
 
     pub fn end_bursts(&mut self) {

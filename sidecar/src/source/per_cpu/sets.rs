@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use rustc_hash::FxHashSet;
 
 use super::bursts::{self, Schedule};
 use super::family::Task;
@@ -82,6 +83,21 @@ impl EventSets {
             Some(bursts) if kind.role == Role::Burst => bursts.set.append(&mut added),
             _ => self.steady.append(&mut added),
         }
+    }
+
+    /// Moves the events to these tasks, none of which hands them down.
+    pub fn move_to(&mut self, opener: &Opener<'_>, tasks: &[Task], period: Period) {
+        let wanted: FxHashSet<Pid> = tasks.iter().map(|task| task.tid).collect();
+        self.steady.retain(|opened| wanted.contains(&opened.root));
+        let served: FxHashSet<Pid> = self.steady.iter().map(|opened| opened.root).collect();
+        let (kind, start, mut added) = (SetKind { period, role: Role::Steady }, Timestamp::now(), Vec::new());
+        for task in tasks.iter().filter(|task| !served.contains(&task.tid)) {
+            // It may have ended already.
+            let _ = opener.on_task(*task, kind, &mut added);
+        }
+        self.origins.end_all_but(&served, start);
+        self.origins.add(&added, kind, start);
+        self.steady.append(&mut added);
     }
 
     /// `wanted` is the sample period that the user has asked for.

@@ -16,6 +16,7 @@ pub use self::header::damaged;
 use super::{Event, Timed, decode};
 use crate::core::advice::refuse;
 use crate::core::model::{Address, Arch, Pid, Probe, Sample};
+use crate::core::process::Release;
 
 const KERNEL: &str = "[kernel.kallsyms]";
 const KERNEL_PID: Pid = -1;
@@ -70,8 +71,7 @@ impl RecordedKernel {
         {
             return notes.contains(id.as_str());
         }
-        let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-        self.release.as_ref().is_none_or(|recorded| recorded == release.trim())
+        self.release.as_ref().is_none_or(|recorded| *recorded == Release::running().0)
     }
 }
 

@@ -24,6 +24,8 @@ pub struct Join {
     waiting: FxHashMap<Pid, Vec<Waiting>>,
     /// How many of each thread's samples in user mode have expired since its last record.
     unanswered: Cache<Pid, u64, MAX_THREADS>,
+    /// The sp and the pc of each thread's last record.
+    last_places: Cache<Pid, [Option<u64>; 2], MAX_THREADS>,
     /// The records of earlier samples may have been dropped.
     excused_until: Timestamp,
 }
@@ -54,7 +56,13 @@ impl Waiting {
 
 impl Join {
     pub fn new(jvm: SharedKnowledge) -> Self {
-        Self { jvm, waiting: FxHashMap::default(), unanswered: Cache::default(), excused_until: Timestamp::BOOT }
+        Self {
+            jvm,
+            waiting: FxHashMap::default(),
+            unanswered: Cache::default(),
+            last_places: Cache::default(),
+            excused_until: Timestamp::BOOT,
+        }
     }
 
     pub fn add_sample(&mut self, time: Timestamp, sample: Sample) {
@@ -63,11 +71,16 @@ impl Join {
 
     pub fn add_record(&mut self, record: AgentSample, out: &mut Vec<AgentSample>) {
         self.unanswered.remove(&record.sample.tid);
+        let place = [SP, IP].map(|register| record.sample.registers()?.get(register));
+        // A signal that came while the handler ran is delivered as that returns. Its sample is of our time.
+        let follows_handler = self.last_places.get(&record.sample.tid) == Some(&place);
+        self.last_places.insert(record.sample.tid, place);
         let Some(waiting) = self.waiting.get_mut(&record.sample.tid) else { return };
         let mut due = waiting.drain(..waiting.partition_point(|sample| sample.time <= record.time)).peekable();
         while let Some(sample) = due.next() {
             if !sample.agrees_with(&record.sample) {
-                out.push(sample.unjoined(&self.jvm));
+                let is_in_handler = follows_handler && sample.sample.registers().and_then(|own| own.get(SP)) < place[0];
+                out.extend((!is_in_handler).then(|| sample.unjoined(&self.jvm)));
             } else if due.peek().is_some() {
                 out.push(sample.joined(record.clone()));
             } else {

@@ -83,7 +83,7 @@ impl Records {
             probes,
             ring,
             started: Timestamp::now(),
-            clock_offset: process.clock_offset() - Process::current().clock_offset(),
+            clock_offset: process.clock_offset(),
             wanted_period: None,
             tids: Tids::new(process),
             join: Join::new(jvm.clone()),

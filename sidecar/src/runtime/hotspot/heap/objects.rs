@@ -4,8 +4,8 @@ use std::cell::RefCell;
 
 use rustc_hash::FxHashSet;
 
+use super::Heap;
 use super::zgc::Zgc;
-use super::{Heap};
 use crate::core::model::{Address, Memory};
 use crate::core::runtime::hotspot::classes::Classes;
 use crate::core::runtime::hotspot::flags::Flags;
