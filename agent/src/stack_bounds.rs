@@ -6,7 +6,9 @@
 use std::ops::Range;
 
 const PAGE: usize = 4096;
-/// Its descriptor lies above what it calls the stack, and has more than these.
+/// On aarch64 glibc makes a guard so large, and reports the size that was asked for (`ARCH_MIN_GUARD_SIZE`).
+const LEAST_GUARD: usize = 64 << 10;
+/// musl's descriptor lies above what it calls the stack, and has more than these.
 const MUSL_WORDS: usize = 20;
 /// The kernel maps nothing closer than this below the first thread's stack (`MIN_GAP` in arch/x86/mm/mmap.c).
 const FIRST_STACK_GAP: u64 = 128 << 20;
@@ -128,7 +130,7 @@ fn find_block_word() -> Option<BlockWord> {
             return (0..MUSL_WORDS).find(|word| pair(word) == [low + size, size]).map(BlockWord::End);
         };
         let is_block = |[start, length]: [usize; 2]| {
-            (start == low || start == low.wrapping_sub(guard)) && start.wrapping_add(length) == low + size
+            low.wrapping_sub(start) <= guard.max(LEAST_GUARD) && start.wrapping_add(length) == low + size
         };
         (0..(bytes / 8).saturating_sub(1))
             .filter(|_| bytes <= 2 * PAGE)

@@ -47,7 +47,7 @@ impl Period {
 
 struct Clock {
     wanted: Duration,
-    /// Of a period that the kernel would not throttle, with room for its counting by ticks.
+    /// Of a period that the kernel would not throttle, with two samples to spare in each tick, by which it counts.
     shortest: Duration,
     usual: Period,
     /// The usual one, if that is fast enough.
@@ -87,7 +87,7 @@ impl Clock {
     fn new(wanted: Duration) -> Self {
         let usual = Period::usual(nanos(out_of_step(wanted)));
         let most = kernel_setting("perf_event_max_sample_rate").unwrap_or(i64::MAX).clamp(1, u32::MAX.into());
-        let shortest = 2 * Duration::from_secs(1) / most as u32;
+        let shortest = Duration::from_secs(1) / (most - 2000).max(most / 3).max(1) as u32;
         let fast = Period::fast(out_of_step(FOR_BRIEF_TASKS.max(shortest)));
         let for_brief_tasks = if fast.events < usual.events { fast } else { usual };
         Self {

@@ -93,7 +93,7 @@ fn virtual_threads_have_their_own_callers_mounted_or_not() {
         for engine in ENGINES {
             let [a, b] = ["A", "B"].map(|route| format!(r"(;Virtual\.route{route}_\[j\]){{61}};Virtual\.work{route}"));
             let whole = format!(r"ForkJoinWorkerThread\.run.*Continuation\.enter_.*lambda\$main[^;]*({a}|{b})");
-            let stacks = record(&jvm, engine, 4.0);
+            let stacks = Recording::of_work(&jvm, &format!("-F 199 {engine}"), 40.0).stacks;
             println!("JDK {jdk}, {collector}, {engine}");
             stacks.only(r"Virtual\.work").assert_share(&whole, 99.0..);
             stacks.assert_share(r"(route|work)A.*(route|work)B|(route|work)B.*(route|work)A", ..=0.0);

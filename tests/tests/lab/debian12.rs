@@ -141,6 +141,19 @@ fn two_recordings_share_a_user_s_locked_memory() {
 }
 
 #[test]
+fn this_kernel_s_verifier_takes_both_programs() {
+    in_guest();
+    let reads = Recording::launch("--capture bpf -e kprobe:read_zero", words("dd if=/dev/zero of=/dev/null count=200"));
+    assert_eq!(
+        reads.stacks.weight(r"__libc_start_main;.*;vfs_read_\[k\];read_zero_\[k\]$"),
+        200.0,
+        "{}",
+        reads.stacks.0
+    );
+    Recording::launch("--capture bpf -F 499", program("known", "10")).stacks.assert_split(CPP_SPLIT);
+}
+
+#[test]
 fn a_counter_that_cannot_sample_is_sent_to_stat() {
     in_guest();
     Scratch::default().refuses(&stackweave("record -e msr/tsc/ -- true"), "stackweave stat -e msr/tsc/");

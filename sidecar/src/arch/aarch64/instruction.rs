@@ -36,6 +36,11 @@ pub enum Instruction {
         to: Register,
         from: Register,
     },
+    /// `movk` of the lowest 16 bits.
+    SetLowBits {
+        to: Register,
+        bits: u16,
+    },
     /// `adr`
     AddressInCode {
         to: Register,
@@ -135,6 +140,7 @@ fn with_immediate(word: Word, pc: Address) -> Instruction {
             match word.bits(29, 2) {
                 0 if word.is_wide() => constant(word.data(0), !value),
                 2 => constant(word.data(0), value),
+                3 if word.bits(21, 2) == 0 => Instruction::SetLowBits { to: word.data(0), bits: value as u16 },
                 _ => writes(word.data(0)),
             }
         }

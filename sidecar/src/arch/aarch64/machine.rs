@@ -83,7 +83,7 @@ impl Machine {
             },
             Instruction::Align { to, from } => self.set(to, self.get(from).aligned()),
             Instruction::AddressInCode { to } => self.set(to, Value::IN_CODE),
-            Instruction::Page { to, .. } => self.forget(to),
+            Instruction::Page { to, .. } | Instruction::SetLowBits { to, .. } => self.forget(to),
             Instruction::Load(registers, access) => {
                 let addresses = self.access(access);
                 for (index, register) in registers.into_iter().flatten().enumerate() {

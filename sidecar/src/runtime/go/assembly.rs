@@ -89,6 +89,9 @@ fn of_x86_64(table: &Table, bias: u64) -> Option<Offsets> {
 /// `load_g` has the offset in x27, as a constant or from the global offset table.
 fn slot_on_aarch64(code: &[arm::Instruction]) -> Option<Slot> {
     let slot = |pair: &[arm::Instruction]| match *pair {
+        [arm::Instruction::Add { to: 27, amount, .. }, arm::Instruction::SetLowBits { to: 27, bits }] => {
+            Some(Slot::At(amount as u64 | u64::from(bits)))
+        }
         [arm::Instruction::Add { to: 27, from: aarch64::ZERO, amount }, _] => Some(Slot::At(amount as u64)),
         [arm::Instruction::Page { to: 27, address }, arm::Instruction::Load([Some(27), _], access)] => {
             Some(Slot::ToldAt(address.wrapping_add_signed(access.offset?.into())))
@@ -120,6 +123,13 @@ fn of_aarch64(table: &Table, bias: u64) -> Option<Offsets> {
                 _ => None,
             },
         );
+    let first_stack = |pair: &[arm::Instruction]| match *pair {
+        [arm::Instruction::Page { to: 28, address }, arm::Instruction::Add { to: 28, from: 28, amount }] => {
+            Some(address.wrapping_add_signed(amount.into()))
+        }
+        _ => None,
+    };
+    let start = instructions(table.function_named("runtime.rt0_go")).unwrap_or_default();
     Some(Offsets {
         slot: instructions(table.function_named("runtime.load_g")).and_then(|code| slot_on_aarch64(&code)),
         // After `gsignal` and `g0`, and after `vdsoPC`.
@@ -129,7 +139,7 @@ fn of_aarch64(table: &Table, bias: u64) -> Option<Offsets> {
         saved_g: 0,
         saved_depth: 8,
         outer_callback: 16,
-        first_stack: None,
+        first_stack: start.windows(2).find_map(first_stack),
     })
 }
 

@@ -45,6 +45,8 @@ enum Role {
     CalledByC,
     /// It moves the sp in some other way, and keeps a frame pointer.
     Moving,
+    /// C calls it, and on aarch64 its frame is not of Go's shape.
+    Entering,
 }
 
 struct Site {
@@ -79,11 +81,12 @@ fn role(name: &str, is_top_frame: bool, writes_sp: bool) -> Role {
         "sigreturn" | "sigreturn__sigaction" => Role::Root,
         "asyncPreempt" | "sigpanic" | "sigpanic0" | "debugCallV2" => Role::Injected,
         "goschedImpl" | "preemptPark" | "schedule" => Role::Scheduling,
+        _ if name == "crosscall2" => Role::Entering,
         _ if !writes_sp => Role::Plain,
         "mcall" | "clone" => Role::Leaving,
         _ if name == "gogo" => Role::Leaving,
         "systemstack" => Role::Switching,
-        "morestack" => Role::Growing,
+        "morestack" | "morestack_noctxt" => Role::Growing,
         "asmcgocall" => Role::CallingC,
         "cgocallback" => Role::CalledByC,
         _ => Role::Moving,
@@ -282,7 +285,7 @@ impl GoInstance {
         let is_on_goroutine = self.is_on_goroutine(cursor.sp()) == Some(true);
         let sp = match site.role {
             Role::Root => return Ok(Step::Root),
-            Role::Plain | Role::Injected | Role::Scheduling => cursor.sp(),
+            Role::Plain | Role::Injected | Role::Scheduling | Role::Entering => cursor.sp(),
             Role::Leaving | Role::Growing if is_on_goroutine && site.is_in_prologue => cursor.sp(),
             Role::Leaving => return Ok(Step::Root),
             Role::Growing if self.has_scheduled => return Ok(Step::Root),
@@ -332,6 +335,9 @@ impl RuntimeUnwinder for GoInstance {
             return walk.native_caller();
         };
         walk.frames.extend(site.frames.iter().copied().map(RawFrame::Runtime));
+        if site.role == Role::Entering && walk.cursor.arch() == Arch::Aarch64 {
+            return Ok(Step::Caller(walk.untabled.step(&walk.cursor, &walk.stack, walk.around)?.caller));
+        }
         if let Some(link) = walk.cursor.arch().link_register()
             && site.frame_size == 0
             && walk.cursor.interrupted

@@ -46,7 +46,6 @@ fn check(command: &Launch) -> Result<()> {
     let changes_user = facts.mode() & libc::S_ISUID != 0 && facts.uid() != nix::unistd::geteuid().as_raw();
     let reason = match program.interpreter() {
         None => "is linked statically",
-        Some(linker) if linker.contains("musl") => "is linked against musl",
         Some(_) if changes_user => "changes its user",
         Some(_) => return Ok(()),
     };

@@ -184,7 +184,8 @@ INLINE enum outcome copy_into(u64 room, enum kind kind, u32 lane, u64 address, u
     return DONE;
 }
 
-GLOBAL int copy_piece(u32 kind, u32 lane, u64 address, u64 length) {
+// As a function of its own it would take the stack past 512 bytes on Linux 6.1, which gives each call at least 32.
+INLINE int copy_piece(u32 kind, u32 lane, u64 address, u64 length) {
     if (is_ring_full()) return NO_ROOM;
     if (length <= 64) return copy_into(64, kind, lane, address, length);
     if (length <= 128) return copy_into(128, kind, lane, address, length);
@@ -361,6 +362,7 @@ GLOBAL int run_ask(struct machine *machine, u32 pid, u32 tid) {
 // --- The sample -------------------------------------------------------------------------------------------------------
 
 // A task's id as perf reports it: in the namespace of whoever opened the event, and 0 if it has none there.
+// `ids` must come from `READ`: the verifier of Linux 6.1 refuses a sum of a typed pointer and a product.
 INLINE u32 id_in(struct pid_namespace *namespace, u32 level, struct pid *ids) {
     if (!ids || READ(ids->level) < level) return 0;
     struct upid *id = (void *)ids->numbers + (u64)level * __builtin_preserve_type_info(*(struct upid *)0, 1);
@@ -371,7 +373,8 @@ INLINE struct asker identify(struct task_struct *task, struct pid_namespace *nam
     u32 level = READ(namespace->level);
     // A task that has been reaped runs on for a moment, with no id.
     if (level == 0 && task->thread_pid) return (struct asker){task->tgid, task->pid};
-    return (struct asker){id_in(namespace, level, task->group_leader->thread_pid), id_in(namespace, level, task->thread_pid)};
+    return (struct asker){id_in(namespace, level, READ(task->group_leader->thread_pid)),
+                          id_in(namespace, level, READ(task->thread_pid))};
 }
 
 // As `sched:sched_switch` would tell it.

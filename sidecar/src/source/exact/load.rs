@@ -71,7 +71,11 @@ impl Conditions {
         } else {
             // The verifier's log is long, and its end says why.
             let text = format!("{error:#}");
-            let reason: Vec<&str> = text.lines().rev().take(3).collect();
+            log::debug!("{text}");
+            let is_statistic = |line: &str| {
+                ["verification time", "stack depth", "processed"].iter().any(|start| line.starts_with(start))
+            };
+            let reason: Vec<&str> = text.lines().rev().filter(|line| !is_statistic(line)).take(2).collect();
             let reason = reason.into_iter().rev().collect::<Vec<_>>().join("; ");
             Advice::new(
                 format!("the kernel refuses the BPF program: {reason}"),

@@ -81,15 +81,21 @@ struct {
 } blocks SECTION(".maps");
 
 INLINE struct asker identify_in(struct task_struct *task, u32 inode) {
-    struct pid *ids = task->thread_pid;
+    struct pid *ids = READ(task->thread_pid);
     u32 levels = READ(ids->level);
-#pragma nounroll
-    for (u64 level = 0; level < MAX_NAMESPACE_DEPTH && level <= levels; level++) {
+    struct pid_namespace *found = 0;
+    // Rolled up, the two bounds become one that the verifier of Linux 6.1 does not see the loop reach.
+#pragma unroll
+    for (u64 level = 0; level < MAX_NAMESPACE_DEPTH; level++) {
+        if (level > levels) break;
         struct upid *id = (void *)ids->numbers + level * __builtin_preserve_type_info(*(struct upid *)0, 1);
         struct pid_namespace *namespace = READ(id->ns);
-        if (READ(namespace->ns.inum) == inode) return identify(task, namespace);
+        if (READ(namespace->ns.inum) == inode) {
+            found = namespace;
+            break;
+        }
     }
-    return (struct asker){};
+    return found ? identify(task, found) : (struct asker){};
 }
 
 INLINE u64 argument(struct pt_regs *registers, u32 number) {

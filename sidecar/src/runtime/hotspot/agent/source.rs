@@ -17,8 +17,10 @@ use crate::core::process::Process;
 use crate::core::source::{Event, Pace, Signals, Source, Timed};
 
 const CONNECT_WAIT: Duration = Duration::from_secs(3);
-/// How long a sample waits for its record, or for its methods' names.
+/// How long a sample waits for its record, and at the end for its methods' names.
 const ANSWER_WAIT: Duration = Duration::from_secs(1);
+/// The agent's thread may get little of a CPU, and is asked for thousands of names at first.
+const NAME_WAIT: Duration = Duration::from_secs(10);
 /// Finding the live objects takes a collection.
 const LIVE_WAIT: Duration = Duration::from_secs(30);
 const MAX_NOTICES: usize = 10_000;
@@ -178,7 +180,9 @@ impl AgentSource {
         if let Some(link) = &self.link {
             self.records.naming.ask(link);
         }
-        self.records.naming.release(if self.is_cut_off() { Timestamp::NEVER } else { overdue }, out);
+        self.records
+            .naming
+            .release(if self.is_cut_off() { Timestamp::NEVER } else { Timestamp::now() - NAME_WAIT }, out);
         complete_until
     }
 
