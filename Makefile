@@ -20,7 +20,7 @@ BPF := sidecar/src/source/exact
 BPF_CC := cd $(BPF) && $(TOOLS)/clang/bin/clang-19 -target bpf -mcpu=v2 -O2 -g -fdebug-compilation-dir=. -nostdinc \
 	-fno-ident -Wall -Wextra -Werror -c capture.bpf.c
 
-.PHONY: demo test lint api dist dist-host lab bench soak fuzz tapes bpf tools workloads agent
+.PHONY: demo test lint cross api dist dist-host lab bench soak fuzz tapes bpf tools workloads agent
 
 demo: JDK = $(or $(shell dirname $$(dirname $$(readlink -f $$(command -v javac || echo /none/bin/javac))) | xargs -I{} sh -c 'test -f {}/include/jni.h && echo {}'),$(TOOLS)/jdk21/lib/jvm)
 demo:
@@ -50,11 +50,18 @@ lint: api
 	done
 	cargo fmt --all --check
 	rustfmt --edition 2024 --check tests/fuzz/*.rs
-	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	cargo clippy --locked --workspace --all-targets --test lab -- --deny warnings
 	$(WEB) eslint --config tests/tools/eslint.config.cjs .
 	$(WEB) tsc --noEmit --strict --allowJs --checkJs --target es2023 --module es2022 --typeRoots /nonexistent sidecar/src/format/viewer/*.js
 	$(WEB) tsc --noEmit --strict --allowJs --checkJs --target es2023 --module node16 --skipLibCheck \
 		--typeRoots $(TOOLS)/web/node_modules/@types --types node node-support/src/*.cjs examples/server.js
+
+cross: export STACKWEAVE_AGENT = $(TARGET)/$(OTHER)-unknown-linux-gnu/debug/libstackweave_agent.so
+cross: PLAIN = --config profile.dev.opt-level=0
+cross:
+	packaging/cross $(OTHER) build --quiet --package stackweave-agent $(PLAIN)
+	packaging/cross $(OTHER) clippy --quiet --workspace --lib --bins --test lab $(PLAIN) -- --deny warnings
+	packaging/cross $(OTHER) build --quiet --package stackweave $(PLAIN)
 
 # With ARGS=--list it prints every public item.
 api:

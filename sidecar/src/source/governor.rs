@@ -84,10 +84,10 @@ fn next_prime(from: u64) -> u64 {
 }
 
 impl Clock {
-    fn new(wanted: Duration) -> Self {
+    /// `most` is the rate at which the kernel throttles.
+    fn new(wanted: Duration, most: i64) -> Self {
         let usual = Period::usual(nanos(out_of_step(wanted)));
-        let most = kernel_setting("perf_event_max_sample_rate").unwrap_or(i64::MAX).clamp(1, u32::MAX.into());
-        let shortest = Duration::from_secs(1) / (most - 2000).max(most / 3).max(1) as u32;
+        let shortest = Duration::from_secs(1) / (most - 2000).max(most / 3).clamp(1, u32::MAX.into()) as u32;
         let fast = Period::fast(out_of_step(FOR_BRIEF_TASKS.max(shortest)));
         let for_brief_tasks = if fast.events < usual.events { fast } else { usual };
         Self {
@@ -134,7 +134,7 @@ impl Budget {
 impl Governor {
     pub fn new(request: &Request, now: Timestamp) -> Self {
         if let Some(wanted) = request.clock_period() {
-            let clock = Clock::new(wanted);
+            let clock = Clock::new(wanted, kernel_setting("perf_event_max_sample_rate").unwrap_or(i64::MAX));
             return Self { period: clock.usual, policy: Policy::Clock(Box::new(clock)) };
         }
         match request.rate {
@@ -245,6 +245,12 @@ mod tests {
         assert_eq!(governor.advise(at(10)), Some(Period::usual(101)));
         governor.adopt(Period::usual(101));
         assert_eq!([governor.advise(at(20)), governor.advise(at(1000))], [None, Some(Period::usual(1))]);
+    }
+
+    #[test]
+    fn a_fast_clock_stays_below_the_rate_at_which_the_kernel_throttles() {
+        let hertz = |most| 1_000_000_000 / Clock::new(Duration::from_millis(10), most).for_brief_tasks.events;
+        assert!(hertz(100_000) > 1000 && (300..400).contains(&hertz(1000)) && hertz(100) < 110);
     }
 
     #[test]

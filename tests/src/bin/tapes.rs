@@ -5,9 +5,15 @@ use stackweave_tests::process::Scratch;
 use stackweave_tests::tools::{JDKS, Line, NODES, PYTHONS, checkout, java, node, python, tool, words, workload};
 
 const ANY: &[u8] = &[];
-const PUSH_RBP: &[u8] = &[0x55];
-const POP_RBP: &[u8] = &[0x5d];
-const PUSH_RBX: &[u8] = &[0x53];
+const IS_ARM: bool = cfg!(target_arch = "aarch64");
+/// `stp x29, x30, [sp, #16]`, or `push rbp`
+const SAVE_FP: &[u8] = if IS_ARM { &[0xfd, 0x7b, 0x01, 0xa9] } else { &[0x55] };
+/// `add sp, sp, #32`, or `pop rbp`
+const DROP_FRAME: &[u8] = if IS_ARM { &[0xff, 0x83, 0x00, 0x91] } else { &[0x5d] };
+/// `mov x29, sp`, or `push rbp`
+const ENTER: &[u8] = if IS_ARM { &[0xfd, 0x03, 0x00, 0x91] } else { &[0x55] };
+/// `autiasp`, which has a signed address in x30, or `push rbx`
+const HALF_FRAME: &[u8] = if IS_ARM { &[0xbf, 0x23, 0x03, 0xd5] } else { &[0x53] };
 /// `clone` and `start_thread`, which a stripped libc may not name.
 const THREAD_START: &str = r"(\[libc.so.6]|clone3?|__clone);(\[libc.so.6]|start_thread)(;ThreadJavaMain)?";
 
@@ -23,9 +29,9 @@ struct Recipe {
 }
 
 /// `below` is the rest of the stack. In it a name's dots and brackets stand for themselves.
-fn wanted(kind: &'static str, instruction: &'static [u8], below: &str, leaf: &'static str) -> Wanted {
+fn wanted(kind: &'static str, instruction: &'static [u8], below: &str, leaf: &str) -> Wanted {
     let below = below.replace("_[", r"_\[");
-    Wanted { kind, leaf, instruction, shape: format!("{below};(?:{leaf})") }
+    Wanted { kind, leaf: leaf.into(), instruction, shape: format!("{below};(?:{leaf})") }
 }
 
 fn of_jdk(version: u32) -> Recipe {
@@ -39,8 +45,8 @@ fn of_jdk(version: u32) -> Recipe {
     let wanted = vec![
         wanted("interpreter", ANY, &in_main(";Shapes.interpretedCaller_[0]"), r"Shapes.interpretedLeaf_\[0\]"),
         wanted("inlined", ANY, &in_main(";Shapes.inliner_[j];Shapes.inlinedOuter_[i]"), r"Shapes.inlinedInner_\[i\]"),
-        wanted("prologue", PUSH_RBP, &in_main(";Shapes.compiledCaller_[j]"), r"Shapes.relay_\[j\]"),
-        wanted("epilogue", POP_RBP, &in_main(";Shapes.compiledCaller_[j]"), r"Shapes.relay_\[j\]"),
+        wanted("prologue", SAVE_FP, &in_main(";Shapes.compiledCaller_[j]"), r"Shapes.relay_\[j\]"),
+        wanted("epilogue", DROP_FRAME, &in_main(";Shapes.compiledCaller_[j]"), r"Shapes.relay_\[j\]"),
         wanted("stub", ANY, &in_main(";Shapes.copier_[j]"), r"\w*arraycopy\w*"),
         wanted("adapter", ANY, &in_main(""), r"Shapes.interpretedCaller_\[0\];I2C/C2I adapters"),
         wanted("deoptimised", ANY, &format!("{held};Shapes.hold_[.]"), r"Shapes.spin_\[j\]"),
@@ -63,15 +69,17 @@ fn of_node(version: u32) -> Recipe {
     let flags = "--allow-natives-syntax --no-turbo-inlining --no-maglev --sparkplug";
     let mut line = node(version, &format!("{flags} --baseline-batch-compilation-threshold=1000000000 -e"));
     line.push(std::fs::read_to_string(workload("shapes.js")).expect("the workloads are built"));
-    let victim = r"_start;.*Builtins_RunMicrotasks;.*start \S+_[0];victim \S+_[j]";
+    // Debian's Node, which is the one on aarch64, has no symbols for its builtins.
+    let [handler, search] = if IS_ARM { [r"\[libnode[^;]*"; 2] } else { [r"Builtins_\w+Handler", "Builtins_ArrayPrototypeLastIndexOf"] };
+    let victim = r"_start;.*start \S+_[0];victim \S+_[j]";
     let in_hold = |rest: &str| format!(r"{victim};hold \S+_[0]{rest}");
     let wanted = vec![
-        wanted("interpreter", ANY, &in_hold(r";interpreted \S+_[0]"), r"interpretedLeaf \S+_\[0\];Builtins_\w+Handler"),
+        wanted("interpreter", ANY, &in_hold(r";interpreted \S+_[0]"), &format!(r"interpretedLeaf \S+_\[0\];{handler}")),
         wanted("baseline", ANY, &in_hold(""), r"baseline \S+_\[1\]"),
         wanted("optimised", ANY, &in_hold(r";optimised \S+_[j]"), r"tiny \S+_\[j\]"),
-        wanted("prologue", PUSH_RBP, &in_hold(""), r"optimised \S+_\[j\];tiny \S+_\[j\]"),
-        wanted("stub", ANY, &in_hold(r";searcher \S+_[0]"), r"Builtins_ArrayPrototypeLastIndexOf"),
-        wanted("deoptimised", ANY, victim, r"hold \S+_\[0\];Builtins_\w+Handler"),
+        wanted("prologue", ENTER, &in_hold(""), r"optimised \S+_\[j\];tiny \S+_\[j\]"),
+        wanted("stub", ANY, &in_hold(""), &format!(r"searcher \S+_\[0\];{search}")),
+        wanted("deoptimised", ANY, victim, &format!(r"hold \S+_\[0\];{handler}")),
     ];
     Recipe { name: format!("node{version}"), line, capture: Capture::Perf, wanted }
 }
@@ -95,7 +103,7 @@ fn of_go(release: &str) -> Recipe {
         wanted("inlined", ANY, &in_main(".*"), r"main.spin;main.step_\[i\]"),
         wanted("callback", ANY, &in_main(&format!("{callback}.*{callback}.*")), "main.spin"),
         wanted("C", ANY, &in_main(&format!("{callback}.*;runtime.asmcgocall;[^;]*")), "c_spin"),
-        wanted("vDSO", ANY, &in_main("main.tellTime;time.Now(;time.runtimeNow)?"), r"time.now;\[unknown\]"),
+        wanted("vDSO", ANY, &in_main("main.tellTime;time.Now(;time.runtimeNow)?"), r"time.now;(runtime.walltime;)?\[unknown\]"),
         wanted(
             "growth",
             ANY,
@@ -108,9 +116,9 @@ fn of_go(release: &str) -> Recipe {
 }
 
 fn of_python(minor: u32) -> Recipe {
-    let callers = r"_start;.*;<module> \S+;nested \S+;.*builtin_sorted.*;nested.<locals>.<lambda> \S+;.*;ranks \S+;(.*;)?Größe.__init__ \S+";
+    let callers = r"_start;.*;<module> \S+;nested \S+;.*;nested.<locals>.<lambda> \S+;.*;ranks \S+;(.*;)?Größe.__init__ \S+";
     let wanted =
-        vec![wanted("interpreter", ANY, callers, r"spin \S+"), wanted("below C", ANY, callers, r"spin \S+;\w+;\w+")];
+        vec![wanted("interpreter", ANY, callers, r"spin \S+"), wanted("below C", ANY, callers, if IS_ARM { r"spin \S+;[^;]+" } else { r"spin \S+;\w+;\w+" })];
     let script = "import sys; exec(compile(open(sys.argv.pop(1)).read(), 'frames.py', 'exec'))";
     let line =
         [python(minor, "-c"), vec![script.into()], words(&format!("{} nested 600", workload("frames.py")))].concat();
@@ -120,7 +128,7 @@ fn of_python(minor: u32) -> Recipe {
 fn of_native_code() -> Recipe {
     let in_main = |rest: &str| format!("_start;[^;]*;[^;]*;main{rest}");
     let wanted = vec![
-        wanted("prologue", PUSH_RBX, &in_main(";caller"), "framed"),
+        wanted("prologue", HALF_FRAME, &in_main(";caller"), "framed"),
         wanted("signal frame", ANY, &in_main(""), "interrupted;[^;]*;handler;in_handler"),
         wanted("PLT", ANY, &in_main(";caller;framed"), "labs@plt"),
     ];
@@ -132,6 +140,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut recipes: Vec<Recipe> = JDKS.map(of_jdk).into_iter().chain(NODES.map(of_node)).collect();
     recipes.extend(["1.21.13", "1.27.5"].map(of_go).into_iter().chain(PYTHONS.map(of_python)));
     recipes.extend([of_inlining(), of_native_code()]);
+    if IS_ARM {
+        let go = Recipe { name: "go".into(), line: words(&format!("{} switches 6000", workload("known-go-pie"))), ..of_go("1.26") };
+        recipes = vec![of_jdk(21), of_jdk(25), of_node(20), go, of_python(13), of_native_code()];
+        for recipe in &mut recipes {
+            recipe.name += "-aarch64";
+        }
+    }
+    let dir = std::env::var_os("STACKWEAVE_EXCHANGE").map_or(checkout().join("tests/tapes"), Into::into);
     if let Some(unknown) = names.iter().find(|name| recipes.iter().all(|recipe| recipe.name != **name)) {
         return Err(format!("there is no recipe for `{unknown}`").into());
     }
@@ -142,7 +158,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let scratch = Scratch::default();
         let workload = scratch.ready(&line);
         let (tape, stacks) = record(workload.pid(), capture, &wanted).map_err(|error| format!("{name}: {error:#}"))?;
-        let path = checkout().join("tests/tapes").join(&name);
+        let path = dir.join(&name);
         let lines = wanted.iter().zip(stacks).map(|(wanted, stack)| format!("{}: {stack}\n", wanted.kind));
         std::fs::write(path.with_extension("tape"), tape.to_bytes()?)?;
         std::fs::write(path.with_extension("txt"), lines.collect::<String>())?;

@@ -6,6 +6,7 @@ mod debian12;
 mod exchange;
 mod many_cpus;
 mod overlay;
+mod stepped;
 mod unit;
 
 use stackweave_tests::process::{Running, Scratch};

@@ -23,7 +23,7 @@ use crate::core::source::{Event, PerCpu, Rate, Request, Scope, Source};
 use crate::core::symbol::Elf;
 
 const SAMPLES: usize = 20_000;
-const RATE: Rate = Rate::Period(200_000);
+const PERIOD: u64 = 200_000;
 /// So many words on top of a stack are all kept: stale return addresses there are what misleads a walker.
 const DECOYS: usize = 16;
 /// A longer one is a part of a stack, and is left out if it makes no difference.
@@ -34,7 +34,7 @@ pub struct Wanted {
     /// The kind of frame that it stands for.
     pub kind: &'static str,
     /// The first sample is taken whose folded stack ends in a match of this, and whose pc is at these bytes.
-    pub leaf: &'static str,
+    pub leaf: String,
     pub instruction: &'static [u8],
     /// What all of that stack must match, by the workload's source.
     pub shape: String,
@@ -98,7 +98,10 @@ fn exact_capture(process: Process) -> Result<Exact> {
 /// Leaves the process stopped.
 fn sample(process: Process, capture: Capture) -> Result<Vec<Copied>> {
     let exact = if capture == Capture::Exact { Some(exact_capture(process)?) } else { None };
-    let request = Request { exact, ..Request::new(0, PerfEvent { exclude_kernel: true, ..PerfEvent::clock() }, RATE) };
+    // Under emulation a sample takes longer than that period.
+    let slowness = std::env::var("STACKWEAVE_SLOWNESS").map_or(Ok(1), |factor| factor.parse())?;
+    let rate = Rate::Period(PERIOD * slowness);
+    let request = Request { exact, ..Request::new(0, PerfEvent { exclude_kernel: true, ..PerfEvent::clock() }, rate) };
     let mut source = PerCpu::open(request, Scope::Processes(vec![process]))?;
     let mut samples = Vec::new();
     while samples.len() < if capture == Capture::Exact { SAMPLES / 8 } else { SAMPLES } {
