@@ -5,4 +5,5 @@ pub mod neighbours;
 pub mod process;
 pub mod recording;
 pub mod soak;
+pub mod stepping;
 pub mod tools;

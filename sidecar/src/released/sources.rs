@@ -49,6 +49,7 @@ impl Request {
         let Self { probe, event, rate, stack_size, side_band, switches, state_field, is_spare: is_standby } = self;
         let copy = StackCopy::fixed(stack_size);
         source::Request {
+            sharers: 1,
             probe,
             event,
             rate,

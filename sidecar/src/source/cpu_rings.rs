@@ -17,7 +17,7 @@ use crate::core::advice::{Advice, Right};
 /// A ring holds the samples of this long, so that a late drain loses none.
 const SLACK: Duration = Duration::from_millis(50);
 const RING_SIZES: Range<usize> = 1 << 17..32 << 20;
-/// The most for all of a source's rings, which is more where it has to take the bursts of only a few CPUs.
+/// The most for all of a scope's rings. Where a few CPUs have to take all bursts, each source gets more.
 const ALL_RINGS: usize = 32 << 20;
 const ALL_OF_FEW_RINGS: usize = 64 << 20;
 const FEW_CPUS: usize = 4;
@@ -75,7 +75,7 @@ fn wanted_size(request: &Request, cpus: usize) -> usize {
         _ => 10_000,
     };
     let bytes = (hertz * SLACK.as_millis() as u64 / 1000) as usize * (request.copy.size as usize + 8);
-    let all = if cpus <= FEW_CPUS { ALL_OF_FEW_RINGS } else { ALL_RINGS };
+    let all = if cpus <= FEW_CPUS { ALL_OF_FEW_RINGS } else { ALL_RINGS / request.sharers };
     1 << (bytes * 3 / 2).max(RING_SIZES.start * 8).min(all / cpus).clamp(MODEST_RING, RING_SIZES.end).ilog2()
 }
 

@@ -214,6 +214,10 @@ impl Probes {
         if plans.is_empty() && has_other_source && self.has_perf() && matches!(coverage, Coverage::All(_)) {
             plans.push(SourcePlan::Samples(Request::for_side_band()));
         }
+        let sharers = plans.len();
+        for SourcePlan::Samples(request) | SourcePlan::Waits(request, _) in &mut plans {
+            request.sharers = sharers;
+        }
         if let Some(SourcePlan::Samples(first) | SourcePlan::Waits(first, _)) = plans.first_mut() {
             first.side_band = true;
         }

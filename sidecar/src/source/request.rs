@@ -94,6 +94,8 @@ pub struct Request {
     pub tracing: Option<Tracing>,
     /// Whether it is likely to get no samples, and should take little memory.
     pub is_standby: bool,
+    /// How many sources of its scope share the kernel's memory, with this one.
+    pub sharers: usize,
 }
 
 impl Request {
@@ -111,6 +113,7 @@ impl Request {
             state_field: None,
             tracing: None,
             is_standby: false,
+            sharers: 1,
         }
     }
 

@@ -129,7 +129,7 @@ impl Walk<'_> {
 
     fn caller_in(&mut self, code: Code) -> Result<Step, Stop> {
         let step = match code {
-            Code::File(None) if arch::is_signal_return(&self.cursor, self.around.code.bytes()) => {
+            Code::File(None) | Code::Generated if arch::is_signal_return(&self.cursor, self.around.code.bytes()) => {
                 Step::Caller(arch::interrupted_by_signal(self.cursor.sp(), &self.stack)?)
             }
             Code::File(Some(rule)) => {

@@ -6,14 +6,14 @@ use stackweave_tests::tools::{JDKS, Line, NODES, PYTHONS, checkout, java, node, 
 
 const ANY: &[u8] = &[];
 const IS_ARM: bool = cfg!(target_arch = "aarch64");
-/// `stp x29, x30, [sp, #16]`, or `push rbp`
-const SAVE_FP: &[u8] = if IS_ARM { &[0xfd, 0x7b, 0x01, 0xa9] } else { &[0x55] };
-/// `add sp, sp, #32`, or `pop rbp`
-const DROP_FRAME: &[u8] = if IS_ARM { &[0xff, 0x83, 0x00, 0x91] } else { &[0x5d] };
-/// `mov x29, sp`, or `push rbp`
-const ENTER: &[u8] = if IS_ARM { &[0xfd, 0x03, 0x00, 0x91] } else { &[0x55] };
-/// `autiasp`, which has a signed address in x30, or `push rbx`
-const HALF_FRAME: &[u8] = if IS_ARM { &[0xbf, 0x23, 0x03, 0xd5] } else { &[0x53] };
+/// QEMU interrupts only after a branch. The `nop` at an entry, or `push rbp`
+const SAVE_FP: &[u8] = if IS_ARM { &[0x1f, 0x20, 0x03, 0xd5] } else { &[0x55] };
+/// `ret`, or `pop rbp`
+const DROP_FRAME: &[u8] = if IS_ARM { &[0xc0, 0x03, 0x5f, 0xd6] } else { &[0x5d] };
+/// `push rbp`
+const ENTER: &[u8] = if IS_ARM { ANY } else { &[0x55] };
+/// `paciasp`, or `push rbx`
+const HALF_FRAME: &[u8] = if IS_ARM { &[0x3f, 0x23, 0x03, 0xd5] } else { &[0x53] };
 /// `clone` and `start_thread`, which a stripped libc may not name.
 const THREAD_START: &str = r"(\[libc.so.6]|clone3?|__clone);(\[libc.so.6]|start_thread)(;ThreadJavaMain)?";
 
@@ -70,7 +70,8 @@ fn of_node(version: u32) -> Recipe {
     let mut line = node(version, &format!("{flags} --baseline-batch-compilation-threshold=1000000000 -e"));
     line.push(std::fs::read_to_string(workload("shapes.js")).expect("the workloads are built"));
     // Debian's Node, which is the one on aarch64, has no symbols for its builtins.
-    let [handler, search] = if IS_ARM { [r"\[libnode[^;]*"; 2] } else { [r"Builtins_\w+Handler", "Builtins_ArrayPrototypeLastIndexOf"] };
+    let [handler, search] =
+        if IS_ARM { [r"\[libnode[^;]*"; 2] } else { [r"Builtins_\w+Handler", "Builtins_ArrayPrototypeLastIndexOf"] };
     let victim = r"_start;.*start \S+_[0];victim \S+_[j]";
     let in_hold = |rest: &str| format!(r"{victim};hold \S+_[0]{rest}");
     let wanted = vec![
@@ -103,7 +104,12 @@ fn of_go(release: &str) -> Recipe {
         wanted("inlined", ANY, &in_main(".*"), r"main.spin;main.step_\[i\]"),
         wanted("callback", ANY, &in_main(&format!("{callback}.*{callback}.*")), "main.spin"),
         wanted("C", ANY, &in_main(&format!("{callback}.*;runtime.asmcgocall;[^;]*")), "c_spin"),
-        wanted("vDSO", ANY, &in_main("main.tellTime;time.Now(;time.runtimeNow)?"), r"time.now;(runtime.walltime;)?\[unknown\]"),
+        wanted(
+            "vDSO",
+            ANY,
+            &in_main("main.tellTime;time.Now(;time.runtimeNow)?"),
+            r"time.now;(runtime.walltime;)?\[unknown\]",
+        ),
         wanted(
             "growth",
             ANY,
@@ -116,9 +122,12 @@ fn of_go(release: &str) -> Recipe {
 }
 
 fn of_python(minor: u32) -> Recipe {
-    let callers = r"_start;.*;<module> \S+;nested \S+;.*;nested.<locals>.<lambda> \S+;.*;ranks \S+;(.*;)?Größe.__init__ \S+";
-    let wanted =
-        vec![wanted("interpreter", ANY, callers, r"spin \S+"), wanted("below C", ANY, callers, if IS_ARM { r"spin \S+;[^;]+" } else { r"spin \S+;\w+;\w+" })];
+    let callers =
+        r"_start;.*;<module> \S+;nested \S+;.*;nested.<locals>.<lambda> \S+;.*;ranks \S+;(.*;)?Größe.__init__ \S+";
+    let wanted = vec![
+        wanted("interpreter", ANY, callers, r"spin \S+"),
+        wanted("below C", ANY, callers, if IS_ARM { r"spin \S+;[^;]+" } else { r"spin \S+;\w+;\w+" }),
+    ];
     let script = "import sys; exec(compile(open(sys.argv.pop(1)).read(), 'frames.py', 'exec'))";
     let line =
         [python(minor, "-c"), vec![script.into()], words(&format!("{} nested 600", workload("frames.py")))].concat();
@@ -141,7 +150,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     recipes.extend(["1.21.13", "1.27.5"].map(of_go).into_iter().chain(PYTHONS.map(of_python)));
     recipes.extend([of_inlining(), of_native_code()]);
     if IS_ARM {
-        let go = Recipe { name: "go".into(), line: words(&format!("{} switches 6000", workload("known-go-pie"))), ..of_go("1.26") };
+        let go = Recipe {
+            name: "go".into(),
+            line: words(&format!("{} switches 6000", workload("known-go-pie"))),
+            ..of_go("1.26")
+        };
         recipes = vec![of_jdk(21), of_jdk(25), of_node(20), go, of_python(13), of_native_code()];
         for recipe in &mut recipes {
             recipe.name += "-aarch64";

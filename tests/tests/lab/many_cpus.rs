@@ -29,7 +29,7 @@ fn peak(run: &mut Running, target: impl Fn(&Running) -> i32, word: &str) -> f64 
         most = kernel_memory().max(most);
         assert!(run.is_alive(), "{run}");
         let used = format!("{}{}", run.stdout(), run.stderr()).contains(word).then(|| cpu_seconds(target(run)))?;
-        (used > *goal.get_or_insert(used + 8.0)).then_some(most)
+        (used > *goal.get_or_insert(used + 15.0)).then_some(most)
     })
 }
 

@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::family::Task;
 use crate::core::model::{Pid, Timestamp};
 use crate::core::process::Process;
 
 const INTERVAL: Duration = Duration::from_millis(500);
+/// A thread that has run for less takes no other's place, as moving events is dear.
+const IDLE: Duration = Duration::from_millis(5);
 
 struct Account {
     on_cpu: Duration,
@@ -39,7 +41,12 @@ impl Busiest {
                 earlier.get(&task.tid).map_or(on_cpu, |old| old.recent / 2 + on_cpu.saturating_sub(old.on_cpu));
             self.accounts.insert(task.tid, Account { on_cpu, recent });
         }
-        tasks.sort_by_key(|task| std::cmp::Reverse(self.accounts.get(&task.tid).map(|account| account.recent)));
+        let has_events: FxHashSet<Pid> = self.chosen.iter().map(|task| task.tid).collect();
+        let rank = |task: &Task| {
+            let recent = self.accounts.get(&task.tid).map(|account| account.recent).filter(|recent| *recent >= IDLE);
+            (recent, has_events.contains(&task.tid))
+        };
+        tasks.sort_by_key(|task| std::cmp::Reverse(rank(task)));
         tasks.truncate(room);
         self.chosen = tasks;
     }

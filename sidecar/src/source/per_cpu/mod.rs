@@ -160,7 +160,8 @@ impl PerCpu {
     /// Whether new threads have inherited more events than the kernel should hold.
     fn has_outgrown_tasks(&self) -> bool {
         let sets = 1 + usize::from(self.sets.burst_schedule().is_some());
-        self.family.inherits_events() && sets * self.family.thread_count * self.rings.len() > MAX_TASK_EVENTS
+        self.family.inherits_events()
+            && sets * self.family.thread_count * self.rings.len() > MAX_TASK_EVENTS / self.request.sharers
     }
 
     fn begin_bursts(&mut self, wanted: Duration) -> io::Result<()> {
@@ -179,7 +180,6 @@ impl PerCpu {
             self.sets.end_bursts();
             return self.reopen(self.governor.period());
         }
-        self.follow_busiest(now);
         if !self.governor.brief_tasks().is_some_and(|tasks| tasks.has_crowd(now)) {
             self.sets.end_bursts();
         } else if self.sets.burst_schedule().is_some() {
@@ -355,6 +355,7 @@ impl Source for PerCpu {
         self.read_rings(out);
         let now = Timestamp::now();
         self.family.take_census(now);
+        self.follow_busiest(now);
         if now >= self.next_change
             && let Err(error) = self.adjust(now)
         {

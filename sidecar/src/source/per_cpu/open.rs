@@ -80,12 +80,15 @@ impl Opener<'_> {
     /// Whether one more set of events on every task would be too many.
     pub fn lacks_room_for_tasks(&self) -> bool {
         let needed = self.family.tasks().len() * self.rings.len() + self.open_events;
-        needed > MAX_TASK_EVENTS || needed as u64 + RESERVE > raise_descriptor_limit()
+        needed > MAX_TASK_EVENTS / self.request.sharers || needed as u64 + RESERVE > raise_descriptor_limit()
     }
 
     /// For how many tasks there is room, if a second set is to fit beside theirs.
     pub fn room_for_tasks(&self) -> usize {
-        MAX_TASK_EVENTS.min(raise_descriptor_limit().saturating_sub(RESERVE) as usize) / 2 / self.rings.len()
+        MAX_TASK_EVENTS.min(raise_descriptor_limit().saturating_sub(RESERVE) as usize)
+            / 2
+            / self.request.sharers
+            / self.rings.len()
     }
 
     fn on_each_cpu(&self, builder: &mut Builder<'_>, root: Pid, start: Start, set: &mut Vec<Opened>) -> io::Result<()> {
