@@ -109,6 +109,8 @@ lab: workloads dist
 	for arch in $(ARCHES); do cp -r $(TOOLS)/workloads $(TOOLS)/lab/workloads-$$arch; done
 	cp $$(PATH=$(CURDIR)/packaging:$$PATH cargo test --locked $(LAB_TESTS)) $(TARGET)/lab/files/lab-$(HOST)
 	cp $$(packaging/cross $(OTHER) test $(LAB_TESTS)) $(TARGET)/lab/files/lab-$(OTHER)
+	packaging/cross $(OTHER) build --workspace --bin tapes
+	cp $(TARGET)/$(OTHER)-unknown-linux-gnu/debug/tapes $(TARGET)/lab/files
 	tests/workloads/build-native $(TOOLS)/lab/workloads-aarch64 aarch64
 	tests/lab/all $(TARGET)/lab $(ARGS)
 

@@ -3,4 +3,5 @@ fn main() {
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     // See src/glibc.rs.
     println!("cargo::rustc-cdylib-link-arg=-Wl,--wrap=gnu_get_libc_version");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,--wrap=__getauxval");
 }

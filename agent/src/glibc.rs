@@ -1,6 +1,6 @@
 //! Functions that only glibc has. They are looked up when they are needed, so that musl loads the agent too.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_ulong, c_void};
 
 type ForkHandler = Option<unsafe extern "C" fn()>;
 
@@ -10,7 +10,12 @@ unsafe fn find<F>(name: &CStr) -> Option<F> {
     // SAFETY: the name is a C string, and by the caller's promise `F` is a pointer to a function.
     unsafe {
         let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
-        (!address.is_null()).then(|| std::mem::transmute_copy(&address))
+        if address.is_null() {
+            // The program would take the error for its own.
+            libc::dlerror();
+            return None;
+        }
+        Some(std::mem::transmute_copy(&address))
     }
 }
 
@@ -21,22 +26,17 @@ extern "C" fn __wrap_gnu_get_libc_version() -> *const c_char {
     unsafe { find::<extern "C" fn() -> *const c_char>(c"gnu_get_libc_version") }.map_or(c"".as_ptr(), |own| own())
 }
 
-/// Whether the symbol at an address is a stub that a program lends to another's function.
-pub fn is_lent_stub(address: usize) -> bool {
-    type Describe = unsafe extern "C" fn(usize, *mut libc::Dl_info, *mut *const libc::Elf64_Sym, c_int) -> c_int;
-    const RTLD_DL_SYMENT: c_int = 1;
-    // SAFETY: the calls fill in what they are given, and a symbol lies in a library that is never unloaded.
-    unsafe {
-        let (mut info, mut symbol) = (std::mem::zeroed::<libc::Dl_info>(), std::ptr::null());
-        match find::<Describe>(c"dladdr1") {
-            Some(describe) => {
-                describe(address, &mut info, &mut symbol, RTLD_DL_SYMENT) != 0
-                    && symbol.as_ref().is_some_and(|symbol| symbol.st_shndx == 0)
-            }
-            // musl's `dlsym` passes over such stubs.
-            None => false,
-        }
-    }
+/// On aarch64 the compiler's runtime asks by this name for the atomic instructions (`init_have_lse_atomics`).
+#[unsafe(no_mangle)]
+extern "C" fn __wrap___getauxval(key: c_ulong) -> c_ulong {
+    // SAFETY: the call takes a number.
+    unsafe { libc::getauxval(key) }
+}
+
+/// If not, the C library is musl.
+pub fn is_present() -> bool {
+    // SAFETY: it is never called.
+    unsafe { find::<extern "C" fn()>(c"gnu_get_libc_version") }.is_some()
 }
 
 /// As `pthread_atfork`, which in glibc is only a static wrapper.

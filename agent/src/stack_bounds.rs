@@ -1,6 +1,6 @@
 //! How much of the interrupted stack can be read without a fault.
 //!
-//! glibc keeps a thread's descriptor at the top of its stack, and in it the stack's start and size; musl its end and size. Their place
+//! glibc keeps a thread's descriptor at the top of its stack, and in it the stack's start and size. Their place
 //! is private, so it is found by looking for the known values in the descriptor of the agent's own thread.
 
 use std::ops::Range;
@@ -8,21 +8,23 @@ use std::ops::Range;
 const PAGE: usize = 4096;
 /// On aarch64 glibc makes a guard so large, and reports the size that was asked for (`ARCH_MIN_GUARD_SIZE`).
 const LEAST_GUARD: usize = 64 << 10;
-/// musl's descriptor lies above what it calls the stack, and has more than these.
-const MUSL_WORDS: usize = 20;
+/// What guards may take beyond the 16 KB of x86-64: glibc's, and HotSpot's three zones of a page each, of up to 64 KB.
+const LARGER_GUARDS: usize = if cfg!(target_arch = "aarch64") { 4 * LEAST_GUARD } else { 0 };
 /// The kernel maps nothing closer than this below the first thread's stack (`MIN_GAP` in arch/x86/mm/mmap.c).
 const FIRST_STACK_GAP: u64 = 128 << 20;
 
-/// The index of a word in a thread's descriptor. The stack's size follows it.
+/// How a thread's stack is found.
 #[derive(Clone, Copy)]
-enum BlockWord {
-    Start(usize),
-    End(usize),
+enum Lookup {
+    /// The index of its start in glibc's descriptor. Its size follows.
+    Word(usize),
+    /// For all threads but the first, musl's `pthread_getattr_np` only reads the descriptor (src/thread/pthread_getattr_np.c).
+    Attributes,
 }
 
 #[derive(Clone, Copy)]
 pub struct StackBounds {
-    block_word: Option<BlockWord>,
+    lookup: Option<Lookup>,
     /// The start and the end of the stack of the process's first thread, whose descriptor lies elsewhere.
     first_stack: Option<[usize; 2]>,
     /// A seccomp filter might kill the process for `process_vm_readv`.
@@ -32,11 +34,12 @@ pub struct StackBounds {
 impl StackBounds {
     pub fn discover() -> Self {
         let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
-        Self {
-            block_word: find_block_word_of_first_thread().map(BlockWord::Start).or_else(find_block_word),
-            first_stack: find_first_stack(),
-            may_ask_kernel: status.contains("Seccomp:\t0"),
-        }
+        let lookup = if crate::glibc::is_present() {
+            find_block_word_of_first_thread().or_else(find_block_word).map(Lookup::Word)
+        } else {
+            Some(Lookup::Attributes)
+        };
+        Self { lookup, first_stack: find_first_stack(), may_ask_kernel: status.contains("Seccomp:\t0") }
     }
 
     /// The readable bytes from `sp` up, at most `wanted`. They may be a copy in `spare`. Safe in a signal handler.
@@ -65,9 +68,9 @@ impl StackBounds {
         self.own_stack(sp).map(|stack| stack.end - sp)
     }
 
-    /// The bytes from the stack's start to `sp`, guard pages included, if that is known.
+    /// The bytes from the stack's start to `sp`, with at most 16 KB of guard pages, if that is known.
     pub fn room(self, sp: usize) -> Option<usize> {
-        self.own_stack(sp).map(|stack| sp - stack.start)
+        self.own_stack(sp).map(|stack| (sp - stack.start).saturating_sub(LARGER_GUARDS))
     }
 
     fn own_stack(self, sp: usize) -> Option<Range<usize>> {
@@ -76,18 +79,22 @@ impl StackBounds {
         {
             return Some(start..end);
         }
+        let word = match self.lookup? {
+            Lookup::Word(word) => word,
+            Lookup::Attributes if is_first_thread() => return None,
+            Lookup::Attributes => return Some(Attributes::own()?.stack).filter(|stack| stack.contains(&sp)),
+        };
         // SAFETY: every descriptor has the same size, and the two words were found inside one.
-        let (descriptor, [bound, size]) = unsafe {
-            let (BlockWord::Start(word) | BlockWord::End(word)) = self.block_word?;
+        let (descriptor, [start, size]) = unsafe {
             let descriptor = libc::pthread_self() as usize;
             (descriptor, (descriptor as *const usize).add(word).cast::<[usize; 2]>().read())
         };
-        if let Some(BlockWord::End(_)) = self.block_word {
-            return Some(bound.checked_sub(size)?..bound).filter(|stack| stack.contains(&sp));
-        }
-        let start = bound;
         (start != 0 && (start..descriptor).contains(&sp) && descriptor - start < size).then_some(start..descriptor)
     }
+}
+
+fn is_first_thread() -> bool {
+    nix::unistd::gettid() == nix::unistd::getpid()
 }
 
 fn find_first_stack() -> Option<[usize; 2]> {
@@ -101,7 +108,7 @@ fn find_first_stack() -> Option<[usize; 2]> {
 fn find_block_word_of_first_thread() -> Option<usize> {
     /// No version's descriptor is shorter.
     const WORDS: usize = 2048 / 8;
-    if nix::unistd::gettid() != nix::unistd::getpid() {
+    if !is_first_thread() {
         return None;
     }
     // SAFETY: the symbol is a pointer's, and the words lie in this thread's own descriptor.
@@ -112,31 +119,39 @@ fn find_block_word_of_first_thread() -> Option<usize> {
     }
 }
 
-fn find_block_word() -> Option<BlockWord> {
-    let (mut low, mut size, mut guard) = (std::ptr::null_mut(), 0, 0);
-    // SAFETY: the attributes are initialised before they are read. The words that are read lie in this thread's
-    // descriptor, or between that and its stack's end.
-    unsafe {
-        let mut attributes = std::mem::zeroed();
-        if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) != 0 {
-            return None;
+struct Attributes {
+    stack: Range<usize>,
+    guard: usize,
+}
+
+impl Attributes {
+    /// Under glibc it allocates.
+    fn own() -> Option<Self> {
+        let (mut low, mut size, mut guard) = (std::ptr::null_mut(), 0, 0);
+        // SAFETY: the attributes are initialised before they are read.
+        unsafe {
+            let mut attributes = std::mem::zeroed();
+            if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) != 0 {
+                return None;
+            }
+            libc::pthread_attr_getstack(&attributes, &mut low, &mut size);
+            libc::pthread_attr_getguardsize(&attributes, &mut guard);
+            libc::pthread_attr_destroy(&mut attributes);
         }
-        libc::pthread_attr_getstack(&attributes, &mut low, &mut size);
-        libc::pthread_attr_getguardsize(&attributes, &mut guard);
-        libc::pthread_attr_destroy(&mut attributes);
-        let (descriptor, low) = (libc::pthread_self() as usize, low as usize);
-        let pair = |word: &usize| (descriptor as *const usize).add(*word).cast::<[usize; 2]>().read_volatile();
-        let Some(bytes) = (low + size).checked_sub(descriptor) else {
-            return (0..MUSL_WORDS).find(|word| pair(word) == [low + size, size]).map(BlockWord::End);
-        };
-        let is_block = |[start, length]: [usize; 2]| {
-            low.wrapping_sub(start) <= guard.max(LEAST_GUARD) && start.wrapping_add(length) == low + size
-        };
-        (0..(bytes / 8).saturating_sub(1))
-            .filter(|_| bytes <= 2 * PAGE)
-            .find(|word| is_block(pair(word)))
-            .map(BlockWord::Start)
+        Some(Self { stack: low as usize..(low as usize).wrapping_add(size), guard })
     }
+}
+
+fn find_block_word() -> Option<usize> {
+    let Attributes { stack, guard } = Attributes::own()?;
+    // SAFETY: the call takes nothing.
+    let descriptor = unsafe { libc::pthread_self() } as usize;
+    let bytes = stack.end.checked_sub(descriptor).filter(|bytes| *bytes <= 2 * PAGE)?;
+    (0..(bytes / 8).saturating_sub(1)).find(|word| {
+        // SAFETY: the words lie in this thread's descriptor, or between that and its stack's end.
+        let [start, length] = unsafe { (descriptor as *const usize).add(*word).cast::<[usize; 2]>().read_volatile() };
+        stack.start.wrapping_sub(start) <= guard.max(LEAST_GUARD) && start.wrapping_add(length) == stack.end
+    })
 }
 
 #[cfg(test)]

@@ -7,14 +7,21 @@
 static int has_no_environment(void) { return -2; }
 
 __attribute__((noipa)) static void *keep(void) { return malloc(1 << 20); }
+__attribute__((noipa)) static void *keep_cleared(void) { return calloc(1, 1 << 20); }
 
+/* Its frame is larger than what is copied of a stack whose end is unknown. */
 static void *leak(void *last) {
-    for (int round = 0; round < 100; round++) last = keep();
-    return last;
+    void *volatile kept[10000];
+    for (int round = 0; round < 100; round++) kept[round] = keep(), last = keep_cleared();
+    return kept[0] ? last : 0;
 }
 
 int main(int count, char **arguments) {
     if (count < 2) {
+        /* Without -fPIE the program lends `free` a stub of its own. */
+        void (*volatile release)(void *) = free;
+        release(0);
+        if (dlerror()) return 2;
         pthread_t thread;
         return pthread_create(&thread, 0, leak, 0) || pthread_join(thread, 0);
     }

@@ -8,31 +8,46 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use stackweave_wire::malloc::{ENDING, Effect, FUNCTIONS};
 
 use super::calls::{HOOKS, ORIGINALS};
-use super::imports::{Library, Use, each_library};
+use super::imports::{Binding, Library, Use, each_library};
 use super::journal::{self, Import, Journal};
 use super::session;
 use crate::arch::forwarder;
 
 /// They are numbered after [`FUNCTIONS`].
 const OF_LINKER: [&CStr; 3] = [c"dlopen", c"dlsym", c"dlclose"];
+/// These call `malloc` or `aligned_alloc` through musl's own table of imports, where that is hooked.
+const WRAPPERS_OF_MUSL: [&CStr; 4] = [c"calloc", c"posix_memalign", c"memalign", c"valloc"];
 
 static LINKER_ORIGINALS: [AtomicUsize; OF_LINKER.len()] = [const { AtomicUsize::new(0) }; _];
 /// An address in an allocator that is not the C library's, or 0. Its own calls are its business.
 static OTHER_ALLOCATOR: AtomicUsize = AtomicUsize::new(0);
+/// An address in it.
+static C_LIBRARY: AtomicUsize = AtomicUsize::new(0);
 static IS_BUILT_IN: AtomicBool = AtomicBool::new(false);
 /// The sum of the loads and unloads up to which the libraries are hooked.
 static HOOKED_GENERATION: AtomicU64 = AtomicU64::new(0);
 /// Whether a `dlopen` has been passed on in a way that does not return to us.
 static HAS_UNSEEN_LOAD: AtomicBool = AtomicBool::new(false);
 
-/// The start of the library at an address, and whether that only lends a stub to another's function.
-fn describe(address: usize) -> Option<(usize, bool)> {
+/// The start of the library at an address.
+fn library_at(address: usize) -> Option<usize> {
     // SAFETY: all-zero is valid for it, and the call fills it in.
-    let (is_found, info) = unsafe {
+    unsafe {
         let mut info = std::mem::zeroed::<libc::Dl_info>();
-        (libc::dladdr(address as *const _, &mut info) != 0, info)
-    };
-    is_found.then(|| (info.dli_fbase as usize, crate::glibc::is_lent_stub(address)))
+        (libc::dladdr(address as *const _, &mut info) != 0).then_some(info.dli_fbase as usize)
+    }
+}
+
+/// Whether an address is in the program, for a function that the program itself imports.
+fn is_lent_stub(name: &CStr, address: usize) -> bool {
+    let mut is_stub = false;
+    each_library(&mut |program| {
+        let is_its_call =
+            |(number, binding): (usize, Binding)| Some(number) == number_of(name) && matches!(binding.kind, Use::Call);
+        is_stub = program.extent().contains(&address) && program.bindings(number_of).any(is_its_call);
+        false
+    });
+    is_stub
 }
 
 /// The definition that calls are bound to, and the start of its library.
@@ -43,10 +58,10 @@ fn definition(name: &CStr, is_preloaded: bool) -> Option<(usize, usize)> {
     // SAFETY: the name is a C string.
     let find = |scope| unsafe { libc::dlsym(scope, name.as_ptr()) } as usize;
     let mut address = find(libc::RTLD_DEFAULT);
-    if describe(address)?.1 {
+    if is_lent_stub(name, address) {
         address = if is_preloaded { find(libc::RTLD_NEXT) } else { 0 };
     }
-    Some((address, describe(address)?.0))
+    Some((address, library_at(address)?))
 }
 
 /// Finds the functions to hook, once for the process.
@@ -57,7 +72,10 @@ pub fn find_originals(is_preloaded: bool) -> Result<(), &'static str> {
     let unknown = "its program has stubs of its own for the allocator's functions";
     let (malloc, allocator) = definition(c"malloc", is_preloaded).ok_or(unknown)?;
     definition(c"free", is_preloaded).and(definition(c"realloc", is_preloaded)).ok_or(unknown)?;
-    let is_c_library = definition(c"__libc_start_main", is_preloaded).is_some_and(|(_, start)| start == allocator);
+    let c_library = definition(c"__libc_start_main", is_preloaded);
+    C_LIBRARY.store(c_library.map_or(0, |(address, _)| address), SeqCst);
+    let is_c_library = c_library.is_some_and(|(_, start)| start == allocator);
+    let own_wrappers: &[&CStr] = if is_c_library && !crate::glibc::is_present() { &WRAPPERS_OF_MUSL } else { &[] };
     let mut is_built_in = false;
     each_library(&mut |program| {
         is_built_in = program.extent().contains(&malloc);
@@ -68,6 +86,7 @@ pub fn find_originals(is_preloaded: bool) -> Result<(), &'static str> {
     for (function, original) in FUNCTIONS.iter().zip(&ORIGINALS) {
         if let Some((address, library)) = definition(function.symbol, is_preloaded)
             && (!function.is_wrapper || library == allocator && !is_c_library)
+            && !own_wrappers.contains(&function.symbol)
             // Its own frees would not be seen.
             && (!is_built_in || function.effect.is_on_mappings())
         {
@@ -108,7 +127,7 @@ impl Landmarks {
             let extent = library.extent();
             if this.program.is_empty() {
                 this.program = extent;
-            } else if extent.contains(&(libc::gnu_get_libc_version as *const () as usize)) {
+            } else if extent.contains(&C_LIBRARY.load(Relaxed)) {
                 this.c_library = extent;
             }
             this.c_library.is_empty()
@@ -168,7 +187,7 @@ fn generation() -> Option<u64> {
 /// Tells whether no library has come or gone meanwhile.
 fn try_to_hook_all(expected: u64, session: &session::Session) -> bool {
     // A library is listed before it is relocated. This takes the lock that `dlopen` holds until then.
-    describe(0);
+    library_at(0);
     let Some(journal) = Journal::hold().filter(|_| session::is_active()) else { return true };
     let landmarks = Landmarks::find(&journal);
     let (mut is_settled, mut is_first, mut foreign) = (true, true, 0);

@@ -25,6 +25,7 @@ const STATUS_REGISTERS: usize = 112;
 const MAX_REGISTERS: usize = 34;
 const INFO_PID: usize = 24;
 const INFO_NAME: Range<usize> = 40..56;
+const AT_PAGESZ: u64 = 6;
 const AT_SYSINFO_EHDR: u64 = 33;
 
 pub struct CoreThread {
@@ -51,6 +52,7 @@ pub struct MappedFile {
 pub struct CoreFile {
     file: File,
     pub arch: Arch,
+    pub page_size: u64,
     /// Both are sorted by address.
     segments: Vec<Segment>,
     pub files: Vec<MappedFile>,
@@ -103,6 +105,7 @@ impl CoreFile {
         let mut this = Self {
             file,
             arch,
+            page_size: 4096,
             segments: Vec::new(),
             files: Vec::new(),
             pid: 0,
@@ -158,8 +161,10 @@ impl CoreFile {
                 }
                 elf::NT_AUXV => {
                     let entries: Vec<u64> = words(content).collect();
-                    self.vdso =
-                        entries.as_chunks().0.iter().find(|[key, _]| *key == AT_SYSINFO_EHDR).map(|[_, at]| *at);
+                    let value =
+                        |wanted| entries.as_chunks().0.iter().find(|[key, _]| *key == wanted).map(|[_, value]| *value);
+                    self.vdso = value(AT_SYSINFO_EHDR);
+                    self.page_size = value(AT_PAGESZ).filter(|size| size.is_power_of_two()).unwrap_or(self.page_size);
                 }
                 elf::NT_FILE => self.files = mapped_files(content).unwrap_or_default(),
                 _ => {}

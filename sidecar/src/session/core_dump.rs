@@ -100,7 +100,7 @@ fn find_files(core: &mut CoreFile, search: &SearchPaths) -> Vec<Advice> {
         });
         let (image, is_code): (Option<Arc<dyn FileImage>>, bool) = match found {
             Found::Same(program) | Found::Unchecked(program) => {
-                (Some(program.clone()), program.is_code_at(mapping.offset))
+                (Some(program.clone()), program.is_code_at(mapping.offset, core.page_size))
             }
             Found::Data(file) => (Some(file.clone()), false),
             Found::Other | Found::Missing => (None, programs.contains(&mapping.path)),

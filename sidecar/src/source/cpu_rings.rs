@@ -86,7 +86,8 @@ pub fn map(request: &Request) -> Result<(Vec<CpuRing>, Option<Advice>)> {
     let cure = || Right::LockMemory.or(&["raise the limit on locked memory (`ulimit -l`)"]);
     let own_limit = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(soft, _)| soft);
     let shares_allowance = Right::LockMemory.way().is_some() && own_limit < (cpus.len() * MODEST_RING) as u64;
-    let mut size = if shares_allowance { wanted.min(MODEST_RING) } else { wanted };
+    let modest = if request.sharers > 1 { RING_SIZES.start } else { MODEST_RING };
+    let mut size = if shares_allowance { wanted.min(modest) } else { wanted };
     let mut rings = loop {
         match map_sized(&cpus, size, if request.wakes_for_each_record() { 1 } else { size / 4 }) {
             Ok(rings) => break rings,

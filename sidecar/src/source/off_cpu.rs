@@ -188,6 +188,9 @@ impl Source for OffCpu {
         self.switches.drain(&mut self.ahead);
         self.read_wakeups(PerCpu::drain);
         self.take_until(now, out);
+        if let Some(chosen) = self.switches.chosen_threads() {
+            self.ledger.follow_only(chosen, now, out);
+        }
         self.end_turns();
         self.end_pauses(Timestamp::now() - PAUSE, out);
         if now >= self.next_poll {

@@ -18,12 +18,14 @@ use super::{Event, HEADROOM, Timed, decode, perf};
 use crate::core::advice::{Advice, Right};
 use crate::core::arch::{IP, SP};
 use crate::core::model::{Arch, Pid, Sample, Timestamp, nanos};
-use crate::core::process::Process;
+use crate::core::process::{Process, page_size};
 
 /// The size of a sample with some frames of the kernel's.
 const RECORD: usize = 256;
 const SMALLEST_RING: usize = 8 << 10;
 const ALL_RINGS: usize = 16 << 20;
+/// A ring takes at least two pages, which may have 64 KB each.
+const ALL_SMALLEST_RINGS: usize = 64 << 20;
 /// A first period repeats until we have seen it end, so it is never shorter than this.
 const SHORTEST_FIRST: Duration = Duration::from_micros(500);
 /// A ring holds the samples of this long.
@@ -132,15 +134,24 @@ impl Signals {
         let wanted = (RECORD as u64 * nanos(SLACK) / nanos(self.period)) as usize;
         let size =
             wanted.min(ALL_RINGS / self.expected.max(self.threads.len() + 1)).max(SMALLEST_RING).next_power_of_two();
-        let ring = PerfRing::map(&counter, size).or_else(|_| PerfRing::map(&counter, SMALLEST_RING)).ok();
+        let has_room = self.threads.len() < ALL_SMALLEST_RINGS / (2 * page_size() as usize);
+        let map = || PerfRing::map(&counter, size).or_else(|_| PerfRing::map(&counter, SMALLEST_RING)).ok();
+        let ring = if has_room { map() } else { None };
         self.smallest_ring = ring.iter().map(PerfRing::size).fold(self.smallest_ring, usize::min);
         if ring.is_some() {
             self.firsts
                 .add(perf::descriptor(&counter), EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, 0))?;
         } else {
             perf::set_period(&counter, nanos(self.period))?;
-            let cause = "locked memory ran out, so some threads' samples lack the kernel's frames";
-            self.shortage.get_or_insert(Advice::new(cause, Right::LockMemory.or(&["raise `ulimit -l`"])));
+            self.shortage.get_or_insert(if has_room {
+                let cause = "locked memory ran out, so some threads' samples lack the kernel's frames";
+                Advice::new(cause, Right::LockMemory.or(&["raise `ulimit -l`"]))
+            } else {
+                Advice::new(
+                    "the JVM has too many threads for a ring each, so some lack the kernel's frames",
+                    "pass `--java vm`",
+                )
+            });
         }
         signal_on_overflow(&counter, tid, signal)?;
         counter.enable()?;

@@ -284,11 +284,11 @@ impl Elf {
     }
 
     /// Whether the page at this offset is mapped to be run.
-    pub(crate) fn is_code_at(&self, offset: u64) -> bool {
+    pub(crate) fn is_code_at(&self, offset: u64, page: u64) -> bool {
         let code = self.segments(elf::PT_LOAD).filter(|segment| segment.p_flags.get(LE) & elf::PF_X != 0);
         // The last page of code may be the first of the data's mapping too.
         code.map(Self::extent).any(|extent| {
-            let (first, last) = (extent.start & !0xfff, extent.end & !0xfff);
+            let (first, last) = (extent.start / page * page, extent.end / page * page);
             offset == first || (first..last).contains(&offset)
         })
     }

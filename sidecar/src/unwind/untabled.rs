@@ -131,14 +131,18 @@ impl Untabled {
             }
             let calls =
                 self.links.get_or_insert_with((cursor.pc(), above), || search.return_addresses(cursor.pc(), above));
+            let mut fitting = Vec::new();
             for &return_address in calls.iter() {
                 let mut caller = cursor.at_return(return_address, sp, None);
                 let Some(rule) = rule_at(caller.address().inside()) else { continue };
                 // A frame that goes by its frame pointer has its record there.
                 caller.registers.set(FP, Some(slot.wrapping_sub(8)));
                 if rule.return_slot(&caller, stack) == Some(slot) {
-                    return Some(return_address);
+                    fitting.push(return_address);
                 }
+            }
+            if !fitting.is_empty() {
+                return search.unambiguous(&fitting);
             }
         }
         None

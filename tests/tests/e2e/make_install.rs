@@ -88,6 +88,10 @@ fn musl_loads_the_same_agent_and_its_hooks() {
     let agent = dist().join("lib/stackweave/libstackweave_agent.so");
     let run = scratch.run(&words(&format!("{} {}", workload("musl_host"), agent.display())));
     assert!(run.stdout() == "status 0\n" && run.stderr().contains("the agent could not start"), "{run}");
-    let stacks = Recording::launch("-e nativemem --live", vec![workload("musl_host")]).stacks;
-    assert_near(stacks.weight("leak;keep;malloc$"), 100.0 * 1024.0 * 1024.0, 0.15);
+    for program in ["musl_host", "musl_host-fixed"] {
+        let stacks = Recording::launch("-e nativemem --live", vec![workload(program)]).stacks;
+        assert_near(stacks.weight("leak;keep;malloc$"), 100.0 * 1024.0 * 1024.0, 0.15);
+        assert_near(stacks.weight("leak;keep_cleared;"), 100.0 * 1024.0 * 1024.0, 0.15);
+        stacks.assert_share(r"\[truncated\];leak", ..=0.0);
+    }
 }

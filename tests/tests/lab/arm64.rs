@@ -230,3 +230,9 @@ fn the_agent_samples_allocations_and_by_its_own_timers() {
     scratch.run(&forbidden);
     Stacks(scratch.read("own.folded")).only("Known").assert_share(r"Known\.main.*Known\.sixty", 40.0..);
 }
+
+#[test]
+fn musl_finds_all_that_the_agent_imports() {
+    let agent = stackweave_tests::tools::dist().join("lib/stackweave/libstackweave_agent.so");
+    assert!(crate::shell(&format!("/lib/ld-musl-aarch64.so.1 --list {}", agent.display())).contains("libc.so.6"));
+}

@@ -68,4 +68,11 @@ impl Search<'_> {
         }
         found
     }
+
+    /// The first of these return addresses, unless they are in several functions. Then any could be the caller.
+    pub fn unambiguous(&self, candidates: &[Address]) -> Option<Address> {
+        let function_of = |address: Address| (self.function_at)(address.wrapping_sub(INSTRUCTION));
+        let (first, others) = candidates.split_first()?;
+        others.iter().all(|other| function_of(*other) == function_of(*first)).then_some(*first)
+    }
 }

@@ -277,7 +277,7 @@ impl GoInstance {
         };
         let search =
             link::Search { code: walk.around.code.bytes(), memory: walk.around.memory, function_at: &function_at };
-        search.return_addresses(walk.cursor.pc(), word(walk, walk.cursor.sp()).ok()?).first().copied()
+        search.unambiguous(&search.return_addresses(walk.cursor.pc(), word(walk, walk.cursor.sp()).ok()?))
     }
 
     fn caller(&mut self, walk: &Walk<'_>, site: &Site) -> Result<Step, Stop> {

@@ -9,10 +9,11 @@ mod thread;
 
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::thread::Held;
 pub use self::thread::{Entries, Pause, Thread, Wait, WaitFilter};
+use super::per_cpu::Task;
 use super::{Event, Request, Timed};
 use crate::core::model::{Pid, Probe, Sample, Timestamp, Token, UserStack, Waker, nanos};
 
@@ -136,6 +137,20 @@ impl Ledger {
         }
     }
 
+    /// Of any other thread no switch comes, so that it would seem to stay in its last wait.
+    pub fn follow_only(&mut self, tasks: &[Task], time: Timestamp, out: &mut Vec<Timed>) {
+        let wanted: FxHashSet<Pid> = tasks.iter().map(|task| task.tid).collect();
+        let others: Vec<Pid> = self.threads.keys().copied().filter(|tid| !wanted.contains(tid)).collect();
+        for tid in others {
+            self.close(tid, time, out);
+        }
+        for task in tasks {
+            if !self.threads.contains_key(&task.tid) && !self.exited.contains_key(&task.tid) {
+                self.assume_waiting(task.pid, task.tid, time);
+            }
+        }
+    }
+
     pub fn close_all(&mut self, time: Timestamp, out: &mut Vec<Timed>) {
         let tids: Vec<Pid> = self.threads.keys().copied().collect();
         for tid in tids {
@@ -168,6 +183,14 @@ mod tests {
         };
         assert!(!waits_after(Event::Exit { pid: 1, tid: 1 }));
         assert!(waits_after(Event::Fork { pid: 1, tid: 1, parent: 2, parent_tid: 2 }));
+    }
+
+    #[test]
+    fn a_thread_whose_events_have_moved_to_another_waits_no_longer() {
+        let mut ledger = ledger();
+        ledger.assume_waiting(1, 1, Timestamp::BOOT);
+        ledger.follow_only(&[Task { pid: 1, tid: 2 }], Timestamp::from_nanos(20), &mut Vec::new());
+        assert!(ledger.threads.keys().eq(&[2]));
     }
 
     #[test]

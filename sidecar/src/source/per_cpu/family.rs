@@ -108,10 +108,11 @@ impl Family {
         }
     }
 
-    /// Whether its members can change with no record of that.
+    /// Whether its tasks can change with no record of that.
     pub fn needs_census(&self) -> bool {
         match self.cover {
-            Cover::EachTask | Cover::WiderScope => matches!(self.scope, Scope::Cgroup(_)),
+            Cover::EachTask => matches!(self.scope, Scope::Cgroup(_) | Scope::FromExec(_)),
+            Cover::WiderScope => matches!(self.scope, Scope::Cgroup(_)),
             Cover::Scope | Cover::Nothing => false,
             Cover::Busiest(_) => true,
         }
@@ -123,6 +124,10 @@ impl Family {
         }
         self.next_census = now + CENSUS_INTERVAL;
         self.members.retain(|pid| Process(*pid).path("stat").exists());
+        // An event that awaits an exec is inherited, but tells of no fork (`perf_iterate_ctx` in kernel/events/core.c).
+        if matches!(self.scope, Scope::FromExec(_)) && self.inherits_events() {
+            self.thread_count = self.tasks().len();
+        }
         if let Scope::Cgroup(dir) = &self.scope
             && self.needs_census()
         {

@@ -17,6 +17,7 @@ use linux_perf_event_reader::{EventRecord, RawEventRecord, RecordParseInfo, Samp
 
 use self::alertness::Alertness;
 use self::busiest::Busiest;
+pub use self::family::Task;
 use self::family::{CENSUS_INTERVAL, Cover, Family};
 pub use self::open::MAX_TASK_EVENTS;
 use self::open::{Opener, Role, SetKind};
@@ -333,6 +334,12 @@ impl PerCpu {
 
     pub fn resume(&mut self, tid: Pid) {
         self.sets.resume(tid);
+    }
+
+    /// The threads that have events, where not all have.
+    pub fn chosen_threads(&self) -> Option<&[Task]> {
+        let Cover::Busiest(busiest) = &self.family.cover else { return None };
+        Some(&busiest.chosen)
     }
 
     /// How many threads have ended within a millisecond of their start.
