@@ -6,13 +6,13 @@
 
 static int has_no_environment(void) { return -2; }
 
-__attribute__((noipa)) static void *keep(void) { return malloc(1 << 20); }
-__attribute__((noipa)) static void *keep_cleared(void) { return calloc(1, 1 << 20); }
+__attribute__((noipa)) static void *keep(void) { return malloc(10 << 20); }
+__attribute__((noipa)) static void *keep_cleared(void) { return calloc(1, 10 << 20); }
 
 /* Its frame is larger than what is copied of a stack whose end is unknown. */
 static void *leak(void *last) {
     void *volatile kept[10000];
-    for (int round = 0; round < 100; round++) kept[round] = keep(), last = keep_cleared();
+    for (int round = 0; round < 10; round++) kept[round] = keep(), last = keep_cleared();
     return kept[0] ? last : 0;
 }
 

@@ -12,7 +12,7 @@
 //! 5  IfEqual  node    node                  then 2
 //! ```
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 
 use stackweave_wire::ask as wire;
@@ -212,6 +212,8 @@ pub struct Answers {
     bytes: Vec<u8>,
     /// The copy that was read last. A walk wants them in about the order in which they were made.
     last_read: Cell<usize>,
+    /// Each start in ascending order, and of the copies that start there or below, the one that reaches furthest.
+    by_address: OnceCell<Vec<(Address, usize)>>,
 }
 
 impl Answers {
@@ -220,6 +222,7 @@ impl Answers {
             self.copies.reserve(USUAL_COPIES);
             self.bytes.reserve(USUAL_COPIES * bytes.len().min(64));
         }
+        self.by_address.take();
         let start = self.bytes.len();
         self.bytes.extend_from_slice(bytes);
         match self.copies.last_mut() {
@@ -263,21 +266,40 @@ impl Answers {
     pub fn size(&self) -> usize {
         self.bytes.len() + size_of_val(&*self.copies)
     }
+
+    fn sort_by_address(&self) -> Vec<(Address, usize)> {
+        let mut sorted: Vec<(Address, usize)> = self.starts().zip(0..).collect();
+        sorted.sort_unstable();
+        let (mut end, mut furthest) = (0, 0);
+        for (start, index) in &mut sorted {
+            let own_end = start.saturating_add(self.copies[*index].1.len() as u64);
+            if own_end >= end {
+                end = own_end;
+                furthest = *index;
+            }
+            *index = furthest;
+        }
+        sorted
+    }
+
+    fn read_copy(&self, index: usize, address: Address, buffer: &mut [u8]) -> Option<()> {
+        let (first, place) = &self.copies[index];
+        let rest = self.bytes[place.clone()].get(address.wrapping_sub(*first) as usize..)?;
+        buffer.copy_from_slice(rest.get(..buffer.len())?);
+        self.last_read.set(index);
+        Some(())
+    }
 }
 
 impl Memory for Answers {
     fn read(&self, address: Address, buffer: &mut [u8]) -> Option<()> {
-        for index in (self.last_read.get()..self.copies.len()).chain((0..self.last_read.get()).rev()) {
-            let (first, place) = &self.copies[index];
-            if let Some(rest) = self.bytes[place.clone()].get(address.wrapping_sub(*first) as usize..)
-                && let Some(wanted) = rest.get(..buffer.len())
-            {
-                buffer.copy_from_slice(wanted);
-                self.last_read.set(index);
-                return Some(());
-            }
+        if self.copies.len() <= USUAL_COPIES {
+            let mut nearest_first = (self.last_read.get()..self.copies.len()).chain((0..self.last_read.get()).rev());
+            return nearest_first.find_map(|index| self.read_copy(index, address, buffer));
         }
-        None
+        let sorted = self.by_address.get_or_init(|| self.sort_by_address());
+        let below = sorted.partition_point(|(start, _)| *start <= address).checked_sub(1)?;
+        self.read_copy(sorted[below].1, address, buffer)
     }
 }
 
@@ -303,6 +325,17 @@ mod tests {
         ask.finish().run([0, 0, 0, 0x100], &memory, &mut answers);
         assert_eq!([0x110, 0x120, 0x140].map(|address| answers.u64(address)), [Some(7), None, Some(8)]);
         assert_eq!(Vec::from_iter(answers.starts()), [0x110, 0x140]);
+    }
+
+    #[test]
+    fn among_many_copies_a_read_finds_the_one_that_holds_it_all() {
+        let mut answers = Answers::default();
+        for number in (0..1000).rev() {
+            answers.push(0x100 + 16 * number, &[1; 2]);
+        }
+        assert_eq!([0xff, 0x110, 0x111].map(|address| answers.u16(address)), [None, Some(0x101), None]);
+        answers.push(0x108, &[1; 32]);
+        assert_eq!([0x111, 0x126, 0x127].map(|address| answers.u16(address)), [Some(0x101), Some(0x101), None]);
     }
 
     #[test]

@@ -250,7 +250,7 @@ mod tests {
     #[test]
     fn each_refusal_gets_its_own_cause_and_cure() {
         let table = [
-            (Errno::EINVAL, 2, false, "3.10.0-327.el7.x86_64", "Linux 3.10.0-327.el7.x86_64 is too old"),
+            (Errno::EINVAL, 2, false, "3.10.0-327.el7", "Linux 3.10.0-327.el7 is too old"),
             (Errno::EACCES, 3, true, "6.1.0", "paranoid is 3"),
             (
                 Errno::EPERM,

@@ -148,7 +148,7 @@ impl Signals {
                 Advice::new(cause, Right::LockMemory.or(&["raise `ulimit -l`"]))
             } else {
                 Advice::new(
-                    "the JVM has too many threads for a ring each, so some lack the kernel's frames",
+                    "the target has too many threads for a ring each, so some lack the kernel's frames",
                     "pass `--java vm`",
                 )
             });

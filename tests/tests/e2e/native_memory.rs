@@ -49,7 +49,8 @@ fn a_running_jvm_s_leaks_have_their_shares_and_their_bytes() {
         for jdk in JDKS {
             scope.spawn(move || {
                 let jvm = Scratch::default().ready(&java(jdk, "-Dknown.progress=true Troubles leak 600"));
-                let (stacks, rounds) = record_rounds(&jvm, LIVE, 400.0);
+                // Left to itself the interval grows on a busy machine, and the samples would be too few for these bounds.
+                let (stacks, rounds) = record_rounds(&jvm, &format!("{LIVE} -c 128k"), 400.0);
                 let own = stacks.only(r"Troubles\.main");
                 own.assert_share(r"leakDirect.*Unsafe.*;malloc$", 45.0..=55.0);
                 own.assert_share(r"leakDeflater.*Deflater\.init.*;[mc]alloc$", 45.0..=55.0);

@@ -111,10 +111,11 @@ fn a_starved_pool_is_in_wall_and_in_the_dump() {
         let stacks = recording.stacks.only(r"Virtual\.query");
         assert_near(stacks.weight(""), 20.0 * 1e6 * recording.count("seconds"), 0.1);
         stacks.assert_share(&format!(r"^java;{UNMOUNTED}.*awaitConnection.*Semaphore\.acquire.*yield0"), 87.0..=93.0);
-        // A dump is no instant, so a thread can be met on its way from one place to the other.
-        let dump = dump(jvm);
-        assert!((19..=21).contains(&dumped(&dump, "Virtual.query")), "{dump}");
-        assert!((17..=19).contains(&dumped(&dump, "Virtual.awaitConnection")), "{dump}");
+        // A dump is no instant, so the two threads that have a connection can both be met before and after they change places.
+        let dumps = [(); 4].map(|()| dump(jvm));
+        let mean = |frame| dumps.iter().map(|dump| dumped(dump, frame)).sum::<u64>() as f64 / dumps.len() as f64;
+        assert!((19.0..=21.0).contains(&mean("Virtual.query")), "{}", dumps[0]);
+        assert!((17.0..=19.0).contains(&mean("Virtual.awaitConnection")), "{}", dumps[0]);
     });
 }
 

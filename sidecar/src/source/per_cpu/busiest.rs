@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::family::Task;
+use super::task::Task;
 use crate::core::model::{Pid, Timestamp};
 use crate::core::process::Process;
 

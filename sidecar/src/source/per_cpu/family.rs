@@ -5,17 +5,12 @@ use std::time::Duration;
 use rustc_hash::FxHashSet;
 
 use super::busiest::Busiest;
+use super::task::Task;
 use crate::core::model::{Pid, Timestamp};
 use crate::core::process::{Process, cgroup};
 use crate::core::source::{Event, Scope};
 
 pub const CENSUS_INTERVAL: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Copy)]
-pub struct Task {
-    pub pid: Pid,
-    pub tid: Pid,
-}
 
 /// How the scope's tasks come by their events.
 pub enum Cover {

@@ -7,6 +7,7 @@ mod family;
 mod open;
 mod origins;
 mod sets;
+mod task;
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -17,12 +18,12 @@ use linux_perf_event_reader::{EventRecord, RawEventRecord, RecordParseInfo, Samp
 
 use self::alertness::Alertness;
 use self::busiest::Busiest;
-pub use self::family::Task;
 use self::family::{CENSUS_INTERVAL, Cover, Family};
 pub use self::open::MAX_TASK_EVENTS;
 use self::open::{Opener, Role, SetKind};
 use self::origins::Admission;
 use self::sets::EventSets;
+pub use self::task::Task;
 use super::cpu_rings::{self, CpuRing};
 use super::exact::{Captured, Channel, Exact};
 use super::governor::{Governor, Period};

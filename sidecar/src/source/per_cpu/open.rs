@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use perf_event::{Builder, Counter, SampleFlag};
 use rustc_hash::FxHashSet;
 
-use super::family::{Cover, Family, Task};
+use super::family::{Cover, Family};
+use super::task::Task;
 use crate::core::arch::{IP, SP};
 use crate::core::model::{Arch, Pid};
 use crate::core::process::{cgroup, raise_descriptor_limit};

@@ -8,9 +8,9 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 use rustc_hash::FxHashSet;
 
 use super::bursts::{self, Schedule};
-use super::family::Task;
 use super::open::{Opened, Opener, Role, SetKind};
 use super::origins::Origins;
+use super::task::Task;
 use crate::core::model::{Pid, Timestamp};
 use crate::core::source::governor::Period;
 use crate::core::source::{Event, Timed};
