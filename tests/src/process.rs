@@ -150,6 +150,10 @@ impl Running {
         self.child.id() as i32
     }
 
+    pub fn command(&self) -> &str {
+        &self.line
+    }
+
     /// The last of the processes below it, as under `unshare --fork`.
     pub fn innermost(&self) -> i32 {
         Process(self.pid()).family().last().map_or(self.pid(), |process| process.0)

@@ -36,7 +36,7 @@ impl Stacks {
         100.0 * self.weight(pattern) / self.weight("")
     }
 
-    fn heaviest(&self) -> String {
+    pub fn heaviest(&self) -> String {
         let mut lines: Vec<&str> = self.0.lines().collect();
         lines.sort_by_key(|line| {
             std::cmp::Reverse(line.rsplit(' ').next().and_then(|weight| weight.parse::<u64>().ok()))

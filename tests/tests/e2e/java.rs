@@ -223,6 +223,8 @@ fn what_a_jvm_starts_is_recorded_too() {
 fn a_short_soak_harms_nothing() {
     let _machine = alone();
     for (jdk, collector) in [(8, "Parallel"), (17, "Z"), (25, "G1")] {
-        assert!(stackweave_tests::soak::round(jdk, collector, 0.0) > 1000);
+        let tally = stackweave_tests::soak::hostile::round(jdk, collector, 0.0);
+        assert!(tally.samples() > 1000);
+        tally.assert_bounds();
     }
 }

@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use stackweave_tests::process::{Running, Scratch, wait_for};
 use stackweave_tests::recording::{OUTPUTS, Recording, Stacks};
-use stackweave_tests::soak::hook_rounds;
+use stackweave_tests::soak::hostile::hook_rounds;
 use stackweave_tests::tools::{JDKS, Line, as_nobody, has_root, java, node, python, stackweave, tool, words, workload};
 
 use crate::containers::public_stackweave;

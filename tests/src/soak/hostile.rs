@@ -1,15 +1,24 @@
-//! One round of the soak: a hostile JVM, whose sidecar is killed, stopped and started again.
+//! A hostile JVM, whose sidecar is killed, stopped and started again.
 
 use nix::sys::signal::Signal;
 
+use super::tally::{Tally, Truth};
 use crate::process::{Scratch, wait_for};
 use crate::recording::{OUTPUTS, Recording};
-use crate::tools::{java, stackweave};
+use crate::tools::{Line, java, stackweave};
 
 pub const COLLECTORS: [&str; 4] = ["G1", "Parallel", "Z", "Shenandoah"];
 
+/// Each of its threads does one kind of work.
+pub const HOSTILE: Truth = Truth {
+    workload: "Hostile JVMs",
+    usual: r"Hostile\$Leaf\.getAsInt",
+    impossible: r"(;Hostile\.freeze[ _][^;]*){102}|Hostile\.freeze.*(getAsInt|overflow)|overflow.*(getAsInt|Hostile\.freeze)|Leaf\.getAsInt.*;Hostile",
+    bound: 0.0,
+};
+
 /// Where a method is inlined into itself, an instruction can be credited to the copy, which is one frame too many.
-const NO_RECURSIVE_INLINING: &str =
+pub const NO_RECURSIVE_INLINING: &str =
     "-XX:+IgnoreUnrecognizedVMOptions -XX:MaxRecursiveInlineLevel=0 -XX:C1MaxRecursiveInlineLevel=0";
 
 fn flags(collector: &str) -> String {
@@ -18,15 +27,18 @@ fn flags(collector: &str) -> String {
     )
 }
 
+pub fn command(jdk: u32, collector: &str, arguments: &str) -> Line {
+    java(jdk, &format!("{NO_RECURSIVE_INLINING} {} Hostile {arguments}", flags(collector)))
+}
+
 pub fn has_collector(jdk: u32, collector: &str) -> bool {
     Scratch::default().start(&java(jdk, &format!("{} -version", flags(collector)))).wait().success()
 }
 
-/// Returns the samples of the recordings that were left to end. It panics if the JVM or the sidecar came to harm.
-pub fn round(jdk: u32, collector: &str, seconds: f64) -> u64 {
+/// Counts the samples of the recordings that were left to end.
+pub fn round(jdk: u32, collector: &str, seconds: f64) -> Tally {
     let scratch = Scratch::default();
-    let mut jvm =
-        scratch.ready(&java(jdk, &format!("{NO_RECURSIVE_INLINING} {} Hostile {}", flags(collector), seconds + 6.0)));
+    let mut jvm = scratch.ready(&command(jdk, collector, &(seconds + 6.0).to_string()));
     let pid = jvm.pid();
     let record = |scratch: &Scratch, flags: &str| {
         let mut sidecar =
@@ -58,21 +70,21 @@ pub fn round(jdk: u32, collector: &str, seconds: f64) -> u64 {
         let frozen = Recording::from(&of_waits, waits).stacks.only(r"\[virtual threads\]");
         frozen.assert_share(r"Hostile\.freeze", 50.0..);
     }
-    let finish = |(scratch, mut sidecar): (Scratch, crate::process::Running)| {
+    let mut tally = Tally::default();
+    for (scratch, mut sidecar) in [(own, inside), (other, outside)] {
         assert!(sidecar.wait().success() && !sidecar.stderr().contains("panicked"), "{sidecar}");
         let recording = Recording::from(&scratch, sidecar);
-        recording.stacks.assert_share(r"Hostile\$Leaf\.getAsInt", 1.0..);
-        recording.stacks.assert_share(r"(;Hostile\.freeze [^;]*){102}|Hostile\.freeze.*Leaf\.getAsInt", ..=0.0);
-        recording.count("samples") as u64
-    };
-    [(own, inside), (other, outside)].into_iter().map(finish).sum()
+        recording.stacks.assert_share(HOSTILE.usual, 1.0..);
+        tally.add(HOSTILE, &recording);
+    }
+    tally
 }
 
 /// Switches the hooks on the allocator on and off, under threads that allocate, fork and load libraries. Every third
 /// sidecar is killed.
 pub fn hook_rounds(jdk: u32, collector: &str, rounds: u32) {
     let scratch = Scratch::default();
-    let mut jvm = scratch.ready(&java(jdk, &format!("{} Hostile 3600 native", flags(collector))));
+    let mut jvm = scratch.ready(&command(jdk, collector, "3600 native"));
     let says = |jvm: &mut crate::process::Running, word: &str| {
         let known = jvm.stdout().len();
         wait_for(word, || (jvm.stdout()[known..].contains(word) || !jvm.is_alive()).then_some(()));
