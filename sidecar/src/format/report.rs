@@ -47,14 +47,23 @@ fn library(frame: &Frame) -> String {
     frame.library.as_ref().map_or(of_kind, |library| library.name()).to_owned()
 }
 
-/// Self and total by name, and the sum of all.
-fn tally(
-    profile: &Profile,
-    metric: u16,
-    view: &View,
-    table: Table,
-) -> (IndexMap<String, [u64; 2], FxBuildHasher>, u64) {
-    let (labeller, mut rows) = (Labeller::new(profile, view), IndexMap::<String, [u64; 2], FxBuildHasher>::default());
+#[derive(Clone, Copy)]
+struct Row {
+    own: u64,
+    total: u64,
+    /// The fewest frames that a stack has above it.
+    below_leaf: usize,
+}
+
+impl Row {
+    const EMPTY: Self = Self { own: 0, total: 0, below_leaf: usize::MAX };
+}
+
+type Rows = IndexMap<String, Row, FxBuildHasher>;
+
+/// With the sum of all.
+fn tally(profile: &Profile, metric: u16, view: &View, table: Table) -> (Rows, u64) {
+    let (labeller, mut rows) = (Labeller::new(profile, view), Rows::default());
     let names: Vec<String> = match table {
         Table::Function => labeller.of_frame.iter().map(|label| labeller.labels[*label as usize].text()).collect(),
         Table::Library => profile.frames.iter().map(library).collect(),
@@ -74,14 +83,13 @@ fn tally(
             .map(|name| name.trim_end().replace(" [pid=0]", ""))
             .collect(),
     };
-    let of_item: Vec<usize> = names.into_iter().map(|name| rows.insert_full(name, [0; 2]).0).collect();
+    let of_item: Vec<usize> = names.into_iter().map(|name| rows.insert_full(name, Row::EMPTY).0).collect();
     let measured = &profile.metrics[usize::from(metric)];
     let (mut sum, mut items, mut seen_in) = (0u64, Vec::new(), vec![usize::MAX; rows.len()]);
     for (number, (key, weight)) in profile.weights.iter().enumerate().filter(|(_, (key, _))| key.metric == metric) {
         if !labeller.frames(key, &mut items) {
             continue;
         }
-        let mut add = |row: usize, column: usize| rows[row][column] = rows[row][column].saturating_add(*weight);
         sum = sum.saturating_add(*weight);
         if matches!(table, Table::Thread | Table::Process) {
             items = vec![key.owner];
@@ -93,18 +101,20 @@ fn tally(
             }
         };
         if let Some(own) = own {
-            add(of_item[items[own] as usize], 0);
+            let row = &mut rows[of_item[items[own] as usize]];
+            row.own = row.own.saturating_add(*weight);
         }
-        // A recursive function counts once in a stack.
-        let distinct = items
-            .iter()
-            .map(|item| of_item[*item as usize])
-            .filter(|row| std::mem::replace(&mut seen_in[*row], number) != number);
-        for row in distinct {
-            add(row, 1);
+        for (below_leaf, item) in items.iter().rev().enumerate() {
+            let index = of_item[*item as usize];
+            // A recursive function counts once in a stack.
+            if std::mem::replace(&mut seen_in[index], number) != number {
+                let row = &mut rows[index];
+                row.total = row.total.saturating_add(*weight);
+                row.below_leaf = row.below_leaf.min(below_leaf);
+            }
         }
     }
-    rows.retain(|name, [_, total]| *total > 0 && !name.is_empty());
+    rows.retain(|name, row| row.total > 0 && !name.is_empty());
     (rows, sum)
 }
 
@@ -121,16 +131,17 @@ fn write_table(
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let (mut rows, sum) = tally(profile, metric, &style.view, table);
-    rows.retain(|_, [_, total]| percent(*total, sum) >= style.min_width.unwrap_or(0.0));
-    rows.sort_by_cached_key(|name, &[own, total]| {
-        (std::cmp::Reverse(if layout.by_total { [total, own] } else { [own, total] }), name.clone())
+    rows.retain(|_, row| percent(row.total, sum) >= style.min_width.unwrap_or(0.0));
+    // All callers of a leak have the same weights, and the innermost tell the most.
+    rows.sort_by_cached_key(|name, &Row { own, total, below_leaf }| {
+        (std::cmp::Reverse(if layout.by_total { [total, own] } else { [own, total] }), below_leaf, name.clone())
     });
     if layout.tables.len() > 1 && table != Table::Function && rows.keys().all(|name| name == "[unknown]") {
         return Ok(());
     }
     let measured = &profile.metrics[usize::from(metric)];
     writeln!(out, "\n{:>7} {:>7} {:>12} {:>12}  {table:?}", "Self", "Total", "self", "total")?;
-    for (name, [own, total]) in rows.iter().take(layout.limit) {
+    for (name, Row { own, total, .. }) in rows.iter().take(layout.limit) {
         writeln!(
             out,
             "{:>6.2}% {:>6.2}% {:>12} {:>12}  {}",
@@ -251,7 +262,8 @@ pub(crate) fn changes(comparison: &Comparison, view: &View) -> (Vec<Change>, [u6
     let share = |weight: f64| 100.0 * weight / (if sum == 0 { sum_before } else { sum }).max(1) as f64;
     let change = |name: &String| {
         let [before, after] = [(&before, comparison.scale), (&after, 1.0)].map(|(side, scale)| {
-            side.get(name).copied().unwrap_or_default().map(|weight| share(weight as f64 * scale))
+            let row = side.get(name).unwrap_or(&Row::EMPTY);
+            [row.own, row.total].map(|weight| share(weight as f64 * scale))
         });
         Change { name: name.clone(), before, after }
     };

@@ -93,6 +93,8 @@ pub struct Sample {
     pub weight: u64,
     /// With a token it is held, and counts only as it is settled.
     pub token: Option<Token>,
+    /// Whether the token stands for a block of memory, and not for a wait.
+    pub is_allocation: bool,
     pub state: Option<State>,
     pub kernel: KernelStack,
     /// The link register in the kernel, where there is one. The kernel's own walk misses the caller of a function that
@@ -122,7 +124,7 @@ impl Sample {
     /// Whether it is that of a wait, and not of a preemption.
     pub fn is_blocked(&self) -> bool {
         let is_wait = self.token.is_some() || self.snapshot().is_some_and(|snapshot| snapshot.turns.is_some());
-        is_wait && self.state != Some(State::Preempted)
+        is_wait && !self.is_allocation && self.state != Some(State::Preempted)
     }
 
     pub fn is_in_kernel(&self) -> bool {

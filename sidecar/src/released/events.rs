@@ -162,7 +162,19 @@ impl Sample {
             None => UserStack::Chain(self.chain),
         };
         let trace = self.agent.map(|part| Arc::new(part.into_trace(jvm())) as Arc<dyn model::Trace>);
-        model::Sample { probe, pid, tid, weight, token, state, kernel, kernel_link: None, user, trace }
+        model::Sample {
+            probe,
+            pid,
+            tid,
+            weight,
+            token,
+            is_allocation: false,
+            state,
+            kernel,
+            kernel_link: None,
+            user,
+            trace,
+        }
     }
 }
 

@@ -248,3 +248,12 @@ fn a_dump_has_every_thread_though_their_table_is_moved_while_it_is_read() {
         }
     }
 }
+
+#[test]
+fn a_leak_on_a_virtual_thread_is_no_wait_that_pins_its_carrier() {
+    let _machine = shared();
+    let example = stackweave_tests::tools::checkout().join("examples/Outage.java");
+    let jvm = Scratch::default().ready(&java(21, &example.display().to_string()));
+    let stacks = Recording::of_work(&jvm, "-e nativemem --live", 0.5).stacks.only(r"Outage\.compress");
+    stacks.assert_share(r"\[pinned\]", ..=0.0);
+}

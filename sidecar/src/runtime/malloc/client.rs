@@ -111,6 +111,7 @@ impl Client {
             tid: self.tids.outer(record.tid).unwrap_or(0),
             weight,
             token,
+            is_allocation: true,
             user: UserStack::Copied(snapshot),
             trace: Some(Arc::new(HookedCall { function, hook_code: start..end })),
             ..Sample::default()

@@ -205,6 +205,7 @@ impl FunctionProbes {
             let mut sample = Sample { probe: self.request.probe, weight, ..sample };
             if self.tally == Tally::Unfreed {
                 sample.token = Some(*self.held.entry((sample.pid, time)).or_insert_with(Token::fresh));
+                sample.is_allocation = true;
             }
             out.push(Event::from(sample).at(time));
         }
