@@ -46,6 +46,7 @@ struct Excess<'a> {
     name: &'a str,
     growth: f64,
     allowed: f64,
+    below_leaf: usize,
 }
 
 impl Gate {
@@ -85,7 +86,7 @@ impl Gate {
         (self.limit + MARGIN * error).max(CERTAINTY * error)
     }
 
-    /// By a function's self or its total share, greatest first.
+    /// By a function's self or its total share, greatest first. Of callers that have grown alike, only the innermost.
     fn excesses<'a>(&self, changes: &'a [Change]) -> Vec<Excess<'a>> {
         let mut excesses = Vec::new();
         for change in changes {
@@ -95,10 +96,12 @@ impl Gate {
                 name: &change.name,
                 growth: new - old,
                 allowed: self.allowed((old + new) / 2.0),
+                below_leaf: change.below_leaf,
             });
             excesses.extend(each.filter(|own| own.growth > own.allowed).max_by(|a, b| a.growth.total_cmp(&b.growth)));
         }
-        excesses.sort_by(|a, b| b.growth.total_cmp(&a.growth));
+        excesses.sort_by(|a, b| b.growth.total_cmp(&a.growth).then(a.below_leaf.cmp(&b.below_leaf)));
+        excesses.dedup_by_key(|excess| [excess.growth, excess.allowed]);
         excesses
     }
 }
@@ -121,11 +124,24 @@ mod tests {
         };
         let gate = Gate { limit: 3.0, samples: [samples as f64; 2], shown: 1.0, is_normalised: true };
         let mut fails = || {
-            let change = |(old, new)| Change { name: String::new(), before: [old; 2], after: [new; 2] };
+            let change = |(old, new)| Change { name: String::new(), before: [old; 2], after: [new; 2], below_leaf: 0 };
             let changes: Vec<_> = run(shares[0]).into_iter().zip(run(shares[1])).map(change).collect();
             !gate.excesses(&changes).is_empty()
         };
         (0..200).filter(|_| fails()).count()
+    }
+
+    #[test]
+    fn a_chain_of_callers_does_not_hide_the_function_that_has_grown() {
+        let gate = Gate { limit: 3.0, samples: [5000.0; 2], shown: 1.0, is_normalised: true };
+        let change = |(name, below_leaf): (&str, usize)| Change {
+            name: name.into(),
+            before: [0.0, 20.0],
+            after: [0.0, 40.0],
+            below_leaf,
+        };
+        let changes = [("main", 3), ("validate", 1), ("handle", 2)].map(change);
+        assert!(gate.excesses(&changes).iter().map(|excess| excess.name).eq(["validate"]));
     }
 
     #[test]

@@ -6,9 +6,10 @@ use std::io::{self, Write};
 use anyhow::Result;
 use indexmap::IndexMap;
 
+use super::amounts;
 use super::sources::SourceFiles;
 use crate::core::advice::refuse;
-use crate::core::profile::{Frame, Kind, Labeller, Profile, View};
+use crate::core::profile::{Frame, Kind, Labeller, Metric, Profile, View};
 use crate::core::text::{nearest, printable};
 
 /// So many lines are shown around one that has samples.
@@ -39,7 +40,7 @@ pub struct Annotation {
     /// Heaviest first.
     functions: IndexMap<Function, Lines>,
     sum: u64,
-    noun: String,
+    metric: Metric,
 }
 
 /// Folded text has a frame's file and line only at the end of its name.
@@ -123,15 +124,16 @@ impl Annotation {
                 "record to a .pb.gz, or pass --lines for folded text; native code needs its debug information"
             );
         }
-        Ok(Self { functions, sum, noun: profile.metrics[usize::from(metric)].noun().into() })
+        Ok(Self { functions, sum, metric: profile.metrics[usize::from(metric)].clone() })
     }
 
     pub fn write(&self, sources: &SourceFiles, out: &mut dyn Write) -> io::Result<()> {
         let percent = |weight: u64, of: u64| 100.0 * weight as f64 / of.max(1) as f64;
         for (index, (function, Lines { all, by_number })) in self.functions.iter().enumerate() {
-            let (name, noun, share) = (printable(&function.name), printable(&self.noun), percent(all.total, self.sum));
+            let (name, share) = (printable(&function.name), percent(all.total, self.sum));
+            let amount = amounts::long(all.total, &self.metric);
             let gap = if index > 0 { "\n" } else { "" };
-            writeln!(out, "{gap}# {name}: {} {noun}, {share:.2}% of all; the shares below are of these", all.total)?;
+            writeln!(out, "{gap}# {name}: {}, {share:.2}% of all; the shares below are of that", printable(&amount))?;
             let source = sources.find(&function.file, (function.kind == Kind::Java).then(|| function.plain_name()));
             match &source {
                 Some((path, _)) => writeln!(out, "# {}", printable(&path.display().to_string()))?,

@@ -242,6 +242,8 @@ pub(crate) struct Change {
     pub name: String,
     pub before: [f64; 2],
     pub after: [f64; 2],
+    /// The fewest frames that a stack has above it.
+    pub below_leaf: usize,
 }
 
 impl Change {
@@ -261,11 +263,12 @@ pub(crate) fn changes(comparison: &Comparison, view: &View) -> (Vec<Change>, [u6
     let names = after.keys().chain(before.keys().filter(|name| !after.contains_key(*name)));
     let share = |weight: f64| 100.0 * weight / (if sum == 0 { sum_before } else { sum }).max(1) as f64;
     let change = |name: &String| {
+        let below_leaf = after.get(name).or(before.get(name)).unwrap_or(&Row::EMPTY).below_leaf;
         let [before, after] = [(&before, comparison.scale), (&after, 1.0)].map(|(side, scale)| {
             let row = side.get(name).unwrap_or(&Row::EMPTY);
             [row.own, row.total].map(|weight| share(weight as f64 * scale))
         });
-        Change { name: name.clone(), before, after }
+        Change { name: name.clone(), before, after, below_leaf }
     };
     (names.map(change).collect(), [sum_before, sum])
 }
@@ -276,7 +279,7 @@ pub fn write_changes(comparison: &Comparison, style: &Style, limit: usize, out: 
     rows.retain(|change| change.size() >= style.min_width.unwrap_or(0.0).max(0.005));
     rows.sort_by(|a, b| {
         let by_self = b.growth()[0].abs().total_cmp(&a.growth()[0].abs());
-        b.size().total_cmp(&a.size()).then(by_self).then(a.name.cmp(&b.name))
+        b.size().total_cmp(&a.size()).then(by_self).then(a.below_leaf.cmp(&b.below_leaf)).then(a.name.cmp(&b.name))
     });
     let scaled = if comparison.scale == 1.0 { "" } else { ", scaled to the same total" };
     writeln!(out, "# {sum_before} {} before, {sum} after{scaled}", printable(comparison.profile.metrics[1].noun()))?;
