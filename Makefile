@@ -100,7 +100,7 @@ bench soak: workloads dist-host
 
 # Guests to run can be named in ARGS.
 lab: export STACKWEAVE_AGENT = $(AGENT)
-lab: LAB_TESTS = --workspace --test lab --no-run 2>&1 | tee /dev/stderr | sed -n 's/.*Executable.*(\(.*\))/\1/p'
+lab: LAB_TESTS = --workspace --release --test lab --no-run 2>&1 | tee /dev/stderr | sed -n 's/.*Executable.*(\(.*\))/\1/p'
 lab: workloads dist
 	$(INSTALL) lab
 	rm -rf $(TARGET)/lab/files $(ARCHES:%=$(TOOLS)/lab/workloads-%)
@@ -109,8 +109,8 @@ lab: workloads dist
 	for arch in $(ARCHES); do cp -r $(TOOLS)/workloads $(TOOLS)/lab/workloads-$$arch; done
 	cp $$(PATH=$(CURDIR)/packaging:$$PATH cargo test --locked $(LAB_TESTS)) $(TARGET)/lab/files/lab-$(HOST)
 	cp $$(packaging/cross $(OTHER) test $(LAB_TESTS)) $(TARGET)/lab/files/lab-$(OTHER)
-	packaging/cross $(OTHER) build --workspace --bin tapes
-	cp $(TARGET)/$(OTHER)-unknown-linux-gnu/debug/tapes $(TARGET)/lab/files
+	packaging/cross $(OTHER) build --workspace --release --bin tapes
+	cp $(TARGET)/$(OTHER)-unknown-linux-gnu/release/tapes $(TARGET)/lab/files
 	tests/workloads/build-native $(TOOLS)/lab/workloads-aarch64 aarch64
 	tests/lab/all $(TARGET)/lab $(ARGS)
 

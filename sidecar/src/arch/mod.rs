@@ -80,6 +80,11 @@ impl Arch {
         }
     }
 
+    /// Whether its files have local symbols such as `$x`, which only tell code from data (ELF for AArch64, "Mapping symbols").
+    pub fn has_mapping_symbols(self) -> bool {
+        self == Self::Aarch64
+    }
+
     fn perf_numbers(self) -> [u64; 17] {
         match self {
             Self::X86_64 => x86_64::PERF_NUMBERS,

@@ -25,6 +25,9 @@ impl Table {
         symbols.retain(|symbol| {
             let is_code = matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC)
                 || symbol.st_type() == elf::STT_NOTYPE
+                    && !(file.arch.has_mapping_symbols()
+                        && symbol.st_bind() == elf::STB_LOCAL
+                        && symbol.st_size.get(LE) == 0)
                     && file
                         .sections
                         .get(usize::from(symbol.st_shndx.get(LE)))

@@ -102,7 +102,7 @@ fn of_go(release: &str) -> Recipe {
     let callback = "[^;]*;main._Cfunc_c_relay;runtime.cgocall;runtime.asmcgocall;[^;]*;c_relay;inCallback;crosscall2;.*main.inCallback";
     let wanted = vec![
         wanted("inlined", ANY, &in_main(".*"), r"main.spin;main.step_\[i\]"),
-        wanted("callback", ANY, &in_main(&format!("{callback}.*{callback}.*")), "main.spin"),
+        wanted("callback", ANY, &in_main(&format!("{callback}.*{callback}.*")), r"main.spin(;main.step_\[i\])?"),
         wanted("C", ANY, &in_main(&format!("{callback}.*;runtime.asmcgocall;[^;]*")), "c_spin"),
         wanted(
             "vDSO",

@@ -14,7 +14,7 @@ use super::player::{Code, Copied, Player, StillProcess};
 use super::sparse::Sparse;
 use super::{SparseFile, Tape, prune};
 use crate::core::arch::IP;
-use crate::core::model::{Address, FileImage, Memory, Pid, Timestamp};
+use crate::core::model::{Address, Arch, FileImage, Memory, Pid, Timestamp};
 use crate::core::pipeline::{Detail, Pipeline, Routes, World};
 use crate::core::process::{Process, ProcessMemory};
 use crate::core::source::exact::{Exact, MAX_STACK};
@@ -191,18 +191,34 @@ fn blank_unread(sample: &mut Copied, stack: &str, player: &mut Player) {
     }
 }
 
-fn choose(wanted: &Wanted, samples: &[(Copied, String)], memory: &dyn Memory) -> Result<(Copied, String)> {
-    let leaf = Regex::new(&format!("(^|;)(?:{})$", wanted.leaf))?;
-    let is_at_instruction = |sample: &Copied| {
-        memory.bytes(sample.registers[usize::from(IP)], wanted.instruction.len()).as_deref() == Some(wanted.instruction)
-    };
-    let found = samples.iter().find(|(sample, stack)| leaf.is_match(stack) && is_at_instruction(sample));
-    let Some((sample, stack)) = found else {
-        let leaves: BTreeSet<_> = samples.iter().filter_map(|(_, stack)| stack.rsplit(';').next()).collect();
-        bail!("no sample has ended in {}, only in {leaves:?}", wanted.leaf)
-    };
-    ensure!(Regex::new(&format!("^(?:{})$", wanted.shape))?.is_match(stack), "{stack}\nis not\n{}", wanted.shape);
-    Ok((sample.clone(), stack.clone()))
+/// Samples that are played only as far as they are needed, which under emulation saves minutes.
+struct Candidates {
+    played: Vec<(Copied, String)>,
+    rest: std::vec::IntoIter<Copied>,
+}
+
+impl Candidates {
+    fn choose(&mut self, wanted: &Wanted, player: &mut Player, memory: &dyn Memory) -> Result<(Copied, String)> {
+        let leaf = Regex::new(&format!("(^|;)(?:{})$", wanted.leaf))?;
+        let is_wanted = |(sample, stack): &(Copied, String)| {
+            let instruction = || memory.bytes(sample.registers[usize::from(IP)], wanted.instruction.len());
+            leaf.is_match(stack) && instruction().as_deref() == Some(wanted.instruction)
+        };
+        let mut found = self.played.iter().find(|played| is_wanted(played)).cloned();
+        while found.is_none()
+            && let Some(sample) = self.rest.next()
+        {
+            let stack = player.play(&sample);
+            self.played.push((sample, stack));
+            found = self.played.last().filter(|played| is_wanted(played)).cloned();
+        }
+        let Some((sample, stack)) = found else {
+            let leaves: BTreeSet<_> = self.played.iter().filter_map(|(_, stack)| stack.rsplit(';').next()).collect();
+            bail!("no sample has ended in {}, only in {leaves:?}", wanted.leaf)
+        };
+        ensure!(Regex::new(&format!("^(?:{})$", wanted.shape))?.is_match(&stack), "{stack}\nis not\n{}", wanted.shape);
+        Ok((sample, stack))
+    }
 }
 
 /// Returns the tape and its stacks, in the order of `wanted`. The process is left stopped.
@@ -213,16 +229,16 @@ pub fn record(pid: Pid, capture: Capture, wanted: &[Wanted]) -> Result<(Tape, Ve
     let memory = Rc::new(ProcessMemory::open(process)?);
     let whole = StillProcess { code: original.code.clone(), files: images(&original.files), memory: memory.clone() };
     let mut player = Player::new(whole);
-    let stacks: Vec<String> = samples.iter().map(|sample| player.play(sample)).collect();
-    let played: Vec<_> = samples.into_iter().zip(stacks).collect();
+    let mut candidates = Candidates { played: Vec::new(), rest: samples.into_iter() };
     let (mut samples, mut stacks, mut addresses) = (Vec::new(), Vec::new(), Vec::new());
     for wanted in wanted {
-        let (mut sample, stack) = choose(wanted, &played, &*memory).context(wanted.kind)?;
+        let (mut sample, stack) = candidates.choose(wanted, &mut player, &*memory).context(wanted.kind)?;
         blank_unread(&mut sample, &stack, &mut player);
         for bytes in sample.answers.iter().map(|(_, bytes)| bytes).chain([&sample.stack]) {
-            addresses.extend(bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)));
+            addresses
+                .extend(bytes.as_chunks().0.iter().map(|word| Arch::HOST.without_signature(u64::from_le_bytes(*word))));
         }
-        addresses.extend(sample.registers);
+        addresses.extend(sample.registers.map(|word| Arch::HOST.without_signature(word)));
         samples.push(sample);
         stacks.push(stack);
     }

@@ -34,11 +34,13 @@ fn committed() -> Vec<Committed> {
 #[test]
 fn each_runtime_has_a_tape_of_each_kind_of_frame() {
     let all = committed();
-    let jdks = ["jdk8", "jdk11", "jdk17", "jdk21", "jdk25"].map(|name| (name, &JAVA[..]));
-    let nodes = ["node20", "node22", "node24", "node26"].map(|name| (name, &NODE[..]));
-    let gos = ["go1_21", "go1_27"].map(|name| (name, &GO[..]));
-    let pythons = ["python11", "python12", "python13", "python14"].map(|name| (name, &PYTHON[..]));
-    for (name, kinds) in jdks.into_iter().chain(nodes).chain(gos).chain(pythons).chain([("native", &NATIVE[..])]) {
+    let jdks =
+        ["jdk8", "jdk11", "jdk17", "jdk21", "jdk25", "jdk21-aarch64", "jdk25-aarch64"].map(|name| (name, &JAVA[..]));
+    let nodes = ["node20", "node22", "node24", "node26", "node20-aarch64"].map(|name| (name, &NODE[..]));
+    let gos = ["go1_21", "go1_27", "go-aarch64"].map(|name| (name, &GO[..]));
+    let pythons = ["python11", "python12", "python13", "python14", "python13-aarch64"].map(|name| (name, &PYTHON[..]));
+    let natives = ["native", "native-aarch64"].map(|name| (name, &NATIVE[..]));
+    for (name, kinds) in jdks.into_iter().chain(nodes).chain(gos).chain(pythons).chain(natives) {
         let own = &all.iter().find(|tape| tape.name == name).expect(name).kinds;
         assert!(kinds.iter().all(|kind| own.iter().any(|own| own == kind)), "{name} has only {own:?}");
     }
