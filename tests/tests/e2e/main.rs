@@ -17,6 +17,7 @@ mod javascript;
 mod jfr;
 mod library;
 mod make_install;
+mod manual;
 mod native;
 mod native_memory;
 mod neighbours;
