@@ -56,12 +56,13 @@ lint: api
 	$(WEB) tsc --noEmit --strict --allowJs --checkJs --target es2023 --module node16 --skipLibCheck \
 		--typeRoots $(TOOLS)/web/node_modules/@types --types node node-support/src/*.cjs examples/server.js
 
+# Clippy stands in for the compiler of our own crates, so that the others are gone through only once.
+cross: export RUSTC_WORKSPACE_WRAPPER = clippy-driver
 cross: export STACKWEAVE_AGENT = $(TARGET)/$(OTHER)-unknown-linux-gnu/debug/libstackweave_agent.so
-cross: PLAIN = --config profile.dev.opt-level=0
+cross: BUILD = packaging/cross $(OTHER) build --quiet --config profile.dev.opt-level=0 --config 'build.rustflags=["--deny=warnings"]'
 cross:
-	packaging/cross $(OTHER) build --quiet --package stackweave-agent $(PLAIN)
-	packaging/cross $(OTHER) clippy --quiet --workspace --lib --bins --test lab $(PLAIN) -- --deny warnings
-	packaging/cross $(OTHER) build --quiet --package stackweave $(PLAIN)
+	$(BUILD) --package stackweave-agent
+	$(BUILD) --package stackweave
 
 # With ARGS=--list it prints every public item.
 api:

@@ -25,13 +25,14 @@ APART static void caller(void) {
     for (int i = 0; i < 1000; i++) sink += framed(i);
 }
 
-int main(void) {
+// With an argument it takes no signals.
+int main(int count, char **arguments) {
     struct itimerval often = {{0, 2000}, {0, 2000}};
     sigset_t alarms;
     sigemptyset(&alarms);
     sigaddset(&alarms, SIGALRM);
     signal(SIGALRM, handler);
-    setitimer(ITIMER_REAL, &often, 0);
+    if (count < 2) setitimer(ITIMER_REAL, &often, 0);
     puts("ready");
     fflush(stdout);
     for (;;) {

@@ -1,16 +1,27 @@
 //! aarch64 with an interrupt possible at each instruction, so that samples land in frames that are half built.
 
-use stackweave_tests::recording::{Recording, Stacks};
+use nix::sys::signal::Signal;
+use stackweave_tests::process::Scratch;
+use stackweave_tests::recording::{OUTPUTS, Recording, Stacks};
 use stackweave_tests::stepping::Stepping;
-use stackweave_tests::tools::{Line, java, node, workload};
+use stackweave_tests::tools::{Line, java, node, stackweave, workload};
 
 use crate::{program, start};
 
 fn record(line: Line, flags: &str) -> Stacks {
     let target = start(line);
     target.wait_for_work(3.0);
-    let _stepping = Stepping::begin();
-    Recording::of_work(&target, &format!("-F 99 {flags}"), 20.0).stacks
+    let scratch = Scratch::default();
+    let mut run = scratch.start(&stackweave(&format!("record {OUTPUTS} -p {} -F 99 {flags}", target.pid())));
+    // The sidecar's start and its end would take many minutes in steps.
+    run.wait_to_say("recording");
+    target.wait_for_work(2.0);
+    let stepping = Stepping::begin();
+    target.wait_for_work(20.0);
+    drop(stepping);
+    run.signal(Signal::SIGINT);
+    assert!(run.wait().success(), "{run}");
+    Recording::from(&scratch, run).stacks
 }
 
 #[test]
@@ -46,7 +57,8 @@ fn go_s_and_c_s_frames_have_only_their_own_callers() {
         r";runtime\.goexit;runtime\.main;main\.main;(.*;crosscall2;){2}.*main\.inCallback;main\.spin",
         100.0..,
     );
-    let stacks = record(program("shapes", ""), "");
+    // The handler would take longer than the timer's period.
+    let stacks = record(program("shapes", "quiet"), "");
     stacks.assert_share("^shapes;_start;[^;]*;[^;]*;main(;|$)", 99.5..);
     stacks.only(";framed").assert_share("main;caller;framed", 100.0..);
 }
