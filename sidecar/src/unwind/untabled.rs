@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use stackweave_limits::Cache;
 
 use super::{Code, Rule, Surroundings};
-use crate::core::arch::{Caller, Cursor, FP, link};
+use crate::core::arch::{Caller, Cursor, FP, SP, link};
 use crate::core::model::{Address, FrameAddress, Memory, Stack, Stop, Timestamp};
 
 /// Generated code is replaced without notice, so after this long what was learnt of it holds only if its bytes do.
@@ -94,8 +94,22 @@ impl Untabled {
                 _ => {}
             }
         }
-        let caller = frame_pointer_step(cursor, stack)?;
+        let mut caller = frame_pointer_step(cursor, stack)?;
+        if cursor.arch().link_register().is_some() {
+            self.correct_stack_pointer(&mut caller, around);
+        }
         if is_code(&caller) { Ok(UntabledStep { caller, is_by_frame_pointer: true }) } else { Err(Stop::NoCaller) }
+    }
+
+    /// With a link register, a frame may have more above its record, as V8's regular expressions have the registers
+    /// that they save (regexp-macro-assembler-arm64.cc). The caller's own frame pointer then tells its sp.
+    fn correct_stack_pointer(&mut self, caller: &mut Cursor, around: &Surroundings<'_>) {
+        if let Some(Code::File(Some(rule))) = around.code.at(caller.address().inside())
+            && let Some(expected) = self.recover_frame_pointer(caller, &rule, around.code.bytes())
+            && let Some(above_record @ ..MAX_BELOW_RECORD) = caller.fp().and_then(|fp| fp.checked_sub(expected))
+        {
+            caller.registers.set(SP, Some(caller.sp().wrapping_add(above_record)));
+        }
     }
 
     /// The frame pointer of a function that has made a call, from the way in which its code leads up to that call.

@@ -236,3 +236,12 @@ fn musl_finds_all_that_the_agent_imports() {
     let agent = stackweave_tests::tools::dist().join("lib/stackweave/libstackweave_agent.so");
     assert!(crate::shell(&format!("/lib/ld-musl-aarch64.so.1 --list {}", agent.display())).contains("libc.so.6"));
 }
+
+#[test]
+fn a_regular_expression_that_cpp_has_entered_has_its_callers() {
+    let script =
+        "console.log('ready'); for (const text = 'ab_cd '.repeat(5000);;) text.replace(/[a-z]+_(\\w+)/g, (all) => all)";
+    let target = start([node(20, "-e"), vec![script.into()]].concat());
+    target.wait_for_work(3.0);
+    record(&target, "", 4.0).only(r"Execute;\[regexp\]").assert_share("^node;_start;", 95.0..);
+}

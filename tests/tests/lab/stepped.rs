@@ -12,8 +12,8 @@ fn record(line: Line, flags: &str) -> Stacks {
     let target = start(line);
     target.wait_for_work(3.0);
     let scratch = Scratch::default();
-    let mut run = scratch.start(&stackweave(&format!("record {OUTPUTS} -p {} -F 99 {flags}", target.pid())));
-    // The sidecar's start and its end would take many minutes in steps.
+    let mut run = scratch.start(&stackweave(&format!("record {OUTPUTS} -p {} -F 49 {flags}", target.pid())));
+    // In steps the sidecar cannot follow a higher rate, and its start and its end would take many minutes.
     run.wait_to_say("recording");
     target.wait_for_work(2.0);
     let stepping = Stepping::begin();
