@@ -10,6 +10,9 @@ use super::perf_event::PerfEvent;
 use super::{FrameSize, OffCpu, PerCpu, Rate, Request, Reservation, Scope, Source, StackCopy, WaitFilter};
 use crate::core::model::{Probe, nanos};
 
+/// Events that only wait for a child get a small part of the kernel's memory.
+const STANDBY_SHARERS: usize = 4;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ClockProbe {
     pub probe: Probe,
@@ -214,7 +217,7 @@ impl Probes {
         if plans.is_empty() && has_other_source && self.has_perf() && matches!(coverage, Coverage::All(_)) {
             plans.push(SourcePlan::Samples(Request::for_side_band()));
         }
-        let sharers = plans.len();
+        let sharers = if coverage == Coverage::Standby { STANDBY_SHARERS } else { plans.len() };
         for SourcePlan::Samples(request) | SourcePlan::Waits(request, _) in &mut plans {
             request.sharers = sharers;
         }

@@ -22,14 +22,15 @@ fn kernel_memory() -> f64 {
     field("MemTotal") - others - held / 256.0
 }
 
-/// The most of it, until the recording has been ready and its target has worked for a while.
+/// The most of it, until the recording has been ready and its target has worked for a while. Under
+/// emulation it takes a user's sidecar ten seconds and more to find the busy thread.
 fn peak(run: &mut Running, target: impl Fn(&Running) -> i32, word: &str) -> f64 {
     let (mut most, mut goal) = (0.0, None);
     wait_for("its work", || {
         most = kernel_memory().max(most);
         assert!(run.is_alive(), "{run}");
         let used = format!("{}{}", run.stdout(), run.stderr()).contains(word).then(|| cpu_seconds(target(run)))?;
-        (used > *goal.get_or_insert(used + 15.0)).then_some(most)
+        (used > *goal.get_or_insert(used + 35.0)).then_some(most)
     })
 }
 

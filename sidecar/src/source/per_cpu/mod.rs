@@ -132,6 +132,8 @@ impl PerCpu {
         } else if perf::may_sample_cpus() {
             self.family.cover = Cover::WiderScope;
         } else {
+            // Opening the others takes long, and each thread that starts meanwhile would inherit these.
+            self.sets.close();
             let room = self.sets_and_opener().1.room_for_tasks();
             let cause = format!(
                 "the target has too many threads for {} CPUs, so only the {room} that have been busiest of late are sampled, \

@@ -64,6 +64,8 @@ impl Outside {
         if share == Share::Kernel {
             provenance = Provenance::Joined;
             request.side_band = false;
+            // The threads' own rings take the other half.
+            request.sharers = 2;
             request.event.exclude_user = true;
             wanted_period = request.clock_period().filter(|period| *period < SHORTEST_IN_KERNEL);
             if wanted_period.is_some() {
