@@ -203,6 +203,9 @@ pub trait Asks {
 
 const MAX_COPIED: usize = 256 << 10;
 const USUAL_COPIES: usize = 32;
+/// Up to so many copies, of two that have an address the one is read that comes next in order. They can differ, as a
+/// collector runs on while they are made. More are the frames of a deep stack, and are found by their addresses.
+const MAX_SEARCHED_IN_ORDER: usize = 512;
 
 /// The memory that asks have copied for one sample.
 #[derive(Clone, Debug, Default)]
@@ -293,7 +296,7 @@ impl Answers {
 
 impl Memory for Answers {
     fn read(&self, address: Address, buffer: &mut [u8]) -> Option<()> {
-        if self.copies.len() <= USUAL_COPIES {
+        if self.copies.len() <= MAX_SEARCHED_IN_ORDER {
             let mut nearest_first = (self.last_read.get()..self.copies.len()).chain((0..self.last_read.get()).rev());
             return nearest_first.find_map(|index| self.read_copy(index, address, buffer));
         }

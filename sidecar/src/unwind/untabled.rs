@@ -101,8 +101,8 @@ impl Untabled {
         if is_code(&caller) { Ok(UntabledStep { caller, is_by_frame_pointer: true }) } else { Err(Stop::NoCaller) }
     }
 
-    /// With a link register, a frame may have more above its record, as V8's regular expressions have the registers
-    /// that they save (regexp-macro-assembler-arm64.cc). The caller's own frame pointer then tells its sp.
+    /// With a link register, a frame may have more above its record, as compiled regular expressions have the
+    /// registers that they save (regexp-macro-assembler-arm64.cc). The caller's own frame pointer then tells its sp.
     fn correct_stack_pointer(&mut self, caller: &mut Cursor, around: &Surroundings<'_>) {
         if let Some(Code::File(Some(rule))) = around.code.at(caller.address().inside())
             && let Some(expected) = self.recover_frame_pointer(caller, &rule, around.code.bytes())

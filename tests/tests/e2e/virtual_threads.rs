@@ -107,7 +107,7 @@ fn a_starved_pool_is_in_wall_and_in_the_dump() {
     let _machine = alone();
     for_each_heap(|jdk, flags| {
         let jvm = &start_with_garbage(jdk, flags, "pool");
-        let recording = Recording::attach(jvm.pid(), "-e wall -d 1.5");
+        let recording = Recording::attach(jvm.pid(), "-e wall -d 3");
         let stacks = recording.stacks.only(r"Virtual\.query");
         assert_near(stacks.weight(""), 20.0 * 1e6 * recording.count("seconds"), 0.1);
         stacks.assert_share(&format!(r"^java;{UNMOUNTED}.*awaitConnection.*Semaphore\.acquire.*yield0"), 87.0..=93.0);
