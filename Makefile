@@ -38,7 +38,7 @@ test: export STACKWEAVE_AGENT = $(AGENT)
 test: export STACKWEAVE_DIST = $(TARGET)/dist-dev
 test: workloads
 	$(MAKE) dist-host PROFILE=dev DIST=$(STACKWEAVE_DIST)
-	JAVA_HOME=$(TOOLS)/jdk21/lib/jvm cargo test --locked --workspace --no-fail-fast --lib --tests -- --test-threads=2 $(ARGS)
+	JAVA_HOME=$(TOOLS)/jdk21/lib/jvm cargo test --locked --workspace --no-fail-fast --lib --tests -- --test-threads=6 $(ARGS)
 	cargo test --locked --workspace --doc
 
 lint api: export STACKWEAVE_AGENT = /dev/null

@@ -1,6 +1,7 @@
 /**
  * Neighbours CASE SECONDS [ARGUMENT]: a JVM whose native code has signal habits of its own. It prints `done` if it
- * came to no harm. A case that changes something halfway spins in `before`, and then in `after`. Java 8 source.
+ * came to no harm. A case that changes something halfway spins in `before`, and then as much in `after`.
+ * Java 8 source.
  */
 public class Neighbours {
     static native void alternateStack(int bytes);
@@ -34,10 +35,10 @@ public class Neighbours {
         switch (args[0]) {
             case "altstack": case "onstack": case "taken": before(seconds); break;
             case "interrupt": before(seconds); System.out.println("interrupts " + urgentInterruptsRead()); break;
-            case "takeover": before(seconds / 2); handleSignals(false); after(seconds / 2); break;
-            case "block": before(seconds / 2); blockSignals(); after(seconds / 2); break;
+            case "takeover": { long rounds = before(seconds / 2); handleSignals(false); after(rounds); break; }
+            case "block": { long rounds = before(seconds / 2); blockSignals(); after(rounds); break; }
             case "exec": before(seconds / 2); exec(args[2], String.valueOf(seconds / 2)); break;
-            case "go": repeat(seconds, () -> { collectGo(); after(0.01); }); break;
+            case "go": repeat(seconds, () -> { collectGo(); after(100); }); break;
             case "coroutine": repeat(seconds, () -> runOnSmallStack(Integer.parseInt(args[2]))); break;
             case "waits": repeat(seconds, () -> interrupted += interruptedWaits()); break;
             case "deepwaits": descend(1500, seconds); break;
@@ -50,11 +51,13 @@ public class Neighbours {
         if (depth > 0) descend(depth - 1, seconds); else repeat(seconds, Neighbours::interruptedWaits);
     }
 
-    static void before(double seconds) { repeat(seconds, Neighbours::spin); }
-    static void after(double seconds) { repeat(seconds, Neighbours::spin); }
+    static long before(double seconds) { return repeat(seconds, Neighbours::spin); }
+    static void after(long rounds) { for (long round = 0; round < rounds; round++) spin(); }
     static void spin() { sink = Known.spin(100_000); }
 
-    static void repeat(double seconds, Runnable round) {
-        for (long end = System.nanoTime() + (long) (seconds * 1e9); System.nanoTime() < end; ) round.run();
+    static long repeat(double seconds, Runnable round) {
+        long rounds = 0;
+        for (long end = System.nanoTime() + (long) (seconds * 1e9); System.nanoTime() < end; rounds++) round.run();
+        return rounds;
     }
 }

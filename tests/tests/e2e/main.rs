@@ -16,6 +16,7 @@ mod java;
 mod javascript;
 mod jfr;
 mod library;
+mod machine;
 mod make_install;
 mod manual;
 mod native;
@@ -33,19 +34,7 @@ mod v8;
 mod virtual_threads;
 mod walker;
 
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
-
-static MACHINE: RwLock<()> = RwLock::new(());
-
-/// Every test starts with this, or with [`alone`].
-fn shared() -> RwLockReadGuard<'static, ()> {
-    MACHINE.read().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// For a test whose truth holds only if its threads get a CPU when they wake.
-fn alone() -> RwLockWriteGuard<'static, ()> {
-    MACHINE.write().unwrap_or_else(PoisonError::into_inner)
-}
+use machine::{alone, shared};
 
 /// As root, the first is exact capture. Without that, the agent is the usual engine for one JVM.
 const CAPTURES: [&str; 2] = ["", PERF];
