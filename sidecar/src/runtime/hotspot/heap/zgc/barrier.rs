@@ -1,7 +1,7 @@
 //! [`Zgc::present_place`] as steps of an ask. They copy all that they read of the tables, and the sidecar finds the place
 //! again from those copies. So where the two disagree, an object is missing, and is not mistaken.
 
-use super::{COLOUR_SHIFT, GRANULE_SHIFT, INDEX_SHIFT, LOW_COLOURS, Tables, Zgc};
+use super::{COLOUR_SHIFT, GRANULE_SHIFT, INDEX_SHIFT, LOW_COLOURS, REMEMBERED, Tables, Zgc};
 use crate::core::model::Operation::{
     Add, And, IfEqual, Load32, Load64, Multiply, Set, ShiftLeft, ShiftRight, Subtract, Xor,
 };
@@ -13,8 +13,10 @@ const HIGH_BITS: Variable = FOR_BARRIER[0];
 const FORWARDING: Variable = FOR_BARRIER[1];
 const INDEX: Variable = FOR_BARRIER[2];
 const HASH: Variable = FOR_BARRIER[3];
-/// Until the table is chosen.
+/// These three serve until the table is chosen.
 const OTHER_COLOURS: Variable = HASH;
+const OWN_BAD_COLOUR: Variable = FORWARDING;
+const REMEMBERED_BITS: Variable = INDEX;
 /// The bad colours besides a pointer's own, if just one generation has moved since it was made.
 const IF_ONLY_YOUNG: [u64; 2] = [0b0011 << COLOUR_SHIFT, 0b1100 << COLOUR_SHIFT];
 const IF_ONLY_OLD: [u64; 2] = [0b0101 << COLOUR_SHIFT, 0b1010 << COLOUR_SHIFT];
@@ -69,13 +71,15 @@ impl Zgc {
         let steps = &mut ask.steps;
         let (in_old, chosen) = (steps.label(), steps.label());
         steps.step(Load64 { otherwise: ask.end }, OTHER_COLOURS, Base::Zero, self.bad_mask);
-        steps.step(Set, INDEX, OBJECT, 0);
+        steps.step(Set, REMEMBERED_BITS, OBJECT, 0);
+        steps.step(And, REMEMBERED_BITS, Base::Zero, REMEMBERED);
+        steps.step(Set, OWN_BAD_COLOUR, OBJECT, 0);
         if self.inverted != 0 {
             steps.step(Xor, OTHER_COLOURS, Base::Zero, self.inverted);
-            steps.step(Xor, INDEX, Base::Zero, self.inverted);
+            steps.step(Xor, OWN_BAD_COLOUR, Base::Zero, self.inverted);
         }
-        steps.step(And, INDEX, OTHER_COLOURS, 0);
-        steps.step(Xor, OTHER_COLOURS, INDEX, 0);
+        steps.step(And, OWN_BAD_COLOUR, OTHER_COLOURS, 0);
+        steps.step(Xor, OTHER_COLOURS, OWN_BAD_COLOUR, 0);
         steps.step(And, OTHER_COLOURS, Base::Zero, LOW_COLOURS);
 
         if self.inverted != 0 {
@@ -90,7 +94,7 @@ impl Zgc {
             steps.step(ShiftRight, OBJECT, Base::Zero, 1);
             steps.step(IfEqual { then: next_bit }, SCRATCH, Base::Zero, 0);
         }
-        steps.step(IfEqual { then: exits.with_address }, INDEX, Base::Zero, 0);
+        steps.step(IfEqual { then: exits.with_address }, OWN_BAD_COLOUR, Base::Zero, 0);
 
         steps.step(Set, HIGH_BITS, OBJECT, 0);
         steps.step(And, OBJECT, Base::Zero, self.offset_mask);
@@ -102,6 +106,7 @@ impl Zgc {
         for colours in IF_ONLY_YOUNG {
             ask.steps.step(IfEqual { then: chosen }, OTHER_COLOURS, Base::Zero, colours);
         }
+        ask.steps.step(IfEqual { then: in_old }, REMEMBERED_BITS, Base::Zero, REMEMBERED);
         ask.steps.step(IfEqual { then: in_old }, FORWARDING, Base::Zero, 0);
         ask.steps.jump(chosen);
         ask.steps.place(in_old);

@@ -14,6 +14,7 @@ const HEAP_REACH: u64 = 1 << 20;
 const COLOUR_SHIFT: u32 = 12;
 const LOW_COLOURS: u64 = 0xf << COLOUR_SHIFT;
 const INDEX_SHIFT: u32 = 46;
+/// A reference from one old object to another has both.
 const REMEMBERED: u64 = 0b11 << 4;
 
 /// Each is the address of an array with a forwarding, or null, for each granule.
@@ -221,15 +222,15 @@ mod tests {
         assert_eq!(place(0x2000, stayed), Some(stayed));
 
         // An ask comes to the same places, and copies enough to find them again.
-        for (colour, offset) in [0x1000u64, 0x2000, 0x4000, 0x8000].into_iter().flat_map(|c| [(c, moved), (c, stayed)])
-        {
+        let colours = [0x1000u64, 0x2000, 0x4000, 0x8000].into_iter().flat_map(|colour| [colour, colour | REMEMBERED]);
+        for (colour, offset) in colours.flat_map(|colour| [(colour, moved), (colour, stayed)]) {
             let mut ask = HeapAsk::of(Encoding::AboveColour, Some(zgc));
             ask.copy_colours();
             ask.steps.step(Operation::Set, OBJECT, Base::Zero, 0x5000);
             ask.follow(OBJECT, 0, ask.end);
             ask.copy(OBJECT, 0, 1, ask.end);
             let (mut heap, mut copies) = (memory.clone(), Answers::default());
-            heap.push(0x5000, &((BASE | offset) << (colour.trailing_zeros() + 1) | colour).to_le_bytes());
+            heap.push(0x5000, &((BASE | offset) << (colour.ilog2() + 1) | colour).to_le_bytes());
             for object in [moved, stayed, 0x60_0000] {
                 heap.push(BASE | object, &[0]);
             }
