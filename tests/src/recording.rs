@@ -18,8 +18,13 @@ impl Stacks {
     }
 
     pub fn only(&self, pattern: &str) -> Self {
+        self.keep(pattern, true)
+    }
+
+    fn keep(&self, pattern: &str, if_matched: bool) -> Self {
         let pattern = Regex::new(pattern).expect("a regular expression");
-        let matches = |line: &&str| line.rsplit_once(' ').is_some_and(|(stack, _)| pattern.is_match(stack));
+        let matches =
+            |line: &&str| line.rsplit_once(' ').is_some_and(|(stack, _)| pattern.is_match(stack) == if_matched);
         Self(self.0.lines().filter(matches).flat_map(|line| [line, "\n"]).collect())
     }
 
@@ -55,7 +60,7 @@ impl Stacks {
         assert!(
             expected.contains(&share),
             "`{pattern}` has {share:.2}% of {all}, not {expected:?}:{}",
-            if is_unwanted { self.only(pattern).heaviest() } else { self.heaviest() }
+            self.keep(pattern, is_unwanted).heaviest()
         );
     }
 

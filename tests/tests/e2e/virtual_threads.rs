@@ -82,7 +82,7 @@ fn a_mounted_thread_has_all_its_own_callers_and_no_other_s() {
         // Otherwise an instruction can be credited to a copy of its method that is inlined into it, one frame deeper.
         let flags = &format!("{flags} -XX:MaxRecursiveInlineLevel=0 -XX:C1MaxRecursiveInlineLevel=0");
         let jvm = start_with_garbage(jdk, flags, "thaw");
-        // ZGC's truncated samples come some twenty at a time, so a share takes more of them to tell.
+        // A stale reference takes many of ZGC's cycles to come about.
         let seconds = if flags.contains("ZGC") { 3.0 } else { 0.7 };
         // The agent's signal is not sent for a sample in the kernel.
         for engine in ["vm", "asgct --capture perf --user-only"] {
@@ -224,7 +224,7 @@ fn a_server_s_handlers_reach_their_root_and_its_starved_pool_is_found() {
     let (server, scratch) = (Scratch::default().ready(&java(25, "Store")), Scratch::default());
     under_loads(&server, 12, || {
         for engine in ["vm", "asgct"] {
-            let stacks = Recording::of_work(&server, &format!("--java {engine} -F 2000 --threads"), 1.5).stacks;
+            let stacks = Recording::of_work(&server, &format!("--java {engine} -F 2000 --threads"), 3.0).stacks;
             let handlers = stacks.only(r"Store\.(doGet|render)");
             handlers.assert_share(&format!(r"{ON_CARRIER};.*SocketProcessorBase\.run.*Store\.doGet"), 98.0..);
             handlers.assert_share(
