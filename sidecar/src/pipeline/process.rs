@@ -326,9 +326,14 @@ impl ProcessState {
         self.threads.sweep(&*self.view, time);
         // Only the samples of a runtime's own source come late.
         let grace = if self.runtimes.any_generates_code() { LATENESS } else { Duration::from_millis(250) };
-        let stays = time < self.last_seen + grace || self.is_running();
-        self.last_seen = self.last_seen.max(time - grace / 2);
-        stays
+        if time < self.last_seen + grace {
+            return true;
+        }
+        if !self.is_running() {
+            return false;
+        }
+        self.last_seen = time - grace / 2;
+        true
     }
 
     /// Moves what there is to say into the summary.

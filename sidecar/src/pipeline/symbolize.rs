@@ -36,6 +36,8 @@ enum Place {
 
 struct PendingPlace {
     place: Place,
+    /// What a JIT map calls it, in case the file has no symbol for it.
+    in_map: Option<Box<Frame>>,
     /// Once it has been asked for with its symbols read.
     named: Option<Named>,
 }
@@ -236,15 +238,12 @@ impl Symbolizer {
         // Most interrupted pcs never recur, but their functions do.
         let linked = inside.wrapping_sub(*bias);
         let function = module.plain_function(linked).map(|start| start.wrapping_add(*bias));
-        let mut named = match function.and_then(|start| process.names.at.get(&start)) {
+        let named = match function.and_then(|start| process.names.at.get(&start)) {
             Some(named) => named.clone(),
             None if is_late => self.name_or_defer(Place::Before(module.clone(), linked), profile),
             None => self.name_or_defer(Place::At(module.clone(), linked), profile),
         };
-        // A stripped runtime names its own builtins in its map.
-        if matches!(named, Named::Not { .. }) && process.jit.name(inside, unwound.time).is_some() {
-            named = self.generated(inside, unwound.time, process, profile);
-        }
+        let named = self.or_by_map(named, inside, unwound.time, process, profile);
         self.push(&named, stack);
         if let Some(start) = function {
             process.names.at.insert(start, named.clone());
@@ -252,6 +251,29 @@ impl Symbolizer {
         if function.is_none() || is_return {
             let cache = if is_late { &mut process.names.before } else { &mut process.names.at };
             cache.insert(inside, named);
+        }
+    }
+
+    /// A stripped runtime names its own builtins in its map.
+    fn or_by_map(
+        &mut self,
+        named: Named,
+        address: Address,
+        time: Timestamp,
+        process: &mut ProcessState,
+        profile: &mut Profile,
+    ) -> Named {
+        match named {
+            Named::Not { .. } if process.jit.name(address, time).is_some() => {
+                self.generated(address, time, process, profile)
+            }
+            Named::Pending(id) => {
+                if let Some(name) = process.jit.name(address, time) {
+                    self.pending[id.0 as usize].in_map = Some(Box::new(process.runtimes.jit_frame(name)));
+                }
+                named
+            }
+            _ => named,
         }
     }
 
@@ -266,7 +288,7 @@ impl Symbolizer {
         if self.is_ready(&place) {
             return self.name(&place, profile);
         }
-        self.pending.push(PendingPlace { place, named: None });
+        self.pending.push(PendingPlace { place, in_map: None, named: None });
         Named::Pending(PlaceId(self.pending.len() as u32 - 1))
     }
 
@@ -308,7 +330,10 @@ impl Symbolizer {
         if let Some(named) = &pending.named {
             return named.clone();
         }
-        let named = self.name(&pending.place.clone(), profile);
+        let mut named = self.name(&pending.place.clone(), profile);
+        if let (Named::Not { .. }, Some(frame)) = (&named, self.pending[id.0 as usize].in_map.take()) {
+            named = Named::One(self.intern(*frame, profile));
+        }
         self.pending[id.0 as usize].named = Some(named.clone());
         named
     }

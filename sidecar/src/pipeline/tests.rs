@@ -299,6 +299,20 @@ fn a_recorded_process_is_named_by_its_map_though_it_has_only_files_and_by_a_jitd
 }
 
 #[test]
+fn a_map_names_what_a_file_s_symbols_do_not_also_while_those_are_being_read() {
+    let map = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&map, "1000 400 builtin\n").unwrap();
+    let machine = Imagined { finished_map: Some(map.path().into()), ..Imagined::default() };
+    let mut pipeline = pipeline(&machine, &[]);
+    let disk = machine.disk.lock();
+    for pc in [0x1008, IN_CUBE] {
+        pipeline.take(Event::from(Sample { user: UserStack::Chain(vec![pc]), ..in_cube() }).at(at(1)));
+    }
+    drop(disk);
+    assert_eq!(end(pipeline).0, "app;builtin_[j] 1\napp;cube 1\n");
+}
+
+#[test]
 fn a_process_that_has_ended_is_let_go_once_no_sample_can_come() {
     let mut pipeline = pipeline(&Imagined::default(), &[&Imitation::Inliner]);
     pipeline.take(Event::from(in_cube()).at(at(1)));
@@ -307,7 +321,8 @@ fn a_process_that_has_ended_is_let_go_once_no_sample_can_come() {
         pipeline.end_batch(at(time));
         !pipeline.runtimes_of(PID).is_empty()
     };
-    assert_eq!([1000, 5000].map(&mut is_known_at), [true, false]);
+    let first_unknown = (250..10_000).step_by(250).find(|time| !is_known_at(*time));
+    assert_eq!(first_unknown, Some(3250));
 }
 
 #[test]
