@@ -57,10 +57,16 @@ fn add_counts<K: Ord>(ours: &mut BTreeMap<K, u64>, theirs: BTreeMap<K, u64>) {
 }
 
 impl Summary {
+    /// Of too many notes, the first and the newest are kept.
     pub fn note(&mut self, note: Advice) {
-        if self.notes.len() < MAX_NOTES && !self.notes.contains(&note) {
-            self.notes.push(note);
+        if self.notes.contains(&note) {
+            return;
         }
+        if self.notes.len() == MAX_NOTES {
+            let gap = Advice::fact("the notes between these first ones and the newest are left out");
+            self.notes.splice(MAX_NOTES / 2..MAX_NOTES / 2 + 2, [gap]);
+        }
+        self.notes.push(note);
     }
 
     fn flaws(&self) -> [Flaw; 3] {
@@ -152,5 +158,21 @@ impl Summary {
         for note in later.notes {
             self.note(note);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_newest_note_is_kept_and_the_loss_of_others_is_told() {
+        let mut summary = Summary::default();
+        for number in 0..50 {
+            summary.note(Advice::fact(number.to_string()));
+        }
+        let causes: Vec<_> = summary.notes.iter().map(|note| &*note.cause).collect();
+        assert_eq!([causes[9], causes[11], causes[MAX_NOTES - 1]], ["9", "41", "49"]);
+        assert!(causes.len() == MAX_NOTES && causes[10].contains("left out"));
     }
 }
