@@ -1,5 +1,6 @@
 //! Takes a recording's profiles to their files and their server, and tells the user how it goes.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::JoinHandle;
@@ -72,50 +73,77 @@ impl Writer {
         .into())
     }
 
-    fn write(&mut self, Parcel { profile, summary, mark }: Parcel) -> Result<()> {
-        let profile = &profile;
-        // `%t` has whole seconds, and no window may overwrite the one before.
+    /// Removes all but so many of the output's newest files, not counting `path`.
+    fn prune(given: &Output, output: &Output, event: &str, path: &Path, kept: usize) {
+        let mut old = output.existing(event);
+        if output.template() != given.template() {
+            old.splice(..0, given.existing(event));
+        }
+        old.retain(|old| old.file_name() != path.file_name());
+        for old in old.iter().rev().skip(kept) {
+            let _ = std::fs::remove_file(old);
+        }
+    }
+
+    fn write_outputs(&self, profile: &Profile, occasion: Occasion, has_command_failed: bool) -> Vec<Result<()>> {
+        let mut outcomes = Vec::new();
+        let others_kept = self.to.keep.map(|keep| keep as usize - 1);
+        for given in &self.to.outputs {
+            let output = &if self.has_rules && self.number > 0 { given.numbered() } else { given.clone() };
+            for (path, metric) in output.files(occasion, &profile.metrics) {
+                if has_command_failed && profile.weights.is_empty() && !output.is_stream() && path.is_file() {
+                    say(format_args!("kept {} as it was, since the command failed with no sample", path.display()));
+                    continue;
+                }
+                let event = &profile.metrics[usize::from(metric.unwrap_or(0))].name;
+                // The oldest go first, which makes room on a full disk. The last one goes only once it has a successor.
+                if let Some(kept) = others_kept {
+                    Self::prune(given, output, event, &path, kept.max(1));
+                }
+                let outcome = self.write_file(&path, output.format, profile, metric);
+                if others_kept == Some(0) && outcome.is_ok() {
+                    Self::prune(given, output, event, &path, 0);
+                }
+                outcomes.push(outcome);
+            }
+        }
+        outcomes
+    }
+
+    /// `%t` has whole seconds, and no window may overwrite the one before.
+    fn start_of(&self, profile: &Profile) -> SystemTime {
         let start = profile.start.unwrap_or_else(SystemTime::now);
         let seconds = |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
-        let start =
-            if seconds(start) > seconds(self.last_start) { start } else { self.last_start + Duration::from_secs(1) };
-        let (occasion, mut whole) = (Occasion { start, pid: self.pid, number: self.number }, self.total.clone());
+        if seconds(start) > seconds(self.last_start) { start } else { self.last_start + Duration::from_secs(1) }
+    }
+
+    /// Errors are printed, but for the last one at the end. A bug in a format's writer costs one profile.
+    fn take(&mut self, parcel: Parcel) -> Result<()> {
+        let is_end = parcel.mark == Mark::End;
+        let mut errors = catch_unwind(AssertUnwindSafe(|| self.write(parcel)))
+            .unwrap_or_else(|panic| vec![Advice::of_panic("a profile could not be written", &*panic).into()]);
+        let last = if is_end { errors.pop() } else { None };
+        for error in &errors {
+            Advice::of(error).print(if is_end { "error" } else { "warning" });
+        }
+        last.map_or(Ok(()), Err)
+    }
+
+    fn write(&mut self, Parcel { profile, summary, mark }: Parcel) -> Vec<anyhow::Error> {
+        let profile = &profile;
+        let start = self.start_of(profile);
         if mark == Mark::Window {
             say(summary.headline());
         }
+        let mut whole = self.total.clone();
         whole.add(summary);
         if mark == Mark::End || self.is_flight_recorder {
             for line in whole.lines() {
                 say(line);
             }
         }
-        let mut outcomes = Vec::new();
-        for given in &self.to.outputs {
-            let output = &if self.has_rules && self.number > 0 { given.numbered() } else { given.clone() };
-            for (path, metric) in output.files(occasion, &profile.metrics) {
-                if whole.circumstances.has_command_failed
-                    && profile.weights.is_empty()
-                    && !output.is_stream()
-                    && path.is_file()
-                {
-                    say(format_args!("kept {} as it was, since the command failed with no sample", path.display()));
-                    continue;
-                }
-                // The oldest go first, which makes room on a full disk.
-                if let Some(keep) = self.to.keep {
-                    let event = &profile.metrics[usize::from(metric.unwrap_or(0))].name;
-                    let mut old = output.existing(event);
-                    if output.template() != given.template() {
-                        old.splice(..0, given.existing(event));
-                    }
-                    old.retain(|old| old.file_name() != path.file_name());
-                    for old in old.iter().rev().skip(keep as usize - 1) {
-                        let _ = std::fs::remove_file(old);
-                    }
-                }
-                outcomes.push(self.write_file(&path, output.format, profile, metric));
-            }
-        }
+        let occasion = Occasion { start, pid: self.pid, number: self.number };
+        let mut outcomes = self.write_outputs(profile, occasion, whole.circumstances.has_command_failed);
         outcomes
             .extend(self.to.summary.iter().map(|path| output::write(path, |out| writeln!(out, "{:#}", whole.json()))));
         if mark != Mark::Snapshot {
@@ -127,12 +155,7 @@ impl Writer {
             self.last_start = start;
         }
         outcomes.extend(self.to.push.take_if(|_| mark == Mark::End).map(Push::finish));
-        let mut errors: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
-        let last = errors.pop_if(|_| mark == Mark::End);
-        for error in &errors {
-            Advice::of(error).print(if mark == Mark::End { "error" } else { "warning" });
-        }
-        last.map_or(Ok(()), Err)
+        outcomes.into_iter().filter_map(Result::err).collect()
     }
 }
 
@@ -163,7 +186,7 @@ impl Delivery {
             if plan.routes.metrics.len() > 1 && !output.format.holds_several_events() && !output.has("%e") {
                 refuse!(
                     "`{name}` can hold only one event",
-                    "put %e in its name for one file each, or write .pb.gz or .html"
+                    "put %e in its name for one file each, or write .pb.gz, .html or .jfr"
                 );
             }
             if options.window.is_some() && !output.has("%t") && !output.has("%n") && !output.is_stream() {
@@ -224,7 +247,7 @@ impl Sink for Delivery {
         if let Some(push) = &mut writer.to.push {
             push.start();
         }
-        let write_all = move || parcels.into_iter().try_for_each(|parcel| writer.write(parcel));
+        let write_all = move || parcels.into_iter().try_for_each(|parcel| writer.take(parcel));
         self.thread = Some((sender, std::thread::spawn(write_all)));
     }
 
