@@ -21,9 +21,11 @@ fn a_uprobe_counts_each_call_in_every_thread_with_its_callers() {
         ["often;shop::counted$", "main;rarely;shop::counted$", ""].map(|of| stacks.weight(of)),
         [300.0, 100.0, 400.0]
     );
-    let many =
-        Recording::launch(&format!("-e uprobe:{}:shop::counted", workload("leaks")), leaks("calls 10000")).stacks;
-    assert!((9900.0..=10_000.0).contains(&many.weight("")), "{}", many.0);
+    let many = Recording::launch(&format!("-e uprobe:{}:shop::counted", workload("leaks")), leaks("calls 10000"));
+    let said = many.run.stderr();
+    let unsampled: f64 =
+        said.split_once("` lacks ").and_then(|(_, rest)| rest.split(' ').next()?.parse().ok()).unwrap_or(0.0);
+    assert_eq!(many.stacks.weight("") + unsampled, 10_000.0, "{}", many.run);
 
     let library = stackweave_tests::tools::tool("jdk17/lib/jvm/lib/libzip.so");
     let event = format!("-e uprobe:{library}:Java_java_util_zip_Deflater_init");

@@ -97,6 +97,11 @@ impl ProbeProgram {
         self.tallies.get(&source.into(), 0).map_or(0, |by_cpu| by_cpu.iter().map(|[calls, _]| calls).sum())
     }
 
+    /// Those since each CPU's last sample. They go to its next one, if there is any.
+    pub fn unsampled_calls(&self, source: u16) -> u64 {
+        self.tallies.get(&source.into(), 0).map_or(0, |by_cpu| by_cpu.iter().map(|[_, unsampled]| unsampled).sum())
+    }
+
     /// The processes and times of the samples whose blocks have not been freed. `None` if frees keep disturbing the
     /// search: the kernel starts it anew when its last key has gone (`htab_map_get_next_key`).
     pub fn live_samples(&self) -> Option<FxHashSet<(Pid, Timestamp)>> {

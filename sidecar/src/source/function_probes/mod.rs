@@ -308,6 +308,13 @@ impl Source for FunctionProbes {
             self.note(absence);
         }
         self.notes.extend(self.governor.note_on_period(&self.request.event.name));
+        let unsampled = self.channel.probes().map_or(0, |program| program.unsampled_calls(self.channel.source()));
+        if unsampled > 0 {
+            let name = &self.request.event.name;
+            self.note(Advice::fact(format!(
+                "the total of `{name}` lacks {unsampled} calls that came after the last sample"
+            )));
+        }
         self.flush(out);
         for closing in self.take_probes_out() {
             let _ = closing.join();
