@@ -8,7 +8,7 @@ use stackweave_tests::process::{Running, Scratch, wait_for};
 use stackweave_tests::recording::Recording;
 use stackweave_tests::tools::{JDKS, has_root, java, node, stackweave, words, workload};
 
-use crate::{CAPTURES, JAVA_SPLIT, JAVA_TO_KERNEL, shared};
+use crate::{CAPTURES, JAVA_SPLIT, JAVA_TO_KERNEL, PRECISE, shared};
 
 fn start_recording(scratch: &Scratch, jvm: &Running) -> Running {
     let mut run = scratch.start(&stackweave(&format!("record -o first.folded -F 5000 --java asgct -p {}", jvm.pid())));
@@ -22,7 +22,7 @@ fn attach_works_twice_and_after_a_killed_sidecar() {
     for jdk in JDKS.into_iter().filter(|_| has_root()) {
         let scratch = Scratch::default();
         for case in ["split", "kernel"] {
-            let jvm = scratch.ready(&java(jdk, &format!("Known {case} 600")));
+            let jvm = scratch.ready(&java(jdk, &format!("{PRECISE} Known {case} 600")));
             for round in 0..3 {
                 if round == 2 {
                     drop(start_recording(&scratch, &jvm));

@@ -8,7 +8,7 @@ use stackweave_tests::process::{Scratch, wait_for};
 use stackweave_tests::recording::{OUTPUTS, Recording, Stacks};
 use stackweave_tests::tools::{Line, as_nobody, has_root, java, stackweave, words, workload};
 
-use crate::{JAVA_SPLIT, JAVA_TO_KERNEL, shared};
+use crate::{JAVA_SPLIT, JAVA_TO_KERNEL, PRECISE, shared};
 
 /// Runs `set_up` in new pid, mount and network namespaces, and then the command.
 pub fn contained(set_up: &str, line: Line) -> Line {
@@ -71,8 +71,9 @@ fn root_reaches_nobody_s_jvm_in_a_container_and_leaves_nothing() {
     for (jdk, set_up) in
         [(8, NO_EXEC), (11, &locked), (17, NO_EXEC), (21, &locked), (25, NO_EXEC)].into_iter().filter(|_| has_root())
     {
-        let start =
-            |case| Scratch::default().ready(&contained(set_up, as_nobody(java(jdk, &format!("Known {case} 600")))));
+        let start = |case| {
+            Scratch::default().ready(&contained(set_up, as_nobody(java(jdk, &format!("{PRECISE} Known {case} 600")))))
+        };
         let jvm = start("split");
         Recording::of_work(&jvm, "--java asgct -F 8000", 0.8).stacks.assert_split(JAVA_SPLIT);
         let inside = Process(jvm.innermost());

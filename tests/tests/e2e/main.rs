@@ -45,6 +45,8 @@ fn by_turns<T>(cases: impl IntoIterator<Item = T>) -> impl Iterator<Item = (T, &
     cases.into_iter().zip(CAPTURES.into_iter().cycle())
 }
 
+/// JDK 8 has no safepoint in a counted loop, so without these it forgets what it inlines while no recording runs.
+const PRECISE: &str = "-XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints";
 const JAVA_SPLIT: [&str; 3] = [r"Known\.sixty", r"Known\.thirty", r"Known\.ten"];
 const JAVA_TO_KERNEL: &str =
     r"Known\.readZero_\[j\];.*FileInputStream\.readBytes_\[j\];.*readBytes;.*read;.*vfs_read_\[k\]";

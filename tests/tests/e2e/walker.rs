@@ -5,7 +5,7 @@ use stackweave_tests::process::Scratch;
 use stackweave_tests::recording::Recording;
 use stackweave_tests::tools::{JDKS, all_jdks, has_root, java, node, stackweave, workload};
 
-use crate::{JAVA_SPLIT, alone, by_turns, shared};
+use crate::{JAVA_SPLIT, PRECISE, alone, by_turns, shared};
 
 const ENGINES: [&str; 2] = ["--java vm", "--java asgct"];
 
@@ -103,7 +103,7 @@ fn lines_and_tiers_are_the_same_from_both_engines() {
 #[test]
 fn kotlin_s_inlined_lines_are_true_and_overloads_are_told_apart() {
     let _machine = shared();
-    let jvm = Scratch::default().ready(&java(21, "-XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints ShelfKt 600"));
+    let jvm = Scratch::default().ready(&java(21, &format!("{PRECISE} ShelfKt 600")));
     for engine in ENGINES {
         let stacks = Recording::of_work(&jvm, &format!("{engine} -F 2000 --lines --signatures"), 0.7).stacks;
         for overload in [r"work\(int\)", r"work\(long,java\.lang\.String\)"] {
@@ -177,7 +177,8 @@ fn a_stack_that_deepens_after_a_long_shallow_time_is_soon_whole_again() {
 fn a_jvm_that_refuses_attach_is_walked() {
     let _machine = shared();
     for (jdk, capture) in by_turns(JDKS) {
-        let jvm = Scratch::default().ready(&java(jdk, "-XX:+DisableAttachMechanism Known split 600"));
+        let jvm =
+            Scratch::default().ready(&java(jdk, &format!("{PRECISE} -XX:+DisableAttachMechanism Known split 600")));
         let recording = Recording::of_work(&jvm, &format!("{capture} -F 5000"), 1.3);
         recording.stacks.assert_split(JAVA_SPLIT);
         assert_eq!(recording.summary["engines"], serde_json::json!(["vm"]));
