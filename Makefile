@@ -59,7 +59,7 @@ lint: api
 # Clippy stands in for the compiler of our own crates, so that the others are gone through only once.
 cross: export RUSTC_WORKSPACE_WRAPPER = clippy-driver
 cross: export STACKWEAVE_AGENT = $(TARGET)/$(OTHER)-unknown-linux-gnu/debug/libstackweave_agent.so
-cross: BUILD = packaging/cross $(OTHER) build --quiet --config profile.dev.opt-level=0 --config 'build.rustflags=["--deny=warnings"]'
+cross: BUILD = packaging/cross $(OTHER) build --quiet --config 'build.rustflags=["--deny=warnings", "-Copt-level=0"]'
 cross:
 	$(BUILD) --package stackweave-agent
 	$(BUILD) --package stackweave
