@@ -6,7 +6,8 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 
-use super::arguments::{Reading, Showing};
+use super::arguments::Showing;
+use super::reading::Reading;
 use crate::core::advice::Advice;
 use crate::core::format::output::{self, Occasion, Output};
 use crate::core::profile::Profile;

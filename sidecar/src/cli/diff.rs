@@ -6,8 +6,9 @@ use std::time::SystemTime;
 use anyhow::Result;
 use regex::Regex;
 
-use super::arguments::{Reading, Showing, percent};
+use super::arguments::{Showing, percent};
 use super::gate::{self, Gate};
+use super::reading::Reading;
 use crate::core::advice::refuse;
 use crate::core::format::output::{self, Occasion, Output};
 use crate::core::format::{Format, Style, html, report, svg};

@@ -15,6 +15,7 @@ pub mod list;
 mod logging;
 mod manual;
 mod perfmap;
+mod reading;
 mod record;
 mod report;
 mod stat;
@@ -52,7 +53,7 @@ enum Command {
     Stat(stat::Arguments),
     /// Print a profile as tables and a call tree
     Report(report::Arguments),
-    /// Merge and convert folded text, perf script text, perf.data, pprof and jstack dumps
+    /// Merge and convert folded text, perf script text, perf.data, pprof, JFR, .cpuprofile and thread dumps
     Convert(convert::Arguments),
     /// Compare two profiles
     Diff(diff::Arguments),

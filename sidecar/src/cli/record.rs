@@ -158,8 +158,9 @@ impl Sampling {
 
 SIGUSR1 writes the profile so far, and the recording goes on.")]
 pub struct Arguments {
-    /// .html .svg .folded .collapsed .pb.gz .jfr .cpuprofile .speedscope.json .json .txt, or - for folded text on stdout (repeatable); %t, %p, %n and
-    /// %e become the time, the pid, the window's number and the event [default: stackweave-%t.html]
+    /// .html .svg .folded .collapsed .pb.gz .pprof .jfr .cpuprofile .speedscope.json .json .txt, or - for folded text
+    /// on stdout (repeatable); %t, %p, %n and %e become the time, the pid, the window's number and the event
+    /// [default: stackweave-%t.html]
     #[arg(short, long, value_name = "FILE")]
     output: Vec<String>,
     /// Write the closing summary as JSON

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::arguments::{Reading, Showing};
+use super::arguments::Showing;
 use super::convert::write_files;
+use super::reading::Reading;
 use crate::core::advice::refuse;
 use crate::core::format::Format;
 use crate::core::format::annotation::Annotation;

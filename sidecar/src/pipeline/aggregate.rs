@@ -38,8 +38,8 @@ impl Route {
 pub struct Routes {
     pub metrics: Vec<Metric>,
     pub by_probe: Vec<Vec<Route>>,
-    /// Its held samples stand: each counts in every profile that is cut before its release.
-    pub standing: Option<Probe>,
+    /// Each of its held samples counts in every profile that is cut before its release.
+    pub live_allocations: Option<Probe>,
     pub halts: Option<HaltProbes>,
 }
 
@@ -49,7 +49,7 @@ impl Routes {
         Self {
             by_probe: (0..metrics.len() as u16).map(|metric| vec![Route::to(metric)]).collect(),
             metrics,
-            standing: None,
+            live_allocations: None,
             halts: None,
         }
     }

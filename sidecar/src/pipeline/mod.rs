@@ -97,7 +97,7 @@ pub struct Pipeline {
     tasks: Tasks,
     hold: Hold,
     aggregator: Aggregator,
-    standing: Option<Probe>,
+    live_allocations: Option<Probe>,
     suspects: Option<Suspects>,
     runtimes: &'static [&'static dyn Runtime],
     clock: Rc<dyn Clock>,
@@ -114,7 +114,7 @@ impl Pipeline {
             symbolizer: Symbolizer::new(world.kernel, detail.preferences),
             tasks: Tasks::default(),
             hold: Hold::default(),
-            standing: routes.standing,
+            live_allocations: routes.live_allocations,
             suspects: routes.halts.map(Suspects::new),
             runtimes: world.runtimes,
             aggregator: Aggregator::new(routes, detail.timeline, start, world.clock.date()),
@@ -240,18 +240,19 @@ impl Pipeline {
         }
     }
 
-    fn count_those_that_stand(&mut self, time: Timestamp) {
-        for held in self.standing.map(|probe| self.hold.all_of(probe)).unwrap_or_default() {
+    fn count_live_allocations(&mut self, time: Timestamp) {
+        for held in self.live_allocations.map(|probe| self.hold.all_of(probe)).unwrap_or_default() {
             self.hold.read(&held, &mut self.stack);
             self.guarded(|this| this.count(held.tally, time, IfPending::Wait));
         }
     }
 
-    /// The profile so far. What stands is taken out of the running one again.
+    /// The profile so far. Live allocations are taken out of the running one again.
     fn snapshot(&mut self, time: Timestamp) -> (Profile, Summary) {
         let Aggregator { profile, summary, .. } = &self.aggregator;
-        let before = self.standing.map(|_| (profile.weights.clone(), profile.timeline.clone(), summary.clone()));
-        self.count_those_that_stand(time);
+        let before =
+            self.live_allocations.map(|_| (profile.weights.clone(), profile.timeline.clone(), summary.clone()));
+        self.count_live_allocations(time);
         let Aggregator { profile, summary, .. } = &mut self.aggregator;
         let snapshot = (profile.clone(), summary.clone());
         if let Some(before) = before {
@@ -261,7 +262,7 @@ impl Pipeline {
     }
 
     fn settle(&mut self, token: Token, weight: u64, time: Timestamp) {
-        if self.standing.is_some_and(|probe| self.hold.reweigh(token, probe, weight)) {
+        if self.live_allocations.is_some_and(|probe| self.hold.reweigh(token, probe, weight)) {
             return;
         }
         if let Some(tally) = self.hold.settle(token, weight, &mut self.stack) {
@@ -322,7 +323,7 @@ impl Pipeline {
         let (mut profile, summary) = match mark {
             Mark::Snapshot => self.snapshot(time),
             Mark::Window | Mark::End => {
-                self.count_those_that_stand(time);
+                self.count_live_allocations(time);
                 self.aggregator.start_over(time, self.date_of(time))
             }
         };

@@ -123,7 +123,7 @@ pub(super) fn routes_of(metrics: Vec<Metric>, taps: &[Vec<Tap>]) -> Routes {
     };
     Routes {
         metrics,
-        standing: None,
+        live_allocations: None,
         halts: None,
         by_probe: taps.iter().map(|taps| taps.iter().map(route).collect()).collect(),
     }

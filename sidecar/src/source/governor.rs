@@ -223,7 +223,7 @@ impl Governor {
         let Policy::Budget(Budget { longest_period: period @ 2.., .. }) = self.policy else { return None };
         let cause =
             format!("`{name}` was frequent, so as few as 1 in {period} gave a stack; the weights make up for that");
-        Some(Advice::new(cause, "pass -F for more stacks a second, or -c 1 for all"))
+        Some(Advice::new(cause, "record it on its own (waits by -e offcpu), with -F for more stacks or -c 1 for all"))
     }
 }
 

@@ -26,6 +26,7 @@ use crate::core::source::{
 pub const OWN_EVENTS: [&str; 8] = ["cpu", "offcpu", "wall", "alloc", "lock", "nativemem", "stall", "ttsp"];
 /// async-profiler's names for `cpu`.
 const CLOCKS: [&str; 2] = ["itimer", "ctimer"];
+const IN_BYTES: [&str; 2] = ["alloc", "nativemem"];
 
 const DEFAULT_HERTZ: u64 = 99;
 /// A wait for a safepoint is worth knowing from a few milliseconds on.
@@ -151,12 +152,12 @@ impl<'a> Planner<'a> {
     }
 
     /// To the metric that is being added.
-    fn as_it_is(&self) -> Route {
+    fn unscaled(&self) -> Route {
         Route::to(self.plan.routes.metrics.len() as u16)
     }
 
     fn in_microseconds(&self) -> Route {
-        Route { over: NANOS_IN_A_MICROSECOND, ..self.as_it_is() }
+        Route { over: NANOS_IN_A_MICROSECOND, ..self.unscaled() }
     }
 
     fn route(&mut self, probe: Probe, route: Route) {
@@ -180,7 +181,7 @@ impl<'a> Planner<'a> {
         let metric = match name {
             "cpu" => {
                 let cpu = self.cpu()?;
-                self.route(cpu.probe, self.as_it_is());
+                self.route(cpu.probe, self.unscaled());
                 Metric { period: Some(nanos(cpu.period)), ..Metric::new(name, "count") }
             }
             "offcpu" => {
@@ -265,18 +266,24 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
+    /// `-c`, unless an event with a clock or a count takes it.
+    fn period_in_bytes(&self) -> Option<u64> {
+        let (events, is_in_bytes) = (&self.options.events, |name: &String| IN_BYTES.contains(&name.as_str()));
+        let are_chosen =
+            events.iter().any(is_in_bytes) && events.iter().all(|name| is_in_bytes(name) || name == "lock");
+        if are_chosen { self.options.period } else { None }
+    }
+
     fn add_allocations(&mut self) {
-        let own_period = if self.options.events.len() == 1 { self.options.period } else { None };
-        let interval = self.options.alloc_interval.or(own_period).unwrap_or(DEFAULT_ALLOC_INTERVAL);
+        let interval = self.options.alloc_interval.or(self.period_in_bytes()).unwrap_or(DEFAULT_ALLOC_INTERVAL);
         let interval = interval.clamp(1 << 10, 1 << 30) as u32;
         let probe = self.new_probe();
         self.plan.probes.allocations = Some(AllocationProbe { probe, interval, is_live_only: self.options.live });
-        self.route(probe, self.as_it_is());
+        self.route(probe, self.unscaled());
     }
 
     fn add_native_memory(&mut self) {
-        let own_period = if self.options.events.len() == 1 { self.options.period } else { None };
-        let chosen = self.options.native_interval.or(own_period);
+        let chosen = self.options.native_interval.or(self.period_in_bytes());
         let probe = self.new_probe();
         self.plan.probes.native_memory = Some(NativeMemoryProbe {
             probe,
@@ -285,8 +292,8 @@ impl<'a> Planner<'a> {
             is_live_only: self.options.live,
             is_continuous: self.options.window.is_some(),
         });
-        self.plan.routes.standing = self.options.live.then_some(probe);
-        self.route(probe, self.as_it_is());
+        self.plan.routes.live_allocations = self.options.live.then_some(probe);
+        self.route(probe, self.unscaled());
     }
 
     fn add_function(&mut self, name: &str) -> Result<()> {
@@ -307,7 +314,7 @@ impl<'a> Planner<'a> {
             file: file.map(Into::into),
             rate: self.options.period.filter(|_| self.options.events.len() == 1).map_or(self.budget, Rate::Period),
         });
-        self.route(probe, self.as_it_is());
+        self.route(probe, self.unscaled());
         Ok(())
     }
 
@@ -360,17 +367,17 @@ impl<'a> Planner<'a> {
             None => self.budget,
         };
         let probe = self.new_probe();
-        self.route(probe, self.as_it_is());
+        self.route(probe, self.unscaled());
         self.plan.probes.counted.push(CountedProbe { probe, event, rate });
         Ok(metric)
     }
 
     /// A flag that has no effect is a mistake that the user would not notice.
-    fn refuse_idle_flags(&self) -> Result<()> {
+    fn refuse_unused_flags(&self) -> Result<()> {
         let (options, probes) = (self.options, &self.plan.probes);
         let has_filtered_event = probes.counted.iter().any(|counted| counted.event.filter.is_some());
         let has_stalls = probes.halts.is_some_and(|halts| halts.stalls.is_some());
-        for (is_idle, flag, event) in [
+        for (is_unused, flag, event) in [
             (
                 options.live && probes.allocations.is_none() && probes.native_memory.is_none(),
                 "--live",
@@ -385,7 +392,7 @@ impl<'a> Planner<'a> {
             ),
             (options.tracepoint_filter.is_some() && !has_filtered_event, "--filter", "a tracepoint"),
         ] {
-            if is_idle {
+            if is_unused {
                 refuse!("{flag} applies only to {event}", "add {event}, or leave it out");
             }
         }
@@ -436,19 +443,24 @@ impl<'a> Planner<'a> {
     }
 
     fn finish(mut self) -> Result<Plan> {
-        self.refuse_idle_flags()?;
+        self.refuse_unused_flags()?;
+        let other_period = self.options.period.filter(|_| self.period_in_bytes().is_none());
         let Plan { probes, routes, notes, .. } = &mut self.plan;
+        if other_period.is_some() && (probes.allocations.is_some() || probes.native_memory.is_some()) {
+            let cause = "-c is the period of the other events, and allocations are sampled at their default";
+            notes.push(Advice::new(cause, "to change theirs, record them on their own"));
+        }
         if self.options.live && probes.allocations.is_some() && self.options.window.is_some() {
             refuse!(
                 "for -e alloc, --live tells what is alive at the end, and a continuous recording has none",
-                "use -d in place of --every"
+                "use `record` with -d, and no --every"
             );
         }
         routes.halts = probes.halts;
         // -F and -c are the clock's where there is one.
         if probes.cpu.is_some() {
             probes.wait_rate = Rate::AtMost(DEFAULT_BUDGET);
-        } else if let Some(period) = self.options.period {
+        } else if let Some(period) = other_period {
             probes.wait_rate = Rate::Period(period);
         }
         if let Some(waits) = probes.all_waits {

@@ -77,6 +77,17 @@ fn each_event_gets_its_sources_and_one_of_them_the_side_band() {
 }
 
 #[test]
+fn a_period_is_in_bytes_unless_another_event_takes_it() {
+    let plan = |list| Plan::new(&Options { period: Some(1 << 20), ..events(list) }, &Imagined(Access::Kernel)).unwrap();
+    let probes = plan("alloc,nativemem,lock").probes;
+    assert_eq!([probes.allocations.unwrap().interval, probes.native_memory.unwrap().interval], [1 << 20; 2]);
+    assert!(matches!(probes.wait_rate, Rate::AtMost(DEFAULT_BUDGET)));
+    let beside_clock = plan("cpu,alloc");
+    assert_eq!(beside_clock.probes.allocations.unwrap().interval, 512 << 10);
+    assert!(beside_clock.notes[0].cause.starts_with("-c is the period of the other events"));
+}
+
+#[test]
 fn only_a_clock_on_its_own_may_signal() {
     let allows = |list| Plan::new(&events(list), &Imagined(Access::Kernel)).unwrap().probes.allow_signals();
     assert_eq!(["cpu", "cpu,alloc,lock"].map(allows), [true; 2]);

@@ -1,6 +1,5 @@
 //! Events, one for each CPU, whose samples copy the stack: inherited ones on tasks, or those of a cgroup or of all.
 
-mod alertness;
 mod bursts;
 mod busiest;
 mod family;
@@ -8,6 +7,7 @@ mod open;
 mod origins;
 mod sets;
 mod task;
+mod wake_limit;
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -16,7 +16,6 @@ use std::time::Duration;
 use anyhow::Result;
 use linux_perf_event_reader::{EventRecord, RawEventRecord, RecordParseInfo, SampleRecord};
 
-use self::alertness::Alertness;
 use self::busiest::Busiest;
 use self::family::{CENSUS_INTERVAL, Cover, Family};
 pub use self::open::MAX_TASK_EVENTS;
@@ -24,6 +23,7 @@ use self::open::{Opener, Role, SetKind};
 use self::origins::Admission;
 use self::sets::EventSets;
 pub use self::task::Task;
+use self::wake_limit::WakeLimit;
 use super::cpu_rings::{self, CpuRing};
 use super::exact::{Captured, Channel, Exact};
 use super::governor::{Governor, Period};
@@ -46,7 +46,7 @@ pub struct PerCpu {
     channel: Option<Channel>,
     /// Whether a task has inherited an event in the moment before the program was put on it.
     lacks_program: bool,
-    alertness: Alertness,
+    wake_limit: WakeLimit,
     own_pid: Pid,
     next_change: Timestamp,
     notes: Vec<Advice>,
@@ -85,7 +85,7 @@ impl PerCpu {
             layout: perf::parse_info(&open::builder(&request, SetKind { period, role: Role::Steady }))?,
             channel,
             lacks_program: false,
-            alertness: Alertness::default(),
+            wake_limit: WakeLimit::default(),
             request,
             rings,
             family: Family::new(scope),
@@ -108,7 +108,7 @@ impl PerCpu {
     fn reopen(&mut self, period: Period) -> io::Result<()> {
         let start = Timestamp::now();
         if self.family.inherits_events() && self.sets_and_opener().1.lacks_room_for_tasks() {
-            self.give_up_each_task();
+            self.fall_back_from_per_thread_events();
         }
         let (sets, opener) = self.sets_and_opener();
         sets.replace_steady(&opener, period)?;
@@ -123,7 +123,7 @@ impl PerCpu {
     }
 
     /// For a scope with more threads than can have an event for each CPU.
-    fn give_up_each_task(&mut self) {
+    fn fall_back_from_per_thread_events(&mut self) {
         self.sets.end_bursts();
         if self.request.is_standby {
             let cause = "the target has too many threads for so many CPUs, so processes that it starts are not sampled";
@@ -287,7 +287,7 @@ impl PerCpu {
         }
         self.rings = rings;
         events.sort_by_key(|timed| timed.time);
-        self.alertness.observe(&events, has_novel_sample, Timestamp::now());
+        self.wake_limit.observe(&events, has_novel_sample, Timestamp::now());
         let (sets, opener) = self.sets_and_opener();
         sets.adopt_orphans(&opener, &events);
         events.retain_mut(|timed| self.follow(timed));
@@ -378,7 +378,7 @@ impl Source for PerCpu {
 
     fn wakers(&self) -> Vec<BorrowedFd<'_>> {
         let mut wakers: Vec<_> = self.channel.iter().map(Channel::waker).chain(self.sets.waker()).collect();
-        if self.alertness.heeds_side_band() || !self.request.wakes_for_each_record() {
+        if self.wake_limit.heeds_side_band() || !self.request.wakes_for_each_record() {
             wakers.extend(self.rings.iter().map(|ring| perf::descriptor(&ring.owner)));
         }
         wakers
@@ -392,7 +392,7 @@ impl Source for PerCpu {
         };
         let at_rest =
             if self.family.needs_census() { Pace { drain_interval: CENSUS_INTERVAL, ..Pace::ANY } } else { Pace::ANY };
-        self.alertness.pace.and(if is_at_rest && !channel.has_mail() { at_rest } else { Pace::POLLED })
+        self.wake_limit.pace.and(if is_at_rest && !channel.has_mail() { at_rest } else { Pace::POLLED })
     }
 
     fn arm(&mut self, sleep: Sleep) {

@@ -19,7 +19,7 @@ const SIDE_BAND_WAKES: u32 = 10;
 const FEWEST_TICKS: u32 = 100;
 const LONGEST_TICK: Duration = Duration::from_millis(200);
 
-pub struct Alertness {
+pub struct WakeLimit {
     pub pace: Pace,
     novel_wakes_left: u32,
     /// The drains with side-band records, in the second that ends then.
@@ -29,7 +29,7 @@ pub struct Alertness {
     calm_since: Timestamp,
 }
 
-impl Default for Alertness {
+impl Default for WakeLimit {
     fn default() -> Self {
         Self {
             pace: Pace::ANY,
@@ -42,7 +42,7 @@ impl Default for Alertness {
     }
 }
 
-impl Alertness {
+impl WakeLimit {
     /// Whether a record of a mapping, a fork or an exit is to wake the pump.
     pub fn heeds_side_band(&self) -> bool {
         self.side_band_wakes < SIDE_BAND_WAKES
@@ -91,11 +91,11 @@ mod tests {
 
     #[test]
     fn exits_are_urgent_until_they_are_many() {
-        let mut alertness = Alertness::default();
+        let mut wake_limit = WakeLimit::default();
         let mut after = |time, exits| {
             let events: Vec<Timed> = (0..exits).map(|tid| Event::Exit { pid: 1, tid }.at(at(time))).collect();
-            alertness.observe(&events, false, at(time));
-            alertness.pace
+            wake_limit.observe(&events, false, at(time));
+            wake_limit.pace
         };
         assert_eq!((0..30).filter(|time| after(*time, 1).is_urgent).count(), 10);
         assert_eq!([after(900, 0).has_alarms, after(1000, 0).has_alarms], [false, true]);
@@ -103,10 +103,10 @@ mod tests {
 
     #[test]
     fn novel_samples_are_urgent_until_they_are_the_rule_and_again_after_a_calm() {
-        let mut alertness = Alertness::default();
+        let mut wake_limit = WakeLimit::default();
         let mut after = |time, is_novel| {
-            alertness.observe(&[], is_novel, at(time));
-            alertness.pace
+            wake_limit.observe(&[], is_novel, at(time));
+            wake_limit.pace
         };
         assert_eq!((0..80).filter(|count| after(10 * count, true).is_urgent).count(), 50);
         assert_eq!(after(900, true).drain_interval, LONGEST_TICK);
