@@ -38,7 +38,7 @@ impl Hold {
         stack.entries.clear();
         stack.entries.extend(self.indices.iter().rev().map(|index| self.entries[*index as usize]));
         stack.flaws = held.flaws;
-        stack.has_pending = stack.entries.iter().any(|entry| matches!(entry, Entry::Pending(_)));
+        stack.has_pending = stack.entries.iter().any(|entry| entry.pending().is_some());
     }
 
     pub fn until_settled(&mut self, token: Token, tally: Tally, stack: &NamedStack) {

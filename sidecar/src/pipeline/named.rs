@@ -34,6 +34,25 @@ pub enum Named {
 pub enum Entry {
     Frame(FrameId),
     Pending(PlaceId),
+    /// In a part of the stack that runs the other way, as the inlined frames of this place then do too.
+    PendingReversed(PlaceId),
+}
+
+impl Entry {
+    pub fn pending(self) -> Option<PlaceId> {
+        match self {
+            Self::Frame(_) => None,
+            Self::Pending(place) | Self::PendingReversed(place) => Some(place),
+        }
+    }
+
+    pub fn reversed(self) -> Self {
+        match self {
+            Self::Frame(_) => self,
+            Self::Pending(place) => Self::PendingReversed(place),
+            Self::PendingReversed(place) => Self::Pending(place),
+        }
+    }
 }
 
 /// The innermost of each kind.

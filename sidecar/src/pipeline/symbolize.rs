@@ -340,11 +340,8 @@ impl Symbolizer {
 
     /// Whether [`Self::complete`] would be quick.
     pub fn can_complete(&self, stack: &NamedStack) -> bool {
-        let is_ready = |entry: &Entry| match entry {
-            Entry::Frame(_) => true,
-            Entry::Pending(id) => self.is_ready(&self.pending[id.0 as usize].place),
-        };
-        !stack.has_pending || stack.entries.iter().all(is_ready)
+        let mut places = stack.entries.iter().filter_map(|entry| entry.pending());
+        !stack.has_pending || places.all(|id| self.is_ready(&self.pending[id.0 as usize].place))
     }
 
     /// Replaces the contents of `frames` with the whole stack, root first.
@@ -354,8 +351,11 @@ impl Symbolizer {
         for entry in &stack.entries {
             match *entry {
                 Entry::Frame(frame) => frames.push(frame),
-                Entry::Pending(id) => match self.resolve(id, profile) {
+                Entry::Pending(id) | Entry::PendingReversed(id) => match self.resolve(id, profile) {
                     Named::One(frame) => frames.push(frame),
+                    Named::Several(several) if *entry == Entry::PendingReversed(id) => {
+                        frames.extend(several.iter().rev())
+                    }
                     Named::Several(several) => frames.extend_from_slice(&several),
                     Named::Not { mark, reason } => {
                         frames.push(mark);

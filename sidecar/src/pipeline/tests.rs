@@ -17,6 +17,8 @@ const PID: Pid = 7;
 /// `cube` has a frame of 16 bytes at its call, and the entry of the PLT has none.
 const ELF: &[u8] = include_bytes!("../../../tests/fixtures/small.elf");
 const IN_CUBE: u64 = 0x1281;
+/// It is inlined into `cube`.
+const IN_SQUARE: u64 = 0x1272;
 const IN_PLT: u64 = 0x1261;
 const GENERATED: u64 = 0x9000;
 
@@ -210,6 +212,20 @@ fn a_stack_waits_for_its_symbols_without_holding_the_next_one_up() {
         summary.truncated,
         [(Truncation::Walk(Stop::CopyEnded), 1), (Truncation::Walk(Stop::NoStack), 1)].into()
     );
+}
+
+#[test]
+fn a_waker_s_inlined_frames_run_from_its_leaf_also_if_they_are_named_late() {
+    use crate::core::model::{Interrupt, Waker, Wakeup};
+    let (machine, token) = (Imagined::default(), Token::fresh());
+    let (mut pipeline, busy) = (pipeline(&machine, &[]), machine.disk.lock());
+    let in_square = || Sample { user: UserStack::Chain(vec![IN_SQUARE]), ..in_cube() };
+    let wakeup = Wakeup { woken: PID, sample: in_square(), interrupt: Interrupt::None, outsider: None };
+    pipeline.take(Event::from(Sample { token: Some(token), ..in_square() }).at(at(1)));
+    pipeline.take(Event::Woken { token, waker: Waker::Seen(Box::new(wakeup)) }.at(at(2)));
+    drop(busy);
+    pipeline.take(Event::Settle { token, weight: 5 }.at(at(3)));
+    assert_eq!(end(pipeline).0, "app;cube;square;--;square;cube;app 5\n");
 }
 
 #[test]

@@ -59,7 +59,8 @@ pub fn tracing_frames(kernel: &[String]) -> usize {
 pub fn join(wait: &mut NamedStack, waker: &NamedStack, name: &str, profile: &mut Profile) {
     let [separator, name] = [SEPARATOR, name].map(|text| Entry::Frame(profile.frame(Frame::new(text, Kind::Marker))));
     let earlier = wait.entries.iter().position(|entry| *entry == separator).map_or(0, |at| at + 1);
-    wait.entries.splice(..earlier, [name].into_iter().chain(waker.entries.iter().rev().copied()).chain([separator]));
+    let root_first = waker.entries.iter().rev().map(|entry| entry.reversed());
+    wait.entries.splice(..earlier, [name].into_iter().chain(root_first).chain([separator]));
     wait.has_pending |= waker.has_pending;
     wait.flaws.unnamed = wait.flaws.unnamed.or(waker.flaws.unnamed);
     if wait.flaws.stop.is_none() {
