@@ -1,5 +1,6 @@
 //! `make soak ARGS=SAMPLES`: hostile JVMs under each collector, JVMs whose native code has signal habits of its own, and then
-//! every runtime under every event, until there are so many samples.
+//! every runtime under every event, until there are so many samples. A second argument picks the last part's programs by a
+//! text of their command, and leaves the other parts out.
 
 use std::sync::Mutex;
 
@@ -40,8 +41,9 @@ fn neighbours() {
 }
 
 /// Each subject has a round, and more until the tally has reached the goal.
-fn runtimes(tally: Tally, goal: u64) -> Tally {
-    let all = subjects::all();
+fn runtimes(tally: Tally, goal: u64, text: &str) -> Tally {
+    let all: Vec<_> = subjects::all().into_iter().filter(|subject| subject.is(text)).collect();
+    assert!(!all.is_empty(), "no program's command has `{text}`");
     let seconds = goal.saturating_sub(tally.samples()) as f64 / all.len() as f64 / SUBJECT_SAMPLES_A_SECOND;
     let (tally, rounds) = (Mutex::new(tally), Mutex::new(all.iter().cycle().enumerate()));
     let work = || {
@@ -66,9 +68,14 @@ fn runtimes(tally: Tally, goal: u64) -> Tally {
 
 fn main() {
     let goal: u64 = std::env::args().nth(1).map_or(50_000_000, |goal| goal.parse().expect("a number of samples"));
-    let tally = hostile_jvms(goal / 10);
-    neighbours();
-    let tally = runtimes(tally, goal);
+    let tally = match std::env::args().nth(2) {
+        Some(text) => runtimes(Tally::default(), goal, &text),
+        None => {
+            let tally = hostile_jvms(goal / 10);
+            neighbours();
+            runtimes(tally, goal, "")
+        }
+    };
     println!("{tally}\nno crash, hang or panic in {} samples", tally.samples());
     tally.assert_bounds();
 }

@@ -13,7 +13,7 @@ pub const COLLECTORS: [&str; 4] = ["G1", "Parallel", "Z", "Shenandoah"];
 pub const HOSTILE: Truth = Truth {
     workload: "Hostile JVMs",
     usual: r"Hostile\$Leaf\.getAsInt",
-    impossible: r"(;Hostile\.freeze[ _][^;]*){102}|Hostile\.freeze.*(getAsInt|overflow)|overflow.*(getAsInt|Hostile\.freeze)|Leaf\.getAsInt.*;Hostile",
+    impossible: r"(;Hostile\.freeze[ _][^;]*){102}|Hostile\.freeze.*(getAsInt|Hostile\.overflow)|Hostile\.overflow.*(getAsInt|Hostile\.freeze)|Leaf\.getAsInt.*;Hostile",
     bound: 0.0,
 };
 
