@@ -21,6 +21,11 @@ impl Stacks {
         self.keep(pattern, true)
     }
 
+    /// The stacks that end in user code. On a busy machine a twentieth of a loop's samples can be in interrupts.
+    pub fn outside_kernel(&self) -> Self {
+        self.keep(r"_\[k\]$", false)
+    }
+
     fn keep(&self, pattern: &str, if_matched: bool) -> Self {
         let pattern = Regex::new(pattern).expect("a regular expression");
         let matches =

@@ -30,7 +30,7 @@ fn time_goes_to_the_slow_instruction_and_not_to_the_next() {
     {
         let stacks =
             Recording::launch(&format!("{capture} --java {engine} -F 1000"), java(jdk, "Known inline 1")).stacks;
-        stacks.only(r"Known\.outer").assert_share(r"Known\.leaf_\[j\]$", 90.0..);
+        stacks.only(r"Known\.outer").outside_kernel().assert_share(r"Known\.leaf_\[j\]$", 90.0..);
     }
     Recording::launch("-F 1000", awkward("divide 0.7")).stacks.assert_share("divisions;divide$", 70.0..);
 }

@@ -24,7 +24,7 @@ fn each_version_has_its_lines_and_its_inlined_functions() {
         let record = |case, flags, seconds| {
             Recording::of_work(&warm(version, "", case), &format!("{capture} -F 4000 {flags}"), seconds)
         };
-        let lines = record("lines", "--lines", 0.7).stacks.only(";twoLoops ");
+        let lines = record("lines", "--lines", 0.7).stacks.only(";twoLoops ").outside_kernel();
         lines.assert_share(r"^node;.*troubles\.js:6_\[j\]$", 20.0..=30.0);
         lines.assert_share(r"^node;.*troubles\.js:7_\[j\]$", 70.0..=80.0);
         let inlined = record("inline", "--tiers", 0.3).stacks.only(";fold ");
@@ -56,7 +56,7 @@ fn regular_expressions_webassembly_and_closures_on_one_line_are_told_apart_with_
     let _machine = shared();
     for version in [OLDEST_NODE, 22, 26] {
         let generated = Recording::of_work(&warm(version, "", "generated"), "-F 1000", 0.3).stacks;
-        generated.only(";inWasm ").assert_share(r";\[wasm\]_\[j\]$", 90.0..);
+        generated.only(";inWasm ").outside_kernel().assert_share(r";\[wasm\]_\[j\]$", 90.0..);
         generated.only(";inRegExp ").assert_share(r";\[regexp\]_\[j\]", 90.0..);
     }
     let pair = Recording::of_work(&warm(24, "--no-opt --no-maglev", "pair"), "-F 1000", 0.4).stacks.only(";upper ");

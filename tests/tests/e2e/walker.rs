@@ -109,7 +109,7 @@ fn kotlin_s_inlined_lines_are_true_and_overloads_are_told_apart() {
         for overload in [r"work\(int\)", r"work\(long,java\.lang\.String\)"] {
             stacks.only(overload).assert_share(r"Shelf\.kt:16_\[j\];ShelfKt\.work[^;]* Shelf\.kt:3_\[j\]", 90.0..);
         }
-        let counting = stacks.only(r"ShelfKt\.count\(int\[\]\)");
+        let counting = stacks.only(r"ShelfKt\.count\(int\[\]\)").outside_kernel();
         counting.assert_share(r"\) (Shelf\.kt:9|_Arrays\.kt:\d{4,})_\[j\]$", 95.0..);
         stacks.assert_share(r"Shelf\.kt:(19|[2-9]\d)", ..=0.0);
     }
