@@ -1,6 +1,7 @@
 package shop;
 
 import org.openjdk.jmh.annotations.Benchmark;
+import org.openjdk.jmh.annotations.CompilerControl;
 import org.openjdk.jmh.annotations.Level;
 import org.openjdk.jmh.annotations.Param;
 import org.openjdk.jmh.annotations.Scope;
@@ -19,8 +20,11 @@ public class Measured {
     @Setup(Level.Iteration)
     public void look(IterationParams iteration) { isWarmingUp = iteration.getType() == IterationType.WARMUP; }
 
+    // Inlined, the two would share instructions, which C2's debug information gives to either.
+    @CompilerControl(CompilerControl.Mode.DONT_INLINE)
     long warmUp(long x) { for (int i = 0; i < turns; i++) x ^= x << 13 ^ x >>> 7; return x; }
 
+    @CompilerControl(CompilerControl.Mode.DONT_INLINE)
     long measure(long x) { for (int i = 0; i < turns; i++) x ^= x << 17 ^ x >>> 9; return x; }
 
     @Benchmark
