@@ -22,9 +22,19 @@ struct Evidence {
     requester: Option<Pid>,
     next_look_at_requester: Timestamp,
     laggards: Vec<Pid>,
+    /// The requester, once its stack was read while others had yet to stop.
+    waiting_requester: Option<Pid>,
     last_look_at_laggards: Timestamp,
     stall_told_until: Timestamp,
     wait_told_until: Timestamp,
+}
+
+impl Evidence {
+    /// The requester runs for a moment on its way to wait, where a look can meet it. The samples of that wait are the
+    /// operation's, and would outweigh those of the threads that were late.
+    fn late_threads(&self) -> Vec<Pid> {
+        self.laggards.iter().copied().filter(|tid| Some(*tid) != self.waiting_requester).collect()
+    }
 }
 
 pub struct Watch {
@@ -100,6 +110,9 @@ impl Watch {
             && let Some(sample) = self.evidence.requester.and_then(|tid| self.read_stack(tid, REQUESTER_INTERVAL))
         {
             self.evidence.next_look_at_requester = Timestamp::now() + REQUESTER_INTERVAL;
+            if open.reached.is_none() {
+                self.evidence.waiting_requester = self.evidence.requester;
+            }
             out.push(Event::from(Sample { kernel: KernelStack::None, ..sample }).now());
         }
     }
@@ -109,11 +122,11 @@ impl Watch {
         let (begin, reached, evidence) =
             (safepoint.begin, safepoint.reached.unwrap_or(until).min(until), &mut self.evidence);
         self.longest = self.longest.max(until - begin);
+        let late = evidence.late_threads();
         // A single look tells nothing of how long an old VM has waited, nor which samples lie in that time.
-        let knows_laggards =
-            !evidence.laggards.is_empty() && (self.reader.is_exact() || safepoint.looks_while_stopping > 1);
+        let knows_laggards = !late.is_empty() && (self.reader.is_exact() || safepoint.looks_while_stopping > 1);
         let (name, mut blames) = (evidence.operation.as_deref().unwrap_or("unknown operation"), Vec::new());
-        let on_laggards = |probe, period| Blame { probe, period, threads: evidence.laggards.clone(), leaf: None };
+        let on_laggards = |probe, period| Blame { probe, period, threads: late.clone(), leaf: None };
         if let Some(probe) = self.probes.safepoints.filter(|_| knows_laggards) {
             self.explained += u32::from(evidence.wait_told_until < begin);
             blames.push(on_laggards(probe, evidence.wait_told_until.max(begin)..reached));
@@ -188,5 +201,17 @@ impl Watch {
             notes.push(Advice::fact(cause));
         }
         notes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_requester_that_waits_for_the_others_is_not_late() {
+        let met = Evidence { requester: Some(7), laggards: vec![7, 8], ..Evidence::default() };
+        assert_eq!(met.late_threads(), [7, 8]);
+        assert_eq!(Evidence { waiting_requester: Some(7), ..met }.late_threads(), [8]);
     }
 }
