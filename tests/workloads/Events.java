@@ -26,6 +26,7 @@ public class Events {
         System.out.println("ready");
         switch (args[0]) {
             case "alloc": garbage(); leak(); break;
+            case "leak": garbageInBrief(); leak(); break;
             case "select": for (Selector selector = Selector.open(); System.nanoTime() < end; ) select(selector); break;
             case "locks": while (System.nanoTime() < end) contend(); break;
             case "methods": while (System.nanoTime() < end) Known.split(); break;
@@ -109,6 +110,9 @@ public class Events {
 
     /** 4 GiB, with the arrays' headers. */
     static void garbage() { for (int i = 0; i < 4 << 20; i++) sink = new byte[1008]; }
+
+    /** 64 MiB: too few samples for a flood, which `--live` would thin out, however fast the machine is. */
+    static void garbageInBrief() { for (int i = 0; i < 64 << 10; i++) sink = new byte[1008]; }
 
     /** 128 MiB. */
     static void leak() { for (int i = 0; i < 128 << 10; i++) KEPT.add(new long[126]); }

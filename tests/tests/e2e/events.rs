@@ -99,7 +99,7 @@ fn allocated_bytes_are_counted_and_live_tells_a_leak_from_garbage() {
             4096.0 * 1048576.0,
             0.1,
         );
-        let live = Recording::launch("-e alloc --live -c 64k", java(jdk, "Events alloc 0")).stacks;
+        let live = Recording::launch("-e alloc --live -c 64k", java(jdk, "-Xmn8m Events leak 0")).stacks;
         assert_near(live.weight(r"Events\.leak_\[j\];long\[\]$"), 128.0 * 1048576.0, 0.1);
         live.assert_share("garbage", ..1.0);
     }
