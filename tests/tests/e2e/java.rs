@@ -65,7 +65,7 @@ fn brief_threads_get_their_share() {
         std::thread::scope(|scope| {
             for (jdk, flags) in pair {
                 scope.spawn(|| {
-                    let stacks = Recording::launch(flags, java(*jdk, "Known shortlived 8")).stacks;
+                    let stacks = Recording::launch(flags, java(*jdk, "Known shortlived 12")).stacks;
                     stacks.only("inBriefThread|inMainThread").assert_share("inBriefThread", 40.0..=60.0);
                 });
             }

@@ -107,13 +107,13 @@ fn a_detached_jvm_counts_once() {
 fn a_loop_as_long_as_the_period_gets_its_true_shares() {
     let _machine = shared();
     for capture in CAPTURES {
-        let stacks = Recording::launch(capture, awkward("lockstep 4")).stacks;
+        let stacks = Recording::launch(capture, awkward("lockstep 6")).stacks;
         stacks.assert_share("most", 67.0..=83.0);
-        assert_near(stacks.weight(""), 4.0 * 99.0, 0.1);
+        assert_near(stacks.weight(""), 6.0 * 99.0, 0.1);
     }
     let scratch = Scratch::default();
     let jvm = scratch.ready(&java(17, "Known lockstep 600"));
-    Recording::of_work(&jvm, "--java asgct", 5.0).stacks.only("lockstep").assert_share(r"Known\.most", 67.0..=83.0);
+    Recording::of_work(&jvm, "--java asgct", 7.0).stacks.only("lockstep").assert_share(r"Known\.most", 67.0..=83.0);
 }
 
 #[test]
