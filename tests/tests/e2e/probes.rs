@@ -23,8 +23,10 @@ fn a_uprobe_counts_each_call_in_every_thread_with_its_callers() {
     );
     let many = Recording::launch(&format!("-e uprobe:{}:shop::counted", workload("leaks")), leaks("calls 10000"));
     let said = many.run.stderr();
-    let unsampled: f64 =
-        said.split_once("` lacks ").and_then(|(_, rest)| rest.split(' ').next()?.parse().ok()).unwrap_or(0.0);
+    let unsampled: f64 = said
+        .split_once(" calls that came after")
+        .and_then(|(start, _)| start.rsplit(' ').next()?.parse().ok())
+        .unwrap_or(0.0);
     assert_eq!(many.stacks.weight("") + unsampled, 10_000.0, "{}", many.run);
 
     let library = stackweave_tests::tools::tool("jdk17/lib/jvm/lib/libzip.so");
