@@ -102,6 +102,7 @@ fn allocated_bytes_are_counted_and_live_tells_a_leak_from_garbage() {
         let live = Recording::launch("-e alloc --live -c 64k", java(jdk, "-Xmn8m Events leak 0")).stacks;
         assert_near(live.weight(r"Events\.leak_\[j\];long\[\]$"), 128.0 * 1048576.0, 0.1);
         live.assert_share("garbage", ..1.0);
+        Recording::launch("-e alloc --live -c 64k", java(jdk, "Events alloc 0")).stacks.assert_share("garbage", ..1.0);
     }
     let scratch = Scratch::default();
     scratch.refuses(&[stackweave("record -e alloc -o - --"), java(8, "Events alloc 0")].concat(), "needs JDK 11");

@@ -17,9 +17,9 @@ fn shares_inlining_and_depth_are_true() {
     for (jdk, capture) in by_turns(all_jdks()) {
         let record = |hertz: u32, case| Recording::launch(&format!("{capture} -F {hertz}"), java(jdk, case)).stacks;
         record(5000, "Known split 2").assert_split(JAVA_SPLIT);
-        let inline = record(1000, "Known inline 1").only(r"Known\.outer").outside_kernel();
+        let inline = record(1000, "Known inline 1").only(r"Known\.outer");
         inline.assert_share("stackweave_agent", ..0.3);
-        inline.assert_share(r"outer_\[j\];Known\.middle_\[j\];Known\.leaf_\[j\]$", 90.0..);
+        inline.outside_kernel().assert_share(r"outer_\[j\];Known\.middle_\[j\];Known\.leaf_\[j\]$", 90.0..);
         let deep = record(300, "Known deep 1").only(r"Known\.spin");
         let is_whole = |line: &&str| line.starts_with("java;Known.main_[j]") && line.matches("descend").count() == 1501;
         assert!(
