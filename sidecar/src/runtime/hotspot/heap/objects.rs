@@ -129,6 +129,13 @@ impl View<'_> {
         !moving.0.borrow().iter().all(stands)
     }
 
+    /// Shenandoah can copy an object at any time after it was found.
+    fn newest_copy(&self, object: Address) -> Option<Address> {
+        let (Collector::Shenandoah, Age::Live(_)) = (&self.objects.collector, self.age) else { return Some(object) };
+        let mark = self.memory.u64(object)?;
+        Some(if mark & FORWARDED == FORWARDED && mark != FORWARDED { mark & !FORWARDED } else { object })
+    }
+
     fn resolve(&self, pointer: u64) -> Option<Reference> {
         let address = self.objects.heap.uncoloured(pointer);
         let sure = |address| Some(Reference { address, is_sure: true });
@@ -136,10 +143,7 @@ impl View<'_> {
             _ if address == 0 => sure(0),
             (Collector::Stopping, _) => Some(Reference { address, is_sure: false }),
             (Collector::Shenandoah, Age::Copied) => sure(address),
-            (Collector::Shenandoah, Age::Live(_)) => match self.memory.u64(address)? {
-                mark if mark & FORWARDED == FORWARDED && mark != FORWARDED => sure(mark & !FORWARDED),
-                _ => sure(address),
-            },
+            (Collector::Shenandoah, Age::Live(_)) => sure(self.newest_copy(address)?),
             (Collector::Z(zgc), age) => {
                 let place = zgc.present_place(pointer, address, self.memory)?;
                 if let (Age::Live(moving), true) = (age, place.is_about_to_move) {
@@ -170,7 +174,7 @@ impl View<'_> {
             return self.memory.word(object, 8);
         };
         let narrow = match is_in_mark {
-            true => self.memory.u64(object)? >> COMPACT_CLASS_SHIFT,
+            true => self.memory.u64(self.newest_copy(object)?)? >> COMPACT_CLASS_SHIFT,
             false => u64::from(self.memory.int(object, 8)? as u32),
         };
         Some(base.wrapping_add(narrow << shift))
@@ -204,8 +208,9 @@ impl View<'_> {
         let mut indices = Vec::new();
         for (word, first) in bytes.as_chunks().0.iter().zip((0..).step_by(8 / size as usize)) {
             if heap.uncoloured(u64::from_le_bytes(*word)) != 0 {
-                // Of two narrow ones, one may be null after all.
-                indices.extend(first..first + 8 / size);
+                let elements = word.chunks(size as usize).zip(first..);
+                indices
+                    .extend(elements.filter(|(bytes, _)| bytes.iter().any(|byte| *byte != 0)).map(|(_, index)| index));
             }
         }
         Some(indices)

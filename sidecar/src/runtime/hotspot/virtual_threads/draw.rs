@@ -9,6 +9,8 @@ use crate::core::model::Address;
 const STRATA: u64 = 32;
 /// A set never shrinks, so after a burst of threads it has very many empty buckets. Up to so many are searched.
 const MAX_SEARCHED: u64 = 1 << 20;
+/// A table up to this size is searched even for a part of its threads, so that each draw gives about the same total.
+const ALWAYS_SEARCHED: u64 = 4096;
 const BUCKETS_FOR_A_THREAD: f64 = 256.0;
 /// Each set gets at least so many, so that a small pool is seen beside a crowd.
 const FEWEST_OF_A_SET: f64 = 2.0;
@@ -25,9 +27,12 @@ pub struct Found {
 fn buckets(set: Set, wanted: f64) -> (Vec<u64>, f64) {
     let chance = (wanted / set.count as f64).min(wanted * BUCKETS_FOR_A_THREAD / set.buckets as f64).min(1.0);
     let (size, mut buckets) = ((set.buckets / STRATA).max(1), Vec::new());
+    // The fraction of a bucket is carried from one part to the next, so that a small draw is not left to luck.
+    let mut due = fastrand::f64();
     for start in (0..set.buckets).step_by(size as usize) {
-        let (first, length) = (fastrand::u64(..size), (chance * size as f64 + fastrand::f64()) as u64);
-        buckets.extend((first..first + length.min(size)).map(|index| start + index % size));
+        due = due.fract() + chance * size as f64;
+        let (first, length) = (fastrand::u64(..size), (due as u64).min(size));
+        buckets.extend((first..first + length).map(|index| start + index % size));
     }
     (buckets, chance)
 }
@@ -35,7 +40,13 @@ fn buckets(set: Set, wanted: f64) -> (Vec<u64>, f64) {
 /// About `wanted` members, and how many each stands for.
 fn members(look: &mut Look<'_>, set: Set, wanted: f64) -> (Vec<Address>, f64) {
     let is_wanted_whole = set.count as f64 <= wanted && set.buckets <= MAX_SEARCHED;
-    let (buckets, chance) = if is_wanted_whole { (look.occupied(set), 1.0) } else { buckets(set, wanted) };
+    let (buckets, chance) = if is_wanted_whole || set.buckets <= ALWAYS_SEARCHED {
+        let mut occupied = look.occupied(set);
+        let chance = 1.0 / thin(&mut occupied, wanted);
+        (occupied, chance)
+    } else {
+        buckets(set, wanted)
+    };
     let mut members: Vec<Address> = buckets.into_iter().flat_map(|bucket| look.members(set, bucket)).collect();
     let surplus = thin(&mut members, 4.0 * wanted);
     (members, surplus / chance)
@@ -111,6 +122,16 @@ mod tests {
             };
             let mean = (0..200).map(estimate).sum::<f64>() / 200.0;
             assert!((mean / count as f64 - 1.0).abs() < 0.02, "{mean} for {count}");
+        }
+    }
+
+    #[test]
+    fn the_smallest_draw_from_a_crowd_never_misses_it() {
+        fastrand::seed(1);
+        for _ in 0..200 {
+            let (drawn, _) = buckets(Set { table: 0, buckets: 1 << 18, count: 100_000 }, FEWEST_OF_A_SET);
+            let members = drawn.iter().filter(|bucket| **bucket < 100_000).count();
+            assert!((1..=3).contains(&members), "{members}");
         }
     }
 }

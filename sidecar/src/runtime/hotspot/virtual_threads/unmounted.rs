@@ -164,7 +164,7 @@ impl Look<'_> {
         if self.layout.is_thread(thread, self.registry.view) { self.scopes(thread) } else { Vec::new() }
     }
 
-    /// The buckets that may have members.
+    /// The buckets that have members.
     pub fn occupied(&self, set: Set) -> Vec<u64> {
         self.registry.view.occupied(set.table, set.buckets).unwrap_or_default()
     }
