@@ -5,8 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 const SLOTS: usize = 1024;
-/// A thread that has a new root for good is believed after about so many samples.
-const MAX_VOTES: u64 = 64;
+/// A thread that has a new root for good is believed after at most so many samples. On JDK 8 every walk can stop at the
+/// same method handle for as long as its call lasts, which must not pass for a new root.
+const MAX_VOTES: u64 = 4096;
 /// A stack with more frames is cheaper to copy than to walk, by far.
 const DEEP: usize = 256;
 
@@ -63,5 +64,20 @@ impl Past {
 
     pub fn is_resting(&self, now: u64) -> bool {
         now < self.rests_until.load(Relaxed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_run_of_short_walks_is_no_new_root_but_a_lasting_one_is() {
+        let (past, main, astray) = (Past::default(), 1, 2);
+        let believed = |root, samples| (0..samples).filter(|_| past.has_usual_root(root)).count();
+        assert_eq!(believed(main, 2000), 1998);
+        assert_eq!(believed(astray, 1000), 0);
+        assert_eq!(believed(main, 10_000), 10_000);
+        assert_eq!(believed(astray, MAX_VOTES + 10), 8);
     }
 }
