@@ -34,7 +34,7 @@ const MAX_SOURCES: u16 = 1024;
 
 const MIN_RING: u64 = 4 << 20;
 const MAX_RING: u64 = 32 << 20;
-/// The ring holds the samples of a twentieth of a second, at this size each.
+/// The ring holds the samples of a tenth of a second, at this size each. A CPU quota can stop the reader for that long.
 const USUAL_SAMPLE: u64 = 16 << 10;
 /// The reader is woken when so many bytes wait, while they are still in the processor's caches.
 const BACKLOG: u64 = 1 << 20;
@@ -96,7 +96,7 @@ impl fmt::Debug for Exact {
 }
 
 fn ring_size(samples_a_second: u64) -> u32 {
-    (samples_a_second / 20).saturating_mul(USUAL_SAMPLE).clamp(MIN_RING, MAX_RING).next_power_of_two() as u32
+    (samples_a_second / 10).saturating_mul(USUAL_SAMPLE).clamp(MIN_RING, MAX_RING).next_power_of_two() as u32
 }
 
 impl Exact {

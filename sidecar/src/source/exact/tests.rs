@@ -99,5 +99,5 @@ fn an_ask_goes_on_past_a_bad_pointer_and_ends_though_it_would_loop() {
 #[test]
 fn the_ring_grows_with_the_rate_up_to_a_bound() {
     let megabytes = [0, 99 * 2, 99 * 64, 5000 * 2, 5000 * 1024, u64::MAX].map(|rate| ring_size(rate) >> 20);
-    assert_eq!(megabytes, [4, 4, 8, 8, 32, 32]);
+    assert_eq!(megabytes, [4, 4, 16, 16, 32, 32]);
 }
