@@ -51,11 +51,11 @@ impl Stacks {
         lines.sort_by_key(|line| {
             std::cmp::Reverse(line.rsplit(' ').next().and_then(|weight| weight.parse::<u64>().ok()))
         });
-        lines
-            .iter()
-            .take(6)
-            .map(|line| format!("\n…{}", line.get(line.len().saturating_sub(500)..).unwrap_or(line)))
-            .collect()
+        let both_ends = |line: &&str| match line.get(line.len().saturating_sub(300)..) {
+            Some(end) if line.len() > 500 => format!("\n{line:.200}…{end}"),
+            _ => format!("\n{line}"),
+        };
+        lines.iter().take(6).map(both_ends).collect()
     }
 
     #[track_caller]
