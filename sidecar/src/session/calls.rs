@@ -102,7 +102,7 @@ impl<'a> Calls<'a> {
         };
         for process in processes {
             if NativeMemory::can_hook(*process) {
-                opened.sources.push(hooks.hook_running(*process)?);
+                hooks.hook_running(*process, opened)?;
             } else {
                 self.probe_allocator(*process, hooks.probe, opened)?;
             }

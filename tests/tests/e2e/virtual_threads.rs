@@ -254,6 +254,15 @@ fn a_leak_on_a_virtual_thread_is_no_wait_that_pins_its_carrier() {
     let _machine = shared();
     let example = stackweave_tests::tools::checkout().join("examples/Outage.java");
     let jvm = Scratch::default().ready(&java(21, &example.display().to_string()));
-    let stacks = Recording::of_work(&jvm, "-e nativemem --live", 0.5).stacks.only(r"Outage\.compress");
-    stacks.assert_share(r"\[pinned\]", ..=0.0);
+    let recording = Recording::of_work(&jvm, "-e nativemem --live", 0.5);
+    recording.stacks.only(r"Outage\.compress").assert_share(r"\[pinned\]", ..=0.0);
+    recording.assert_says("has got the agent");
+}
+
+#[test]
+fn the_recording_that_brings_the_agent_tells_its_lasting_cost() {
+    let _machine = shared();
+    let jvm = start(21, "", "still");
+    let is_told = || Recording::attach(jvm.pid(), "-e alloc -d 0.1").run.stderr().contains("has got the agent");
+    assert_eq!([is_told(), is_told()], [true, false]);
 }

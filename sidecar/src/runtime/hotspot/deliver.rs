@@ -14,8 +14,10 @@ use nix::sys::stat::Mode;
 use nix::sys::statvfs::{FsFlags, fstatvfs};
 use stackweave_wire::memfd;
 
+use super::Jvm;
+use super::agent::link;
 use super::attach::{self, Target};
-use crate::core::advice::{Right, refuse};
+use crate::core::advice::{Advice, Right, refuse};
 use crate::core::process::{Process, Root, as_user, in_namespace};
 use crate::core::runtime::bundle::{AGENT, AGENT_NAME};
 
@@ -127,6 +129,18 @@ fn load_by_parcel(target: &Target, place: &str, prepare: fn(&mut Parcel<'_>) -> 
     let mut parcel = Parcel::make(target, place).ok()?;
     prepare(&mut parcel).and_then(|()| parcel.fill()).ok()?;
     Some(load_from(target, &format!("{place}/{}/{AGENT_NAME}", parcel.name)))
+}
+
+/// What [`load`] will cost a JVM after the recording too. `None` if that is nothing, or if it has the agent already.
+pub(crate) fn lasting_cost(process: Process) -> Option<Advice> {
+    if link::beacon(process).is_some() || !Jvm::open(process)?.has_virtual_threads() {
+        return None;
+    }
+    let pid = process.0;
+    Some(Advice::new(
+        format!("the JVM {pid} has got the agent, so each switch of its virtual threads now costs up to twice as much"),
+        "restart it when you are done, if it switches very often",
+    ))
 }
 
 pub fn load(process: Process) -> Result<()> {

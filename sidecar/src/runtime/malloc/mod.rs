@@ -25,6 +25,7 @@ pub use self::asks::HookAsks;
 use self::client::Client;
 pub use self::launch::Lobby;
 use self::source::Hooks;
+use super::Opened;
 use super::hotspot::agent::link::{self, Link};
 use super::hotspot::{Jvm, attach, deliver};
 use crate::core::advice::refuse;
@@ -72,10 +73,11 @@ impl NativeMemory {
         Jvm::is_in(process)
     }
 
-    pub fn hook_running(&self, process: Process) -> Result<Box<dyn Source>> {
+    pub fn hook_running(&self, process: Process, opened: &mut Opened) -> Result<()> {
         let fitting = || link::beacon(process).filter(|beacon| beacon.version == stackweave_wire::VERSION);
         if fitting().is_none() {
             attach::check_memory(process)?;
+            opened.notes.extend(deliver::lasting_cost(process));
             deliver::load(process)?;
         }
         let Some(beacon) = fitting() else {
@@ -85,6 +87,8 @@ impl NativeMemory {
         let file = Channel::create_file()?;
         let link = Link::hook_allocator(process, beacon, self.settings(), &file, HOOK_WAIT)?;
         let client = Client::new(process, &file, Some(link), self.probe, &self.asks)?;
-        Ok(Box::new(Hooks::new(self.probe, self.asks.clone(), self.has_side_band, None, vec![client])))
+        let hooks = Hooks::new(self.probe, self.asks.clone(), self.has_side_band, None, vec![client]);
+        opened.sources.push(Box::new(hooks));
+        Ok(())
     }
 }

@@ -18,7 +18,7 @@ use self::connect::{Connector, Standing};
 use self::lobby::{Arrival, Lobby};
 use super::agent::{BOTH_SIGNALS_USED, link, walker_note};
 use super::virtual_threads::Census;
-use super::{Engine, Jvm, LIBRARY, Remedies, Settings, attach, launch};
+use super::{Engine, Jvm, LIBRARY, Remedies, Settings, attach, deliver, launch};
 use crate::core::advice::{Advice, refuse};
 use crate::core::model::{Preferences, Timestamp};
 use crate::core::process::Process;
@@ -114,7 +114,10 @@ impl JvmDriver {
         if !self.connector.settings.is_started_by_agent {
             attach::check_memory(jvm)?;
         }
-        self.connector.open_agent(jvm, agent_of(jvm)?, Standing::Attached, opened)
+        let cost = deliver::lasting_cost(jvm);
+        let beacon = agent_of(jvm)?;
+        opened.notes.extend(cost);
+        self.connector.open_agent(jvm, beacon, Standing::Attached, opened)
     }
 
     fn open_lobby(&mut self, command: &mut Launch) -> Result<()> {
