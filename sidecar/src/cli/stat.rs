@@ -134,7 +134,10 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let (controls, is_held) = (Controls::default(), child.is_some());
     let relay = Relay::install(&controls, is_held)?;
     let open = |event: &PerfEvent| {
-        perf::check(event, false).ok().map(|()| Counters::open(event, &processes, is_held)).transpose()
+        // The kernel would open it, and count nothing.
+        let is_hidden = event.exclude_kernel && event.happens_in_kernel();
+        let can_count = !is_hidden && perf::check(event, false).is_ok();
+        can_count.then(|| Counters::open(event, &processes, is_held)).transpose()
     };
     let counters = events.iter().map(open).collect::<Result<Vec<_>, _>>()?;
     let start = Instant::now();

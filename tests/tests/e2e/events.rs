@@ -191,6 +191,8 @@ fn stat_list_and_top_print_what_they_measure() {
         count("task-clock") > 30.0 && count("task-clock") <= 1010.0 * count("elapsed") && count("page-faults") > 50.0,
         "{stat}"
     );
+    let hidden = scratch.run(&stackweave("stat -e context-switches:u -- true")).stderr();
+    assert!(hidden.contains("<not supported>"), "{hidden}");
     let list = scratch.run(&stackweave("list")).stdout();
     assert!(
         list.contains("offcpu")
