@@ -129,21 +129,27 @@ impl Writer {
         last.map_or(Ok(()), Err)
     }
 
-    fn write(&mut self, Parcel { profile, summary, mark }: Parcel) -> Vec<anyhow::Error> {
+    fn write(&mut self, Parcel { profile, mut summary, mark }: Parcel) -> Vec<anyhow::Error> {
         let profile = &profile;
         let start = self.start_of(profile);
-        if mark == Mark::Window {
+        let is_window = self.is_continuous && mark != Mark::Snapshot;
+        if is_window {
             say(summary.headline());
+        }
+        if let Some(note) = self.to.style.view.note_on_filters(profile) {
+            // It may not hold for the next profile of this recording.
+            if mark == Mark::End && !is_window { summary.note(note) } else { note.print("note") }
         }
         let mut whole = self.total.clone();
         whole.add(summary);
-        if mark == Mark::End || self.is_flight_recorder {
-            for line in whole.lines() {
-                say(line);
-            }
+        if mark == Mark::End && !is_window || self.is_flight_recorder {
+            say(whole.lines().join("\n"));
         }
         let occasion = Occasion { start, pid: self.pid, number: self.number };
         let mut outcomes = self.write_outputs(profile, occasion, whole.circumstances.has_command_failed);
+        if mark == Mark::End && is_window {
+            say(whole.lines().join("\n"));
+        }
         outcomes
             .extend(self.to.summary.iter().map(|path| output::write(path, |out| writeln!(out, "{:#}", whole.json()))));
         if mark != Mark::Snapshot {

@@ -112,7 +112,11 @@ impl Reading {
         for error in &empty {
             Advice::fact(format!("{error:#}, and is left out")).print("warning");
         }
-        self.cut(matcher.renaming(Purpose::Merge).apply(all.unwrap_or_default()), paths)
+        let profile = self.cut(matcher.renaming(Purpose::Merge).apply(all.unwrap_or_default()), paths)?;
+        if let Some(note) = style.view.note_on_filters(&profile) {
+            note.print("warning");
+        }
+        Ok(profile)
     }
 
     /// To the period of `--from` and `--to`.

@@ -55,6 +55,8 @@ pub struct Circumstances {
     /// Whether the user has asked for less than that capture can copy.
     pub has_small_copy: bool,
     pub has_waits: bool,
+    /// Whether only allocations that are still alive count.
+    pub is_live_only: bool,
     pub has_command_failed: bool,
     /// Whether the target has such, that are not recorded.
     pub has_busy_children: bool,

@@ -110,9 +110,16 @@ impl Summary {
     pub fn lines(&self) -> Vec<String> {
         let mut text = vec![self.headline()];
         text.extend(self.shown_causes().iter().map(|(count, advice)| advice.render(count)));
-        let Circumstances { has_command_failed, has_busy_children, .. } = self.circumstances;
+        let Circumstances { has_command_failed, has_busy_children, is_live_only, .. } = self.circumstances;
         if self.samples == 0 && self.lost.is_empty() && !has_command_failed && !has_busy_children {
-            let advice = Advice::new("there was nothing to sample", "record for longer, or while there is work");
+            let advice = if is_live_only {
+                Advice::new(
+                    "none of the allocations that were sampled is still alive",
+                    "a slow leak takes a longer recording or a lower -c; without --live it shows all allocations",
+                )
+            } else {
+                Advice::new("there was nothing to sample", "record for longer, or while there is work")
+            };
             text.push(advice.render("note"));
         }
         if let Some(refusal) = &self.circumstances.without_exact_capture {
@@ -164,6 +171,14 @@ impl Summary {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_survivor_is_a_finding_and_no_failure() {
+        let mut summary = Summary::default();
+        assert!(summary.lines()[1].contains("nothing to sample"));
+        summary.circumstances.is_live_only = true;
+        assert!(summary.lines()[1].contains("is still alive"));
+    }
 
     #[test]
     fn the_newest_note_is_kept_and_the_loss_of_others_is_told() {

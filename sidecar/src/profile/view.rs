@@ -5,6 +5,7 @@ use regex::Regex;
 use rustc_hash::FxBuildHasher;
 
 use super::{Frame, FrameId, Key, Kind, Owner, Profile, Tier};
+use crate::core::advice::Advice;
 use crate::core::text::is_unprintable;
 
 #[derive(Clone, Debug, Default)]
@@ -80,6 +81,23 @@ impl View {
             return Label::new(&format!("{}{file}:{}", frame.name, frame.line), suffix);
         }
         Label::new(&frame.name, suffix)
+    }
+
+    /// Tells if the filters leave nothing of a profile that has stacks.
+    pub(crate) fn note_on_filters(&self, profile: &Profile) -> Option<Advice> {
+        if self.include.is_empty() && self.exclude.is_empty() || profile.weights.is_empty() {
+            return None;
+        }
+        let (labeller, mut frames) = (Labeller::new(profile, self), Vec::new());
+        if profile.weights.keys().any(|key| labeller.frames(key, &mut frames)) {
+            return None;
+        }
+        let cause = match (self.include.is_empty(), self.exclude.is_empty()) {
+            (false, true) => "no stack has a frame that --include matches",
+            (true, _) => "every stack has a frame that --exclude matches",
+            (false, false) => "no stack passes both --include and --exclude",
+        };
+        Some(Advice::new(cause, "leave the filter out to see how frames are spelt; it is a regular expression"))
     }
 
     fn roots(&self, owner: &Owner) -> Vec<Label> {

@@ -212,6 +212,7 @@ impl<'a> Session<'a> {
             without_exact_capture: self.plan.without_exact_capture.clone(),
             has_small_copy: probes.stack_size.is_some_and(|size| size < largest_copy),
             has_waits: probes.has_waits(),
+            is_live_only: self.options.live,
             has_command_failed: self.watched.has_failed(),
             has_busy_children: busy_children.is_some(),
             remedies: self.sources.remedies(),

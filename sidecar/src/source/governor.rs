@@ -221,9 +221,11 @@ impl Governor {
     /// Tells if a budget has left any event without a sample.
     pub fn note_on_period(&self, name: &str) -> Option<Advice> {
         let Policy::Budget(Budget { longest_period: period @ 2.., .. }) = self.policy else { return None };
-        let cause =
-            format!("`{name}` was frequent, so as few as 1 in {period} gave a stack; the weights make up for that");
-        Some(Advice::new(cause, "record it on its own (waits by -e offcpu), with -F for more stacks or -c 1 for all"))
+        let cause = format!("`{name}` was frequent, so as few as 1 in {period} was sampled, and weighs for the others");
+        Some(Advice::new(
+            cause,
+            "if none is lost and it is the only event, -F gives more stacks and -c 1 all; for waits, use -e offcpu",
+        ))
     }
 }
 

@@ -133,3 +133,15 @@ fn each_v_logs_more_and_none_changes_the_profile() {
     });
     assert_eq!(logged, [[false; 3], [true, false, false], [true, true, false], [true; 3]]);
 }
+
+#[test]
+fn a_filter_that_leaves_nothing_is_told() {
+    let _machine = shared();
+    let scratch = Scratch::default();
+    let says = |arguments: &str| scratch.run(&stackweave(arguments)).stderr();
+    let recorded = says(&format!("record -F 1000 --include misspelt -o - -- {} 0.1", workload("known")));
+    assert!(recorded.contains("note: no stack has a frame that --include matches"), "{recorded}");
+    scratch.write("in.folded", "main;work 3\nmain;rest 1\n");
+    assert!(says("report in.folded --exclude main").contains("every stack has a frame that --exclude matches"));
+    assert_eq!(says("convert in.folded --include main --exclude rest"), "");
+}
