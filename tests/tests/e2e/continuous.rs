@@ -17,7 +17,7 @@ fn the_windows_of_a_run_add_up_to_the_same_run_unbroken() {
     let _machine = shared();
     // The outer recording is of the same faults and the same CPU time.
     for (flags, tolerance) in
-        [("-e syscalls:sys_enter_epoll_wait -c 1", 0.0), ("-F 1000", 0.02)].into_iter().filter(|_| has_root())
+        [("-e syscalls:sys_enter_epoll_wait -c 1", 0.0), ("-F 3000", 0.02)].into_iter().filter(|_| has_root())
     {
         let scratch = Scratch::default();
         let case = if tolerance > 0.0 { "Known split 2" } else { "Events select 2" };
