@@ -69,5 +69,5 @@ JNIEXPORT void JNICALL Java_Hostile_forkAndAllocate(JNIEnv *env, jclass hostile)
 JNIEXPORT jboolean JNICALL Java_Hostile_isHooked(JNIEnv *env, jclass hostile) {
     Dl_info info;
     void *volatile function = malloc;
-    return dladdr(function, &info) && strstr(info.dli_fname, "stackweave");
+    return dladdr(function, &info) && strstr(info.dli_fname, "libstackweave_agent");
 }
