@@ -75,7 +75,7 @@ static void tellAllocator() {
     Dl_info info;
     void *(*volatile function)(size_t) = malloc;
     dladdr((void *)function, &info);
-    puts(strstr(info.dli_fname, "stackweave") ? "hooked" : "direct");
+    puts(strstr(info.dli_fname, "libstackweave_") ? "hooked" : "direct");
 #endif
 }
 
