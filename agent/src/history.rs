@@ -5,9 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 const SLOTS: usize = 1024;
-/// A thread that has a new root for good is believed after at most so many samples. On JDK 8 every walk can stop at the
-/// same method handle for as long as its call lasts, which must not pass for a new root.
+/// A walk gives its root one vote, and takes [`OBJECTION`] from any other.
 const MAX_VOTES: u64 = 4096;
+const OBJECTION: u64 = 16;
+/// The votes that a root needs. Until it has them, each stack is copied for the walker.
+const QUORUM: u64 = 200;
 /// A stack with more frames is cheaper to copy than to walk, by far.
 const DEEP: usize = 256;
 
@@ -34,15 +36,19 @@ impl History {
 }
 
 impl Past {
-    /// A walk that has gone astray ends early and gives no sign, but it does not end where most do.
+    /// A walk that has gone astray ends early and gives no sign, but it does not end where nearly all do. A majority is not
+    /// enough: on JDK 8 a hundred walks in a row, also a recording's first, can end at one method handle.
     pub fn has_usual_root(&self, root: usize) -> bool {
         let votes = self.votes.load(Relaxed);
         if votes == 0 {
             self.root.store(root, Relaxed);
         }
-        let is_usual = self.root.load(Relaxed) == root;
-        self.votes.store(if is_usual { (votes + 1).min(MAX_VOTES) } else { votes.saturating_sub(1) }, Relaxed);
-        is_usual && votes >= 2
+        if self.root.load(Relaxed) != root {
+            self.votes.store(votes.saturating_sub(OBJECTION), Relaxed);
+            return false;
+        }
+        self.votes.store((votes + 1).min(MAX_VOTES), Relaxed);
+        votes >= QUORUM
     }
 
     pub fn count_frames(&self, frames: usize, stack_size: Option<usize>) {
@@ -71,13 +77,27 @@ impl Past {
 mod tests {
     use super::*;
 
+    const MAIN: usize = 1;
+    const ASTRAY: usize = 2;
+
+    fn believed(past: &Past, root: usize, walks: usize) -> usize {
+        (0..walks).filter(|_| past.has_usual_root(root)).count()
+    }
+
     #[test]
-    fn a_long_run_of_short_walks_is_no_new_root_but_a_lasting_one_is() {
-        let (past, main, astray) = (Past::default(), 1, 2);
-        let believed = |root, samples| (0..samples).filter(|_| past.has_usual_root(root)).count();
-        assert_eq!(believed(main, 2000), 1998);
-        assert_eq!(believed(astray, 1000), 0);
-        assert_eq!(believed(main, 10_000), 10_000);
-        assert_eq!(believed(astray, MAX_VOTES + 10), 8);
+    fn runs_of_short_walks_are_not_believed_even_if_they_are_the_most() {
+        let past = Past::default();
+        for _ in 0..100 {
+            assert_eq!(believed(&past, ASTRAY, 150), 0);
+            believed(&past, MAIN, 50);
+        }
+    }
+
+    #[test]
+    fn a_root_outlasts_a_few_short_walks_but_not_a_new_one() {
+        let past = Past::default();
+        believed(&past, MAIN, 1000);
+        assert_eq!([believed(&past, ASTRAY, 10), believed(&past, MAIN, 10)], [0, 10]);
+        assert!(believed(&past, 3, 1000) > 600);
     }
 }
