@@ -70,7 +70,11 @@ impl Gate {
         }
         if !excesses.is_empty() {
             let cause = "the gate allows for sampling noise, but not for runs that differ, as in a JIT's warm-up";
-            Advice::new(cause, "if one build fails against itself, record for longer and leave the start out with --from").print("note");
+            Advice::new(
+                cause,
+                "if one build fails against itself, record for longer and leave the start out with --from",
+            )
+            .print("note");
         }
         let most = self.allowed(50.0);
         if excesses.is_empty() && most > self.limit + COARSE {

@@ -15,7 +15,7 @@ use crate::core::source::{Event, Pace, Probes, Source, Timed, WaitFilter};
 
 /// About so many threads are read in one count, and fewer where collections keep coming in its way.
 const MOST_THREADS: f64 = 48.0;
-const FEWEST_THREADS: f64 = 2.0;
+const FEWEST_THREADS: f64 = 6.0;
 /// The pause after a count is so many times as long as that has taken, within bounds.
 const PAUSE_FACTOR: u32 = 50;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
