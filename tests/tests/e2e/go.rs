@@ -36,7 +36,7 @@ fn stacks_cross_callbacks_the_vdso_and_the_runtime_s_own_stack() {
     if !has_root() {
         return;
     }
-    let stacks = record("known-go-pie", "switches", "-F 4000", 1.0).stacks;
+    let stacks = record("known-go-pie", "switches", "-F 4000", 2.0).stacks;
     stacks.assert_share(r"\[truncated\]", ..1.0);
     let back = format!(
         r"main\._Cfunc_c_relay;{INTO_C};[^;]*;c_relay[^;]*;inCallback;crosscall2;runtime\.cgocallback;[^c]*(c[^_][^c]*)*main\.inCallback"
@@ -50,7 +50,7 @@ fn stacks_cross_callbacks_the_vdso_and_the_runtime_s_own_stack() {
     ] {
         stacks.only(leaf).assert_share(&way, 95.0..);
     }
-    let deep = record("known-go", "deep", "-F 1000", 0.2).stacks.only("sixty");
+    let deep = record("known-go", "deep", "-F 3000", 0.5).stacks.only("sixty");
     deep.assert_share(&format!(r"{IN_MAIN};[^;]*(;main\.descend){{301}};main\.sixty"), 99.0..);
 }
 
