@@ -262,6 +262,7 @@ impl Sampler {
         let alternate_room = room_on_alternate_stack(context);
         let has_room = alternate_room.is_none_or(|room| room >= ROOM_TO_WALK);
         let may_walk = !is_for_walker && has_room;
+        let mut is_in_doubt = false;
         if let Some((threads, thread)) =
             current_java_thread().filter(|(_, thread)| may_walk && is_worth_asking(*thread, ip))
         {
@@ -277,9 +278,11 @@ impl Sampler {
                 frames.get(..count).filter(|_| had_walker).and_then(|frames| bytes_above_java(frames, thread, sp, ip));
             let root = frames.get(count.wrapping_sub(1)).filter(|_| count < self.max_frames);
             native_bytes = native_bytes.filter(|_| root.is_none_or(|root| past.has_usual_root(root.method)));
+            // The walker cannot leave a coroutine's stack, whose size is unknown.
+            is_in_doubt = root.is_some() && stack_size.is_some() && !past.is_root_settled();
             past.count_frames(count, stack_size.filter(|_| count < self.max_frames));
         }
-        let whole = self.always_copy || native_bytes.is_none();
+        let whole = self.always_copy || is_in_doubt || native_bytes.is_none();
         let is_asked = whole && has_room && stack_size.is_some() && current_java_thread().is_some();
         let answers = if is_asked { self.memory.answer(&registers, answers) } else { &[] };
         let flags = [

@@ -48,7 +48,12 @@ impl Past {
             return false;
         }
         self.votes.store((votes + 1).min(MAX_VOTES), Relaxed);
-        votes >= QUORUM
+        votes >= 2
+    }
+
+    /// Until it is, the walker's frames come first.
+    pub fn is_root_settled(&self) -> bool {
+        self.votes.load(Relaxed) > QUORUM
     }
 
     pub fn count_frames(&self, frames: usize, stack_size: Option<usize>) {
@@ -81,7 +86,7 @@ mod tests {
     const ASTRAY: usize = 2;
 
     fn believed(past: &Past, root: usize, walks: usize) -> usize {
-        (0..walks).filter(|_| past.has_usual_root(root)).count()
+        (0..walks).filter(|_| past.has_usual_root(root) && past.is_root_settled()).count()
     }
 
     #[test]
