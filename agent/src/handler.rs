@@ -278,8 +278,7 @@ impl Sampler {
                 frames.get(..count).filter(|_| had_walker).and_then(|frames| bytes_above_java(frames, thread, sp, ip));
             let root = frames.get(count.wrapping_sub(1)).filter(|_| count < self.max_frames);
             native_bytes = native_bytes.filter(|_| root.is_none_or(|root| past.has_usual_root(root.method)));
-            // The walker cannot leave a coroutine's stack, whose size is unknown.
-            is_in_doubt = root.is_some() && stack_size.is_some() && !past.is_root_settled();
+            is_in_doubt = root.is_some() && !past.is_root_settled();
             past.count_frames(count, stack_size.filter(|_| count < self.max_frames));
         }
         let whole = self.always_copy || is_in_doubt || native_bytes.is_none();

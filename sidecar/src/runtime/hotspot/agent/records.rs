@@ -112,7 +112,9 @@ impl Records {
         let weight = header.weight.min(1 << 40);
         let mut sample = Sample { probe, pid: self.process.0, tid, weight, ..Sample::default() };
         let mut trace = AgentTrace { flags: header.flags, ..AgentTrace::empty(&self.jvm, Provenance::Agent) };
-        let is_for_walker = header.flags & record::WHOLE_STACK != 0 && self.has_walker && !self.settings.always_copy;
+        // Frames that are trusted stay, in case the walker fails.
+        let is_only_copy = header.flags & (record::WHOLE_STACK | record::TRUSTED) == record::WHOLE_STACK;
+        let is_for_walker = is_only_copy && self.has_walker && !self.settings.always_copy;
         if !is_for_walker {
             trace
                 .frames

@@ -219,8 +219,10 @@ impl AgentTrace {
         walker.walk(Reach::RuntimeFrames, frames);
         let walked = &frames[start..];
         let gap = walked.iter().find_map(|frame| if let RawFrame::Gap(stop) = frame { Some(*stop) } else { None });
+        // A coroutine's stack has a proper end, but its Java callers are on the thread's own.
+        let is_whole = gap.is_none() && walked.iter().any(|frame| matches!(frame, RawFrame::Runtime(_)));
         // Where there is no walker, AsyncGetCallTrace's word is all there is.
-        let is_better = self.frames.is_empty() || walker.knows_runtime() && (gap.is_none() || !self.has(TRUSTED));
+        let is_better = self.frames.is_empty() || walker.knows_runtime() && (is_whole || !self.has(TRUSTED));
         if !is_better {
             frames.truncate(start);
             return false;
@@ -332,6 +334,7 @@ mod tests {
         assert_eq!(unwind(&[1, 0], WHOLE_STACK | TRUSTED, &whole), (whole.to_vec(), Some(true)));
         assert_eq!(unwind(&[2, 0], WHOLE_STACK | TRUSTED, &whole), (whole.to_vec(), Some(false)));
         assert_eq!(unwind(&[1, 0], WHOLE_STACK | TRUSTED, &broken), (own.to_vec(), None));
+        assert_eq!(unwind(&[1, 0], WHOLE_STACK | TRUSTED, &[NATIVE]), (own.to_vec(), None));
         assert_eq!(unwind(&[1, 0], WHOLE_STACK, &broken), (broken.to_vec(), None));
         assert_eq!(unwind(&[2, 1], TRUSTED, &[]).0.last(), Some(&RawFrame::Gap(Stop::Unwalkable)));
     }
