@@ -32,7 +32,7 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let access = Access::probe();
     let works = |event: &PerfEvent| {
         let event = PerfEvent { exclude_kernel: access != Access::Kernel, ..event.clone() };
-        !(event.exclude_kernel && event.happens_in_kernel()) && perf::check(&event, false).is_ok()
+        !event.is_out_of_sight() && perf::check(&event, false).is_ok()
     };
     let (hardware, software): (Vec<_>, Vec<_>) =
         PerfEvent::all().into_iter().filter(works).partition(PerfEvent::needs_pmu);

@@ -134,9 +134,7 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let (controls, is_held) = (Controls::default(), child.is_some());
     let relay = Relay::install(&controls, is_held)?;
     let open = |event: &PerfEvent| {
-        // The kernel would open it, and count nothing.
-        let is_hidden = event.exclude_kernel && event.happens_in_kernel();
-        let can_count = !is_hidden && perf::check(event, false).is_ok();
+        let can_count = !event.is_out_of_sight() && perf::check(event, false).is_ok();
         can_count.then(|| Counters::open(event, &processes, is_held)).transpose()
     };
     let counters = events.iter().map(open).collect::<Result<Vec<_>, _>>()?;

@@ -159,6 +159,11 @@ impl PerfEvent {
                 && matches!(self.config[0], perf::PERF_COUNT_SW_CONTEXT_SWITCHES | perf::PERF_COUNT_SW_CPU_MIGRATIONS)
     }
 
+    /// The kernel would open it, and count nothing.
+    pub(crate) fn is_out_of_sight(&self) -> bool {
+        self.exclude_kernel && self.happens_in_kernel()
+    }
+
     fn find(name: &str) -> Option<Self> {
         let known = fixed().find(|(names, ..)| names.split('|').any(|known| known.eq_ignore_ascii_case(name)));
         let raw = || Some(Self::new(name, RAW, u64::from_str_radix(name.strip_prefix('r')?, 16).ok()?));

@@ -343,7 +343,7 @@ impl<'a> Planner<'a> {
         let mut event = self.host.event(name, &OWN_EVENTS)?;
         self.access.require()?;
         event.exclude_kernel |= self.plan.probes.access == Access::UserOnly;
-        if event.exclude_kernel && event.happens_in_kernel() {
+        if event.is_out_of_sight() {
             let cure = match self.access {
                 Access::Kernel if self.options.user_only => "leave --user-only out".into(),
                 Access::Kernel => "leave its :u out".into(),
