@@ -132,7 +132,7 @@ impl Pump {
         let timing = Timing {
             deadline: deadline.map(Timestamp::from_nanos),
             window: window.map(Duration::from_nanos),
-            first_window: None,
+            ..Timing::default()
         };
         source::Pump::start(sources, controls, timing).map(Self)
     }

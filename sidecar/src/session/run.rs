@@ -122,6 +122,7 @@ impl<'a> Session<'a> {
             deadline: self.options.duration.map(|length| start + length),
             window,
             first_window: self.options.first_window,
+            target_age: self.watched.processes().into_iter().filter_map(Process::age).min().unwrap_or_default(),
         };
         let pump = Pump::start(std::mem::take(&mut self.sources.opened.sources), self.controls.clone(), timing)?;
         self.relay.ring_for_signals(pump.bell());

@@ -7,7 +7,7 @@ use crate::core::source::{Pace, Sleep};
 
 /// Where runtimes' data goes stale, samples are passed on this often.
 pub const TICK: Duration = Duration::from_millis(5);
-/// Without alarms, the samples of a process's last tick may lose names. So a tick is at most this part of the time so far.
+/// Without alarms, the samples of a process's last tick may lose names. So a tick is at most this part of the target's life.
 const FEWEST_TICKS: u32 = 100;
 /// Each batch starts with cold caches, so where nothing is in a hurry there are few.
 const LONGEST_TICK: Duration = Duration::from_millis(400);
@@ -18,6 +18,8 @@ pub struct Timing {
     /// The length of each window of a continuous recording.
     pub window: Option<Duration>,
     pub first_window: Option<Duration>,
+    /// How long the target's youngest process had run before the recording began.
+    pub target_age: Duration,
 }
 
 /// What the next stage needs.
@@ -38,6 +40,7 @@ impl Default for Demands {
 pub struct Schedule {
     pub demands: Demands,
     start: Timestamp,
+    target_age: Duration,
     deadline: Timestamp,
     window: Duration,
     next_window: Timestamp,
@@ -53,6 +56,7 @@ impl Schedule {
         Self {
             demands: Demands::default(),
             start,
+            target_age: timing.target_age,
             deadline: timing.deadline.unwrap_or(Timestamp::NEVER),
             window,
             next_window: start + timing.first_window.unwrap_or(window),
@@ -101,7 +105,7 @@ impl Schedule {
         } else if pace.has_alarms {
             LONGEST_TICK
         } else {
-            LONGEST_TICK.min((now - self.start) / FEWEST_TICKS)
+            LONGEST_TICK.min((now - self.start + self.target_age) / FEWEST_TICKS)
         };
         longest.min(pace.drain_interval).max(TICK)
     }
@@ -162,6 +166,14 @@ mod tests {
     }
 
     #[test]
+    fn a_target_that_has_run_for_long_has_long_ticks_from_the_start() {
+        let timing = Timing { target_age: Duration::from_secs(2), ..Timing::default() };
+        let mut schedule = Schedule { demands: relaxed().demands, ..Schedule::new(timing, at(0)) };
+        assert!(schedule.tick(at(100), POLLED, true));
+        assert_eq!(schedule.next_wake(), at(121));
+    }
+
+    #[test]
     fn there_is_no_timer_while_nothing_happens_and_every_source_has_alarms() {
         let mut schedule = relaxed();
         let mut after = |now, pace, has_events| (schedule.tick(at(now), pace, has_events), schedule.sleep());
@@ -178,7 +190,7 @@ mod tests {
 
     #[test]
     fn windows_do_not_drift_and_none_ends_just_before_the_deadline() {
-        let timing = Timing { deadline: Some(at(3002)), window: Some(Duration::from_secs(1)), first_window: None };
+        let timing = Timing { deadline: Some(at(3002)), window: Some(Duration::from_secs(1)), ..Timing::default() };
         let mut schedule = Schedule::new(timing, at(0));
         let ends = [999, 1040, 1999, 2000, 3000].map(|now| schedule.turn_window(at(now)));
         assert_eq!(ends, [false, true, false, true, false]);
