@@ -3,6 +3,7 @@ import java.net.URL;
 import java.net.URLClassLoader;
 import java.nio.file.Files;
 import java.nio.file.Paths;
+import java.util.concurrent.Semaphore;
 import java.util.function.IntSupplier;
 
 /** All that is hard on a profiler, at once. It ends after some seconds with its threads running. With a second
@@ -43,9 +44,16 @@ public class Hostile {
         forever(() -> Known.daemon("brief", () -> sink += new Leaf().getAsInt()).join());
         forever(() -> runAttachedThread(() -> sink += new Leaf().getAsInt()));
         if (args.length > 1) {
-            for (int i = 0; i < 2; i++) forever(() -> { loadAndAllocate(home + "/liblate.so"); Thread.sleep(1); });
+            Semaphore loads = new Semaphore(0);
+            for (int i = 0; i < 2; i++) forever(() -> { loadAndAllocate(home + "/liblate.so"); loads.release(); Thread.sleep(1); });
             forever(() -> { forkAndAllocate(); Thread.sleep(100); });
-            forever(() -> { Thread.sleep(50); System.out.println(isHooked() ? "hooked" : "direct"); });
+            // "hooked" promises some whole loads under the hooks, however busy the machine is.
+            forever(() -> {
+                boolean wasHooked = isHooked();
+                loads.drainPermits();
+                loads.acquire(8);
+                System.out.println(wasHooked && isHooked() ? "hooked" : "direct");
+            });
         }
         forever(() -> { Thread.sleep(700); System.gc(); });
         for (Method start : Thread.class.getMethods()) {
