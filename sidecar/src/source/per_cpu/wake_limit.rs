@@ -15,7 +15,7 @@ const CALM: Duration = Duration::from_millis(50);
 const EARNED_BY_CALM: u32 = 5;
 /// A process that keeps starting threads or mapping files gets no more wake-ups for that in a second.
 const SIDE_BAND_WAKES: u32 = 10;
-/// In their place a tick lasts this part of the time since the last `exec`, up to a limit.
+/// In their place a tick lasts this part of the time since a process was last forked or ran `exec`, up to a limit.
 const FEWEST_TICKS: u32 = 100;
 const LONGEST_TICK: Duration = Duration::from_millis(200);
 
@@ -25,7 +25,7 @@ pub struct WakeLimit {
     /// The drains with side-band records, in the second that ends then.
     side_band_wakes: u32,
     second_ends: Timestamp,
-    last_exec: Timestamp,
+    last_birth: Timestamp,
     calm_since: Timestamp,
 }
 
@@ -36,7 +36,7 @@ impl Default for WakeLimit {
             novel_wakes_left: NOVEL_WAKES,
             side_band_wakes: 0,
             second_ends: Timestamp::BOOT,
-            last_exec: Timestamp::BOOT,
+            last_birth: Timestamp::BOOT,
             calm_since: Timestamp::BOOT,
         }
     }
@@ -57,7 +57,8 @@ impl WakeLimit {
         let mut has_side_band = false;
         for timed in events {
             match timed.event {
-                Event::Exec { .. } => self.last_exec = timed.time,
+                Event::Exec { .. } => self.last_birth = timed.time,
+                Event::Fork { pid, parent, .. } if pid != parent => self.last_birth = timed.time,
                 Event::Exit { .. } | Event::Map { .. } | Event::Fork { .. } | Event::Rename { .. } => {}
                 _ => continue,
             }
@@ -75,7 +76,7 @@ impl WakeLimit {
         self.pace = if self.novel_wakes_left > 0 && self.heeds_side_band() {
             Pace { is_urgent, ..Pace::ANY }
         } else {
-            let drain_interval = LONGEST_TICK.min((now - self.last_exec) / FEWEST_TICKS);
+            let drain_interval = LONGEST_TICK.min((now - self.last_birth) / FEWEST_TICKS);
             Pace { drain_interval, has_alarms: false, is_urgent }
         };
     }
@@ -99,6 +100,16 @@ mod tests {
         };
         assert_eq!((0..30).filter(|time| after(*time, 1).is_urgent).count(), 10);
         assert_eq!([after(900, 0).has_alarms, after(1000, 0).has_alarms], [false, true]);
+    }
+
+    #[test]
+    fn ticks_are_short_again_after_a_new_process_but_not_after_a_new_thread() {
+        let mut wake_limit = WakeLimit { novel_wakes_left: 0, ..WakeLimit::default() };
+        let mut after_fork = |pid| {
+            wake_limit.observe(&[Event::Fork { pid, tid: 2, parent: 1, parent_tid: 1 }.at(at(0))], true, at(100));
+            wake_limit.pace.drain_interval
+        };
+        assert_eq!([after_fork(1), after_fork(2)], [LONGEST_TICK, Duration::from_millis(1)]);
     }
 
     #[test]

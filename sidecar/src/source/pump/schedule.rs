@@ -18,7 +18,7 @@ pub struct Timing {
     /// The length of each window of a continuous recording.
     pub window: Option<Duration>,
     pub first_window: Option<Duration>,
-    /// How long the target's youngest process had run before the recording began.
+    /// How long the youngest of the processes that are there at the start has run by then.
     pub target_age: Duration,
 }
 
