@@ -39,6 +39,16 @@ static void *in_thread(void *unused) { descend(depth); return 0; }
 static void in_fibre(void) { descend(depth); }
 static void in_handler(int number) { descend(depth); }
 
+// A coroutine on its maker's own stack. The frame pointer that it starts with is a true one, of another frame.
+__attribute__((noinline, optimize("no-omit-frame-pointer"))) void lend_stack(void) {
+    char room[100 << 10];
+    ucontext_t fibre, maker;
+    getcontext(&fibre);
+    fibre.uc_stack = (stack_t){.ss_sp = room, .ss_size = sizeof room};
+    makecontext(&fibre, in_fibre, 0);
+    swapcontext(&maker, &fibre);
+}
+
 int main(int argc, char **argv) {
     const size_t size = 4 << 20;
     depth = atoi(argv[2]);
@@ -53,6 +63,8 @@ int main(int argc, char **argv) {
         fibre.uc_stack = (stack_t){.ss_sp = malloc(size), .ss_size = size};
         makecontext(&fibre, in_fibre, 0);
         setcontext(&fibre);
+    } else if (!strcmp(argv[1], "lent")) {
+        lend_stack();
     } else if (!strcmp(argv[1], "handler")) {
         sigaltstack(&(stack_t){.ss_sp = malloc(size), .ss_size = size}, 0);
         sigaction(SIGUSR1, &(struct sigaction){.sa_handler = in_handler, .sa_flags = SA_ONSTACK}, 0);

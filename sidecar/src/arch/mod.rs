@@ -126,6 +126,14 @@ impl Arch {
         }
     }
 
+    /// Whether a call can have left this return address. `None` if the code cannot be read.
+    pub fn follows_call(self, code: &dyn Memory, return_address: Address) -> Option<bool> {
+        match self {
+            Self::X86_64 => x86_64::follows_call(code, return_address),
+            Self::Aarch64 => aarch64::follows_call(code, return_address),
+        }
+    }
+
     /// By which the kernel moves the pc back to restart a call.
     pub fn system_call_length(self) -> u64 {
         match self {

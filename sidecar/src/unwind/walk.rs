@@ -117,8 +117,26 @@ impl Walk<'_> {
         }
         // A return address outside all code is no frame.
         let code = self.around.code.at(address.inside()).ok_or(Stop::NoCaller)?;
+        if self.is_planted(&code) {
+            return Err(Stop::NoCaller);
+        }
         self.frames.push(RawFrame::Code(address));
         self.caller_in(code)
+    }
+
+    /// Whether the cursor's return address was put there by hand, as `makecontext` puts the first byte of a function
+    /// under a coroutine (`__start_context` in glibc's makecontext.c). `before` is then padding or another function,
+    /// and the frame pointer is a stale one that leads to some frame of the coroutine's maker.
+    fn is_planted(&self, before: &Code) -> bool {
+        let (pc, bytes) = (self.cursor.pc(), self.around.code.bytes());
+        let may_start_function = match before {
+            Code::File(Some(rule)) => rule.function_around(self.cursor.address().inside()).end == pc,
+            Code::File(None) => true,
+            Code::Generated => false,
+        };
+        may_start_function
+            && self.cursor.arch().follows_call(bytes, pc) == Some(false)
+            && !arch::is_signal_return(&self.cursor, bytes)
     }
 
     /// The caller of the frame at the cursor, by its file's tables or its instructions. It pushes no frame.

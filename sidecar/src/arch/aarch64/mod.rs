@@ -39,6 +39,11 @@ pub fn slot(register: Register) -> Option<u16> {
     NUMBERS.iter().position(|number| *number == register).map(|slot| slot as u16)
 }
 
+/// `None` if the instruction before `pc` cannot be read.
+pub fn follows_call(code: &dyn Memory, pc: Address) -> Option<bool> {
+    Some(matches!(instruction::at(code, pc.checked_sub(INSTRUCTION)?)?, instruction::Instruction::Call(_)))
+}
+
 /// The kernel moves the pc of a call that it will restart back to its `svc`.
 pub fn is_at_system_call(code: &dyn Memory, pc: Address) -> bool {
     let is_call = |address| instruction::at(code, address) == Some(instruction::Instruction::SystemCall);
