@@ -8,7 +8,7 @@ use crate::core::runtime::Remedies;
 use crate::core::source::Loss;
 use crate::core::symbol::Kernel;
 
-const FEW: &str = "none is needed while they are few";
+const FEW: &str = "none is needed while they are few; otherwise please report it, with this summary";
 
 /// Why a frame has no name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -133,8 +133,10 @@ impl Circumstances {
     fn of_stop(&self, stop: Stop, engines: &BTreeSet<&str>) -> Advice {
         let cause = match stop {
             Stop::CopyEnded => return Advice::new("the stack is deeper than its copy", self.cure_for_depth(engines)),
-            Stop::NoCaller => "code had neither unwind tables nor a frame pointer",
-            Stop::Unwalkable => "a runtime's frame was being replaced, or its code had changed",
+            Stop::NoCaller => "code had neither unwind tables nor a frame pointer, or was the start of a coroutine",
+            Stop::Unwalkable => {
+                "a runtime's frame was being replaced, or its code had changed or ended with the process"
+            }
             Stop::Frozen => {
                 "a virtual thread's or a goroutine's frames in the heap were not copied, or were being moved"
             }

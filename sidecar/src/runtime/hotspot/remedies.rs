@@ -18,7 +18,7 @@ impl Remedy for Remedies {
     fn cause(&self, stop: Stop, engines: &BTreeSet<&str>) -> Option<&'static str> {
         let has_only_java = engines.iter().all(|engine| [AGENT_ENGINE, WALKER_ENGINE].contains(engine));
         (stop == Stop::Unwalkable && has_only_java)
-            .then_some("a Java frame was being replaced, or its code had changed")
+            .then_some("a Java frame was being replaced, or its code had changed or ended with the JVM")
     }
 
     fn cure(&self, stop: Stop, engines: &BTreeSet<&str>) -> Option<&'static str> {
