@@ -36,8 +36,11 @@ NOT_INLINED void sparse(void) {
 }
 
 static void *in_thread(void *unused) { descend(depth); return 0; }
-static void in_fibre(void) { descend(depth); }
 static void in_handler(int number) { descend(depth); }
+
+// musl has no `makecontext`.
+#ifdef __GLIBC__
+static void in_fibre(void) { descend(depth); }
 
 // A coroutine on its maker's own stack. The frame pointer that it starts with is a true one, of another frame.
 __attribute__((noinline, optimize("no-omit-frame-pointer"))) void lend_stack(void) {
@@ -48,6 +51,21 @@ __attribute__((noinline, optimize("no-omit-frame-pointer"))) void lend_stack(voi
     makecontext(&fibre, in_fibre, 0);
     swapcontext(&maker, &fibre);
 }
+#endif
+
+#ifdef __x86_64__
+// It finds its frame by a scratch register, which its leaf leaves alone.
+void by_scratch_register(void);
+__asm__(".pushsection .text\n"
+        ".type by_scratch_register, @function\n"
+        "by_scratch_register: .cfi_startproc; mov %rsp, %rax; .cfi_def_cfa_register %rax\n"
+        "sub $200, %rsp; and $-128, %rsp; call own_leaf; ud2; .cfi_endproc\n"
+        ".size by_scratch_register, . - by_scratch_register\n"
+        ".type own_leaf, @function\n"
+        "own_leaf: .cfi_startproc; jmp own_leaf; .cfi_endproc\n"
+        ".size own_leaf, . - own_leaf\n"
+        ".popsection");
+#endif
 
 int main(int argc, char **argv) {
     const size_t size = 4 << 20;
@@ -57,6 +75,7 @@ int main(int argc, char **argv) {
         pthread_t thread;
         pthread_create(&thread, 0, in_thread, 0);
         pthread_join(thread, 0);
+#ifdef __GLIBC__
     } else if (!strcmp(argv[1], "fibre")) {
         static ucontext_t fibre;
         getcontext(&fibre);
@@ -65,10 +84,20 @@ int main(int argc, char **argv) {
         setcontext(&fibre);
     } else if (!strcmp(argv[1], "lent")) {
         lend_stack();
+#endif
     } else if (!strcmp(argv[1], "handler")) {
         sigaltstack(&(stack_t){.ss_sp = malloc(size), .ss_size = size}, 0);
         sigaction(SIGUSR1, &(struct sigaction){.sa_handler = in_handler, .sa_flags = SA_ONSTACK}, 0);
         raise(SIGUSR1);
+    } else if (!strcmp(argv[1], "signal")) {
+        signal(SIGUSR1, in_handler);
+        raise(SIGUSR1);
+#ifdef __x86_64__
+    } else if (!strcmp(argv[1], "scratch")) {
+        puts("ready");
+        fflush(stdout);
+        by_scratch_register();
+#endif
     } else if (!strcmp(argv[1], "sparse")) {
         sparse();
     } else {

@@ -11,10 +11,9 @@ use std::ops::Range;
 use object::elf;
 
 pub use self::aarch64::link;
-pub use self::aarch64::thread::{interrupted_by_signal, is_signal_return};
 pub use self::cursor::Cursor;
 pub use self::value::{Caller, Traced, Value, Verdict};
-use crate::core::model::{Address, Arch, Memory, Registers};
+use crate::core::model::{Address, Arch, Memory, Registers, Stack, Stop};
 
 /// The slots that mean the same on each processor.
 pub const FP: u16 = 6;
@@ -131,6 +130,27 @@ impl Arch {
         match self {
             Self::X86_64 => x86_64::follows_call(code, return_address),
             Self::Aarch64 => aarch64::follows_call(code, return_address),
+        }
+    }
+
+    /// Whether the kernel has the code to which a signal's handler returns. If not, it is in a file.
+    pub fn kernel_ends_signals(self) -> bool {
+        self == Self::Aarch64
+    }
+
+    /// Whether the cursor is where a signal's handler returns to.
+    pub fn is_signal_return(self, cursor: &Cursor, code: &dyn Memory) -> bool {
+        match self {
+            Self::X86_64 => x86_64::thread::is_signal_return(cursor, code),
+            Self::Aarch64 => aarch64::thread::is_signal_return(cursor, code),
+        }
+    }
+
+    /// What the signal has interrupted whose frame is at `sp`.
+    pub fn interrupted_by_signal(self, sp: Address, stack: &Stack<'_>) -> Result<Cursor, Stop> {
+        match self {
+            Self::X86_64 => x86_64::thread::interrupted_by_signal(sp, stack),
+            Self::Aarch64 => aarch64::thread::interrupted_by_signal(sp, stack),
         }
     }
 

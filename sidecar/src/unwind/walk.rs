@@ -1,7 +1,7 @@
 //! The walk from a sample's registers to its thread's first function.
 
 use super::{Code, Step, Surroundings, Untabled};
-use crate::core::arch::{self, Cursor, FP};
+use crate::core::arch::{Cursor, FP};
 use crate::core::model::{Address, FrameAddress, RawFrame, Reach, Stack, Stop};
 
 const MAX_FRAMES: usize = 1 << 16;
@@ -136,7 +136,27 @@ impl Walk<'_> {
         };
         may_start_function
             && self.cursor.arch().follows_call(bytes, pc) == Some(false)
-            && !arch::is_signal_return(&self.cursor, bytes)
+            && !self.is_signal_return(before)
+    }
+
+    /// Whether the cursor is at the return from a signal's handler, and that has no table.
+    fn is_signal_return(&self, code: &Code) -> bool {
+        let arch = self.cursor.arch();
+        let is_possible = match code {
+            Code::File(rule) => rule.is_none(),
+            Code::Generated => arch.kernel_ends_signals(),
+        };
+        is_possible && arch.is_signal_return(&self.cursor, self.around.code.bytes())
+    }
+
+    /// Assembly can keep its frame's address in a scratch register across a call to a leaf of its own, as OpenSSL's
+    /// `aesni_gcm_encrypt` does. Its table then vouches that the leaf leaves the register alone.
+    fn pass_on_frame_register(&self, caller: &mut Cursor) {
+        if let Some(Code::File(Some(rule))) = self.around.code.at(caller.address().inside())
+            && let Some(register) = rule.scratch_frame_register()
+        {
+            caller.registers.set(register, self.cursor.registers.get(register));
+        }
     }
 
     /// The caller of the frame at the cursor, by its file's tables or its instructions. It pushes no frame.
@@ -147,8 +167,8 @@ impl Walk<'_> {
 
     fn caller_in(&mut self, code: Code) -> Result<Step, Stop> {
         let step = match code {
-            Code::File(None) | Code::Generated if arch::is_signal_return(&self.cursor, self.around.code.bytes()) => {
-                Step::Caller(arch::interrupted_by_signal(self.cursor.sp(), &self.stack)?)
+            _ if self.is_signal_return(&code) => {
+                Step::Caller(self.cursor.arch().interrupted_by_signal(self.cursor.sp(), &self.stack)?)
             }
             Code::File(Some(rule)) => {
                 if rule.returns_by_link
@@ -173,6 +193,10 @@ impl Walk<'_> {
                 if caller.sp() <= self.cursor.sp() && !caller.interrupted && !self.cursor.interrupted =>
             {
                 Err(Stop::NoCaller)
+            }
+            Step::Caller(mut caller) if self.cursor.interrupted && !caller.interrupted => {
+                self.pass_on_frame_register(&mut caller);
+                Ok(Step::Caller(caller))
             }
             step => Ok(step),
         }

@@ -22,6 +22,19 @@ fn cpp_without_frame_pointers_reaches_main() {
 }
 
 #[test]
+fn a_walk_passes_musl_s_signal_frame_and_a_frame_that_goes_by_a_scratch_register() {
+    let _machine = shared();
+    let mut table = vec![("stacks-musl", "signal", ";main;.*;in_handler;descend;grind")];
+    if cfg!(target_arch = "x86_64") {
+        table.push(("stacks", "scratch", "^stacks;_start;.*;main;by_scratch_register;own_leaf"));
+    }
+    for (program, case, stack) in table {
+        let target = Scratch::default().ready(&words(&format!("{} {case} 0", workload(program))));
+        Recording::of_work(&target, "-F 500", 0.2).stacks.assert_share(stack, 100.0..);
+    }
+}
+
+#[test]
 fn stripped_symbols_are_found_wherever_they_are_kept() {
     let _machine = shared();
     let scratch = Scratch::default();

@@ -56,9 +56,7 @@ pub fn pointer(descriptor: Address, memory: &dyn Memory) -> Option<Address> {
 /// (arch/arm64/kernel/vdso/sigreturn.S).
 pub fn is_signal_return(cursor: &Cursor, code: &dyn Memory) -> bool {
     let starts_at = |address| code.u64(address) == Some(SIGNAL_RETURN);
-    cursor.arch() == Arch::Aarch64
-        && (starts_at(cursor.pc())
-            || cursor.interrupted && [4, 8].iter().any(|back| starts_at(cursor.pc().wrapping_sub(*back))))
+    starts_at(cursor.pc()) || cursor.interrupted && [4, 8].iter().any(|back| starts_at(cursor.pc().wrapping_sub(*back)))
 }
 
 /// What the signal has interrupted whose frame is at `sp`.

@@ -8,12 +8,18 @@
 //! 0                 8     16                      40
 //! ```
 
-use crate::core::model::Address;
+use crate::core::arch::Cursor;
+use crate::core::model::{Address, Arch, Memory, Registers, Stack, Stop};
 
 const ALIGNMENT: usize = 64;
 /// Where a signal's frame has the interrupted sp and then the pc: from the handler's sp at its entry, and from the sp
 /// at its `rt_sigreturn` (`struct rt_sigframe` in arch/x86/include/asm/sigframe.h).
 pub const SAVED_AT: [usize; 2] = [168, 160];
+/// Where the latter has its `struct sigcontext`, and the index in that of each slot's register.
+const SIGNAL_CONTEXT: u64 = 40;
+const CONTEXT_INDICES: [i64; 17] = [13, 12, 14, 11, 9, 8, 10, 15, 0, 1, 2, 3, 4, 5, 6, 7, 16];
+/// `mov $15, %rax; syscall`, and the same with `%eax`.
+const SIGNAL_RETURNS: [&[u8]; 2] = [b"\x48\xc7\xc0\x0f\0\0\0\x0f\x05", b"\xb8\x0f\0\0\0\x0f\x05"];
 
 fn is_descriptor(line: &[u8; ALIGNMENT], address: Address) -> bool {
     let word = |index: usize| u64::from_le_bytes(line.as_chunks().0[index]);
@@ -25,6 +31,21 @@ pub fn below_descriptor(bytes: &[u8], address: Address) -> Option<usize> {
     let first = address.wrapping_neg() as usize % ALIGNMENT;
     let mut lines = bytes.get(first..)?.as_chunks().0.iter().zip((first..).step_by(ALIGNMENT));
     lines.find(|(line, offset)| is_descriptor(line, address.wrapping_add(*offset as u64))).map(|(_, offset)| offset)
+}
+
+/// Whether the cursor is where a signal's handler returns to. musl's has no unwind table (src/signal/x86_64/restore.s).
+pub fn is_signal_return(cursor: &Cursor, code: &dyn Memory) -> bool {
+    let mut ahead = [0; 9];
+    code.read(cursor.pc(), &mut ahead).is_some() && SIGNAL_RETURNS.iter().any(|bytes| ahead.starts_with(bytes))
+}
+
+/// What the signal has interrupted whose frame is at `sp`.
+pub fn interrupted_by_signal(sp: Address, stack: &Stack<'_>) -> Result<Cursor, Stop> {
+    let mut registers = Registers::unknown(Arch::X86_64);
+    for (slot, index) in (0..).zip(CONTEXT_INDICES) {
+        registers.set(slot, Some(stack.slot(sp.wrapping_add(SIGNAL_CONTEXT), index)?));
+    }
+    Ok(Cursor::interrupted(registers))
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ use super::ages::ScriptAges;
 use super::sources::Sources;
 use super::{ask, detect, launch, names};
 use crate::core::advice::Advice;
-use crate::core::arch::{Cursor, is_signal_return};
+use crate::core::arch::Cursor;
 use crate::core::model::{
     Address, Arch, Ask, Frame, Kind, Memory, Preferences, RawFrame, RuntimeFrame, RuntimeId, Stop, Tier, Timestamp,
 };
@@ -270,7 +270,7 @@ impl RuntimeUnwinder for V8Instance {
     fn claims(&self, cursor: &Cursor, around: &Surroundings<'_>) -> bool {
         match around.code.at(cursor.address().inside()) {
             Some(Code::Generated) => true,
-            Some(Code::File(None)) => !is_signal_return(cursor, around.code.bytes()),
+            Some(Code::File(None)) => !cursor.arch().is_signal_return(cursor, around.code.bytes()),
             _ => false,
         }
     }

@@ -249,6 +249,14 @@ impl Rule {
         matches!(self.frame_address, Place::Register(FP, _))
     }
 
+    /// The register that it finds its frame by, if a call need not preserve that.
+    pub(super) fn scratch_frame_register(&self) -> Option<u16> {
+        match self.frame_address {
+            Place::Register(register @ ..IP, _) if (CALLEE_SAVED | 1 << SP) >> register & 1 == 0 => Some(register),
+            _ => None,
+        }
+    }
+
     /// The function's extent, for a rule that was looked up at `address`.
     pub(super) fn function_around(&self, address: Address) -> Range<Address> {
         address.wrapping_add_signed(self.function.start)..address.wrapping_add_signed(self.function.end)
