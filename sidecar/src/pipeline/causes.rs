@@ -133,7 +133,9 @@ impl Circumstances {
     fn of_stop(&self, stop: Stop, engines: &BTreeSet<&str>) -> Advice {
         let cause = match stop {
             Stop::CopyEnded => return Advice::new("the stack is deeper than its copy", self.cure_for_depth(engines)),
-            Stop::NoCaller => "code had neither unwind tables nor a frame pointer, or was the start of a coroutine",
+            Stop::NoCaller => {
+                "code had neither unwind tables nor a frame pointer, or was the first on a coroutine's or a signal's stack"
+            }
             Stop::Unwalkable => {
                 "a runtime's frame was being replaced, or its code had changed or ended with the process"
             }
@@ -161,7 +163,7 @@ impl Circumstances {
         }
         let cure = self.remedies.cure(stop, engines).unwrap_or(match stop {
             Stop::NoCaller => {
-                "none is needed while they are few; C and C++ get tables from -fasynchronous-unwind-tables"
+                "none is needed for such stacks, or while they are few; C and C++ get tables from -fasynchronous-unwind-tables"
             }
             Stop::TooDeep => "none: its innermost frames are shown, up to 65,535 or its runtime's own limit",
             Stop::NoStack => "none: a process has no stack during its exec and its exit",

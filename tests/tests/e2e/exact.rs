@@ -45,8 +45,8 @@ fn a_native_stack_is_whole_up_to_the_limit_and_any_other_end_has_its_cause() {
         ("thread 300", "--stack-size 200k", r"\[truncated\];(descend;){190,210}grind", Some("than --stack-size")),
         ("hidden 40", "", r"\[truncated\];(descend;){7,14}grind", Some("not in memory")),
         ("fibre 200", "", r"\[truncated\];(descend;){60,66}grind", Some("whose end is unknown")),
-        ("fibre 20", "", r"^stacks;\[truncated\];in_fibre;(descend;){21}grind", Some("start of a coroutine")),
-        ("lent 20", "", r"^stacks;\[truncated\];in_fibre;(descend;){21}grind", Some("start of a coroutine")),
+        ("fibre 20", "", r"^stacks;\[truncated\];in_fibre;(descend;){21}grind", Some("a coroutine's or")),
+        ("lent 20", "", r"^stacks;\[truncated\];in_fibre;(descend;){21}grind", Some("a coroutine's or")),
         ("handler 200", "", ";in_handler;(descend;){201}grind", Some("")),
     ];
     for (case, flags, stack, cause) in table.into_iter().filter(|_| has_root()) {

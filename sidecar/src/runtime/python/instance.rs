@@ -153,6 +153,9 @@ impl PythonInstance {
             text: loaded(text.address, text.size),
             interpreter: loaded(interpreter, length),
             reader: reader.map_err(|reason| {
+                if host.process.is_alive() == Some(false) {
+                    return Advice::fact("a Python process ended before it was read, so it has only native frames");
+                }
                 let cause = format!("Python's frames cannot be read from {name}: {reason}");
                 Advice::new(cause, "start it with `-X perf`, which Python has from 3.12 on")
             }),
