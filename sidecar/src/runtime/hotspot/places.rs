@@ -7,6 +7,8 @@ use super::structs::Structs;
 use crate::core::model::Memory;
 
 const FREE_SEGMENT: u8 = 0xff;
+/// A trimmed blob keeps less than a segment of spare room, and `CodeCacheSegmentSize` is at most 1,024.
+const MAX_SPARE_ROOM: i32 = 4096;
 
 struct Heap {
     range: Range<u64>,
@@ -22,6 +24,13 @@ pub struct Places {
     pub interpreter: Range<u64>,
     /// Where a Java method returns to when native code has called it.
     pub call_stub_return: u64,
+}
+
+/// The VM reserves more room for its interpreter than that takes, and from JDK 10 gives the rest to other code
+/// (`StubQueue::deallocate_unused_tail`). Until JDK 20 its first thread joins the list after that, and from 21 before
+/// (`Threads::create_vm`).
+fn is_interpreter_final(version: u32, threads: i32, size: i32, used: i32) -> bool {
+    threads > 0 && used > 0 && (version < 21 || size.saturating_sub(used) < MAX_SPARE_ROOM)
 }
 
 impl Places {
@@ -48,8 +57,10 @@ impl Places {
         let used = memory.i32(field(queue, "StubQueue::_queue_end")?)?;
         let call_stub_return =
             memory.u64(structs.find("StubRoutines::_call_stub_return_address")?).filter(|at| *at != 0)?;
-        // The first thread joins the list once the interpreter is whole, and has given back the room that it left.
-        memory.i32(structs.find("Threads::_number_of_threads")?).filter(|threads| *threads > 0 && used > 0)?;
+        let threads = memory.i32(structs.find("Threads::_number_of_threads")?)?;
+        if !is_interpreter_final(layout::version(structs, memory)?, threads, size, used) {
+            return None;
+        }
         let heaps: Vec<Heap> = layout::code_heaps(structs, memory)?.into_iter().map(heap).collect::<Option<_>>()?;
         let all = heaps.iter().map(|heap| heap.range.start).min()?..heaps.iter().map(|heap| heap.range.end).max()?;
         Some(Self { heaps, all, interpreter: start..start.checked_add(size.try_into().ok()?)?, call_stub_return })
@@ -67,5 +78,21 @@ impl Places {
             }
         }
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_interpreter_is_not_final_while_it_has_room_to_give_back() {
+        let (reserved, used, trimmed) = (274_432, 95_200, 95_296);
+        assert!(!is_interpreter_final(21, 1, reserved, used / 2));
+        assert!(!is_interpreter_final(21, 1, reserved, used));
+        assert!(is_interpreter_final(21, 1, trimmed, used));
+        // JDK 8 keeps all of it.
+        assert!(!is_interpreter_final(8, 0, reserved, used));
+        assert!(is_interpreter_final(8, 1, reserved, used));
     }
 }
