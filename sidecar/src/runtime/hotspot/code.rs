@@ -52,6 +52,8 @@ pub struct CodeCache {
     /// The head of the VM's list of stubs, if it has a symbol, and the layout of an element.
     stub_list: Option<(u64, [u64; 3])>,
     stubs: Vec<(Range<u64>, u64)>,
+    /// The first element when `stubs` were read. The VM adds to the front, well into its start.
+    newest_stub: Option<u64>,
     stubs_valid_until: Timestamp,
 }
 
@@ -74,6 +76,7 @@ impl CodeCache {
             sites: Cache::default(),
             stub_list: symbols.stub_list.map(|head| (head, layout.stub_description)),
             stubs: Vec::new(),
+            newest_stub: None,
             stubs_valid_until: Timestamp::BOOT,
         }
     }
@@ -173,14 +176,16 @@ impl CodeCache {
         let memory = around.memory;
         let find = |stubs: &[(Range<u64>, u64)]| stubs.iter().find(|(range, _)| range.contains(&pc)).map(|stub| stub.1);
         if let Some((head, [name, start, end])) = self.stub_list
-            && around.time >= self.stubs_valid_until
             && find(&self.stubs).is_none()
+            && let Some(newest) = memory.u64(head)
+            && (around.time >= self.stubs_valid_until || self.newest_stub != Some(newest))
         {
             let stub = |at| Some((memory.word(at, start)?..memory.word(at, end)?, memory.word(at, name)?));
             self.stubs =
-                std::iter::successors(memory.u64(head), |at| memory.u64(*at)).take(MAX_STUBS).map_while(stub).collect();
+                std::iter::successors(Some(newest), |at| memory.u64(*at)).take(MAX_STUBS).map_while(stub).collect();
             self.stubs
                 .retain(|(range, _)| self.places.all.contains(&range.start) && self.places.all.contains(&range.end));
+            self.newest_stub = Some(newest);
             self.stubs_valid_until = around.time + Duration::from_secs(1);
         }
         self.methods.stub(find(&self.stubs).and_then(|name| memory.c_string(name)).as_ref().unwrap_or(&blob.name))
