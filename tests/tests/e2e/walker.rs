@@ -3,7 +3,7 @@
 use stackweave_tests::load::under_load;
 use stackweave_tests::process::Scratch;
 use stackweave_tests::recording::Recording;
-use stackweave_tests::tools::{JDKS, all_jdks, has_root, java, node, stackweave, workload};
+use stackweave_tests::tools::{JDKS, all_jdks, has_root, java, node, stackweave, words, workload};
 
 use crate::{JAVA_SPLIT, PRECISE, alone, by_turns, shared};
 
@@ -44,6 +44,28 @@ fn stubs_and_native_frames_between_java_frames_are_walked() {
             r"JavaMain;.*Known\.main.*nativeOuter_\[j\];Java_Known_nativeOuter;native_middle;.*Known\.callback",
             98.0..,
         );
+    }
+}
+
+/// In about a third of these launches the sidecar looks at the VM while that is still generating its interpreter.
+#[test]
+fn stubs_are_walked_and_named_in_a_jvm_that_is_sampled_from_its_start() {
+    let _machine = alone();
+    for (jdk, capture) in by_turns([21, 21, 25, 25].repeat(2)) {
+        let line = [words("taskset -c 0"), java(jdk, "Known stubs 0.5")].concat();
+        let stacks = Recording::launch(&format!("--java vm {capture} -F 2000"), line).stacks;
+        stacks.assert_share(r"Known\.main.*Known\.copy.*;jbyte_disjoint_arraycopy", 0.3..);
+        stacks.assert_share(r"^java;\[truncated\]$", ..3.0);
+    }
+}
+
+#[test]
+fn intrinsics_that_the_interpreter_calls_without_a_frame_have_their_callers() {
+    let _machine = shared();
+    for (jdk, capture) in by_turns(all_jdks()) {
+        let jvm = Scratch::default().ready(&java(jdk, "-Xint Known intrinsics 600"));
+        let stacks = Recording::of_work(&jvm, &format!("--java vm {capture} -F 3000 --threads"), 0.3).stacks;
+        stacks.only(r"^java;\[main tid").assert_share(r"Known\.main.*Known\.intrinsics", 98.0..);
     }
 }
 

@@ -186,7 +186,14 @@ impl Walker {
             let attempt = match rule.apply(&cursor, &walk.stack) {
                 Err(cause) => Attempt::Undone(cause),
                 Ok(caller) if !is_above(&caller, &cursor) => continue,
-                Ok(caller) if is_stub => self.attempt(walk, |this, walk| this.unsettled(walk, caller)),
+                Ok(mut caller) if is_stub => {
+                    // The interpreter calls `Math.sin` or a CRC with no frame, and counts on the stub to keep this register.
+                    let kept = self.layout.frame.sender_sp_register;
+                    if self.code.places.interpreter.contains(&caller.pc()) {
+                        caller.registers.set(kept, cursor.registers.get(kept));
+                    }
+                    self.attempt(walk, |this, walk| this.unsettled(walk, caller))
+                }
                 Ok(caller) => self.try_settled(walk, caller),
             };
             match attempt {
