@@ -86,7 +86,7 @@ impl Blob {
         if !code.contains(&pc) || code.start < start {
             return None;
         }
-        let name = memory.c_string(name)?;
+        let name = layout.usual_name(start, memory).map(str::to_owned).or_else(|| memory.c_string(name))?;
         let compiled = match name.as_str() {
             "nmethod" | "native nmethod" => Some(Compiled::read(start, code.start, name != "nmethod", layout, memory)?),
             _ => None,

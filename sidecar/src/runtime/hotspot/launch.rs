@@ -10,7 +10,7 @@ use crate::core::runtime::bundle::{AGENT_NAME, Bundle};
 
 /// Without them the compilers describe only safepoints, and an inlined method's time shows in a neighbour.
 const PRECISION: [&str; 2] = ["-XX:+UnlockDiagnosticVMOptions", "-XX:+DebugNonSafepoints"];
-const NEWEST_KNOWN_JDK: u32 = 25;
+const NEWEST_KNOWN_JDK: u32 = 27;
 const VARIABLE: &str = "JAVA_TOOL_OPTIONS";
 
 pub fn is_java(launch: &Launch) -> bool {
@@ -92,7 +92,7 @@ mod tests {
     fn a_later_jdk_and_another_vm_are_foreign() {
         let is_foreign = |version: &str, rest: &str| is_foreign_release(&format!("JAVA_VERSION=\"{version}\"\n{rest}"));
         assert_eq!(
-            ["1.8.0_452", "17.0.9", "25", "99-ea"].map(|version| is_foreign(version, "")),
+            ["1.8.0_452", "17.0.9", "27", "99-ea"].map(|version| is_foreign(version, "")),
             [false, false, false, true]
         );
         assert!(is_foreign("21.0.5", "JVM_VARIANT=\"Openj9\""));

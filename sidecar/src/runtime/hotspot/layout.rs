@@ -33,11 +33,24 @@ impl Place {
     }
 }
 
+/// Kinds of blob, and the names that the VM gives them when it generates them. One that it loads from an AOT cache, from
+/// JDK 25 on, takes the name of its entry there, which for an adapter is its signature (`CodeBlob::restore`).
+const USUAL_NAMES: [(&str, &str); 5] = [
+    ("CodeBlobKind::Adapter", "I2C/C2I adapters"),
+    ("CodeBlobKind::Deoptimization", "DeoptimizationBlob"),
+    ("CodeBlobKind::Exception", "ExceptionBlob"),
+    ("CodeBlobKind::Safepoint", "SafepointBlob"),
+    ("CodeBlobKind::UncommonTrap", "UncommonTrapBlob"),
+];
+
 #[derive(Clone, Debug)]
 pub struct Blobs {
     pub header_size: u64,
     pub used: u64,
     pub name: u64,
+    kind: Option<u64>,
+    /// By the value of each kind.
+    usual_names: Vec<(u64, &'static str)>,
     pub size: u64,
     pub frame_size: u64,
     pub frame_complete: u64,
@@ -163,6 +176,8 @@ impl Blobs {
             header_size: structs.get("HeapBlock")?,
             used: structs.get("HeapBlock::Header::_used")?,
             name: own("_name")?,
+            kind: own("_kind").ok(),
+            usual_names: USUAL_NAMES.iter().filter_map(|(kind, name)| Some((structs.find(kind)?, *name))).collect(),
             size: own("_size")?,
             frame_size: own("_frame_size")?,
             frame_complete: own("_frame_complete_offset")?,
@@ -184,6 +199,12 @@ impl Blobs {
             scopes,
             metadata,
         })
+    }
+
+    /// The name that goes with the kind of the blob at `start`, if one does.
+    pub fn usual_name(&self, start: u64, memory: &dyn Memory) -> Option<&'static str> {
+        let own = u64::from(memory.u8(start.wrapping_add(self.kind?))?);
+        self.usual_names.iter().find(|(kind, _)| *kind == own).map(|(_, name)| *name)
     }
 }
 
