@@ -11,6 +11,8 @@ use crate::core::model::Memory;
 use crate::core::runtime::hotspot::blob::{Blob, Compiled};
 
 const MAX_RUNS: usize = 12;
+/// `push rbp; mov rbp, rsp`, as `MacroAssembler::enter` encodes them.
+const ENTER: [u8; 4] = [0x55, 0x48, 0x8b, 0xec];
 
 /// The interpreter and the adapters pass the caller's own sp in r13, as they extend its frame.
 fn with_sender_sp(caller: Caller, machine: &Machine) -> Caller {
@@ -114,6 +116,10 @@ pub fn of_stub(blob: &Blob, cursor: &Cursor, code: &dyn Memory) -> Vec<Caller> {
 }
 
 pub fn activity(pc: u64, interpreter: Range<u64>, code: &dyn Memory) -> Option<Activity> {
+    // Between the two instructions, the code that lies ahead does not tell that the fp has been pushed.
+    if code.bytes(pc.wrapping_sub(1), ENTER.len()).is_some_and(|bytes| bytes == ENTER) {
+        return Some(Activity::Entering(Caller { sp: Value::register(R13), ..Caller::by_frame_size(16) }));
+    }
     let mut found = None;
     trace(code, pc, interpreter, INTERPRETER_BUDGET, |landmark, machine| {
         found = match landmark {
