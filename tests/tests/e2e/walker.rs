@@ -3,7 +3,7 @@
 use stackweave_tests::load::under_load;
 use stackweave_tests::process::Scratch;
 use stackweave_tests::recording::Recording;
-use stackweave_tests::tools::{JDKS, all_jdks, has_root, java, node, stackweave, words, workload};
+use stackweave_tests::tools::{JDKS, all_jdks, has_root, java, node, stackweave, tool, words, workload};
 
 use crate::{JAVA_SPLIT, PRECISE, alone, by_turns, shared};
 
@@ -66,6 +66,33 @@ fn intrinsics_that_the_interpreter_calls_without_a_frame_have_their_callers() {
         let jvm = Scratch::default().ready(&java(jdk, "-Xint Known intrinsics 600"));
         let stacks = Recording::of_work(&jvm, &format!("--java vm {capture} -F 3000 --threads"), 0.3).stacks;
         stacks.only(r"^java;\[main tid").assert_share(r"Known\.main.*Known\.intrinsics", 98.0..);
+    }
+}
+
+/// Code that comes from the cache has other names than when it is generated, and the walk depends on what it is.
+#[test]
+fn code_from_an_aot_cache_is_walked_and_named_like_any_other() {
+    let _machine = shared();
+    for (jdk, capture) in by_turns(all_jdks().filter(|jdk| *jdk >= 25)) {
+        let scratch = Scratch::default();
+        scratch.run(&words(&format!("{} -XX:AOTCacheOutput=cache -version", tool(&format!("jdk{jdk}/bin/java")))));
+        let flags = "-XX:AOTMode=on -XX:AOTCache=cache -XX:-Inline -XX:CompileCommand=exclude,Known::interpreted*";
+        let jvm = scratch.ready(&java(jdk, &format!("{flags} Known adapters 600")));
+        for engine in ENGINES {
+            let stacks = Recording::of_work(&jvm, &format!("{engine} {capture} -F 5000 --threads"), 0.6).stacks;
+            let stacks = stacks.only(r"^java;\[main tid");
+            stacks.assert_share(r"Known\.main", 99.7..);
+            stacks.assert_share(r"Known\.crossWith.*;Known\.(main|cross)", ..=0.0);
+            stacks.assert_share(r"Known\.crossWith\w+_\[j\];I2C/C2I adapters", 1.0..);
+        }
+    }
+}
+
+#[test]
+fn as_root_no_tested_jdk_is_launched_with_the_agent() {
+    let _machine = shared();
+    for jdk in all_jdks().filter(|_| has_root()) {
+        Recording::launch("--capture bpf", java(jdk, "Known split 0.1")).assert_says("engine vm");
     }
 }
 
