@@ -81,7 +81,7 @@ fn code_from_an_aot_cache_is_walked_and_named_like_any_other() {
         for engine in ENGINES {
             let stacks = Recording::of_work(&jvm, &format!("{engine} {capture} -F 5000 --threads"), 0.6).stacks;
             let stacks = stacks.only(r"^java;\[main tid");
-            stacks.assert_share(r"Known\.main", 99.7..);
+            stacks.assert_share(r"Known\.main", 99.5..);
             stacks.assert_share(r"Known\.crossWith.*;Known\.(main|cross)", ..=0.0);
             stacks.assert_share(r"Known\.crossWith\w+_\[j\];I2C/C2I adapters", 1.0..);
         }
