@@ -62,6 +62,13 @@ fn stubs_are_whole() {
 }
 
 #[test]
+fn intrinsics_that_the_interpreter_calls_have_their_callers() {
+    for_each_engine("-Xint Known intrinsics", 499, 4.0, |stacks| {
+        stacks.assert_share(r"Known\.main.*Known\.intrinsics", 98.0..);
+    });
+}
+
+#[test]
 fn javac_is_whole_and_the_engines_agree() {
     // Under emulation AsyncGetCallTrace takes milliseconds, and at a higher rate the agent would leave walks out.
     for_each_engine("Compile", 99, 60.0, |stacks| stacks.assert_share(r"Compile\.main", 99.0..));
