@@ -104,6 +104,8 @@ fn virtual_threads_have_their_own_callers_mounted_or_not() {
             println!("JDK {jdk}, {collector}, {engine}");
             stacks.only(r"Virtual\.work").assert_share(&whole, 99.0..);
             stacks.assert_share(r"(route|work)A.*(route|work)B|(route|work)B.*(route|work)A", ..=0.0);
+            // As a stale link register would give at a safepoint's poll.
+            stacks.assert_share(r"Virtual\.work.*Virtual\.route", ..=0.0);
         }
     }
     let jvm = start(java(25, "-Xmx128m Virtual still 6000"));

@@ -83,6 +83,12 @@ pub fn of_stub(frame: &Conventions, blob: &Blob, cursor: &Cursor, code: &dyn Mem
         _ => Verdict::Continue,
     };
     let traced = trace(code, cursor.pc(), blob.code.clone(), STUB_BUDGET, judge);
+    // A poll comes here by a signal, so the link register has some older call's address. The true one is stored only
+    // just before the stub calls the VM (`generate_handler_blob` in sharedRuntime_aarch64.cpp).
+    let has_call_ahead = cursor.interrupted && sized.is_some();
+    if blob.name == "SafepointBlob" && has_call_ahead {
+        return Vec::new();
+    }
     traced.certain.into_iter().chain(others).chain(traced.possible).chain(sized).collect()
 }
 

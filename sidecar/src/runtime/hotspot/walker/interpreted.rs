@@ -1,7 +1,7 @@
 //! The interpreter's frames, whole or not.
 
 use super::{Walker, frame_pointer, is_above};
-use crate::core::arch::{Caller, Cursor};
+use crate::core::arch::{Caller, Cursor, SP};
 use crate::core::model::{Address, RawFrame, RuntimeFrame, Stop, Tier};
 use crate::core::runtime::hotspot::frame::{METHOD_SLOT, SENDER_SP_SLOT};
 use crate::core::runtime::hotspot::shapes::{self, Activity};
@@ -22,10 +22,19 @@ impl Walker {
             .entry(pc)
             .or_insert_with(|| shapes::activity(&self.layout.frame, pc, interpreter, walk.around.memory));
         let follow = |rule: Caller| rule.apply(&cursor, &walk.stack).ok().filter(|caller| is_above(caller, &cursor));
+        let between_frames = |rule: Caller| {
+            let mut caller = rule.apply(&cursor, &walk.stack).ok()?;
+            // On aarch64 a callee's frame begins in the unused part of an interpreted caller's, above that one's own sp.
+            if self.code.places.interpreter.contains(&caller.pc()) && is_above(&cursor, &caller) {
+                caller.registers.set(SP, Some(cursor.sp().max(caller.sp())));
+            }
+            is_above(&caller, &cursor).then_some(caller)
+        };
         let top = match activity.ok_or(Stop::Unwalkable)? {
-            Activity::Leaving(rule) => Top { method: None, caller: follow(rule).ok_or(Stop::Unwalkable)? },
+            Activity::Leaving(rule) => Top { method: None, caller: between_frames(rule).ok_or(Stop::Unwalkable)? },
             Activity::Entering(rule) => {
-                Top { method: self.entered_method(walk, &cursor), caller: follow(rule).ok_or(Stop::Unwalkable)? }
+                let caller = between_frames(rule).ok_or(Stop::Unwalkable)?;
+                Top { method: self.entered_method(walk, &cursor), caller }
             }
             Activity::Dispatching(rule) => match follow(rule) {
                 Some(caller) => Top { method: None, caller },
