@@ -6,7 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 #define NOT_INLINED __attribute__((noinline))
 
@@ -37,6 +39,32 @@ NOT_INLINED void sparse(void) {
 
 static void *in_thread(void *unused) { descend(depth); return 0; }
 static void in_handler(int number) { descend(depth); }
+
+NOT_INLINED void *return_address(void) { return __builtin_return_address(0); }
+
+// It leaves return addresses in itself wherever a walk from half-changed registers could look for one.
+NOT_INLINED void litter(void *volatile *room, int words) {
+    void *decoy = return_address();
+    for (int i = 0; i < words; i++) room[i] = decoy;
+}
+
+NOT_INLINED void litter_below(void) {
+    void *volatile room[1000];
+    litter(room, 1000);
+}
+
+static void on_storm(int number) { sink++; }
+
+NOT_INLINED void storm(void) {
+    void *volatile room[100];
+    const long pid = getpid();
+    litter(room, 100);
+    litter_below();
+    signal(SIGUSR1, on_storm);
+    puts("ready");
+    fflush(stdout);
+    while (sink != -1) syscall(SYS_tgkill, pid, pid, SIGUSR1);
+}
 
 // musl has no `makecontext`.
 #ifdef __GLIBC__
@@ -98,6 +126,8 @@ int main(int argc, char **argv) {
         fflush(stdout);
         by_scratch_register();
 #endif
+    } else if (!strcmp(argv[1], "storm")) {
+        storm();
     } else if (!strcmp(argv[1], "sparse")) {
         sparse();
     } else {

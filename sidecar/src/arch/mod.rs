@@ -138,11 +138,11 @@ impl Arch {
         self == Self::Aarch64
     }
 
-    /// Whether the cursor is where a signal's handler returns to.
-    pub fn is_signal_return(self, cursor: &Cursor, code: &dyn Memory) -> bool {
+    /// The start of the code to which a signal's handler returns, if the cursor is in it.
+    pub fn signal_return(self, cursor: &Cursor, code: &dyn Memory) -> Option<Address> {
         match self {
-            Self::X86_64 => x86_64::thread::is_signal_return(cursor, code),
-            Self::Aarch64 => aarch64::thread::is_signal_return(cursor, code),
+            Self::X86_64 => x86_64::thread::signal_return(cursor, code),
+            Self::Aarch64 => aarch64::thread::signal_return(cursor, code),
         }
     }
 
@@ -151,6 +151,14 @@ impl Arch {
         match self {
             Self::X86_64 => x86_64::thread::interrupted_by_signal(sp, stack),
             Self::Aarch64 => aarch64::thread::interrupted_by_signal(sp, stack),
+        }
+    }
+
+    /// The same, if the cursor's registers are on their way to a handler's.
+    pub fn interrupted_by_delivery(self, cursor: &Cursor, stack: &Stack<'_>) -> Option<Cursor> {
+        match self {
+            Self::X86_64 => None,
+            Self::Aarch64 => aarch64::thread::interrupted_by_delivery(cursor, stack),
         }
     }
 

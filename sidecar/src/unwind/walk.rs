@@ -54,8 +54,18 @@ impl Walk<'_> {
         runtimes.iter_mut().find(|runtime| runtime.claims(&self.cursor, self.around))
     }
 
+    fn move_to(&mut self, caller: Cursor) {
+        self.cursor = caller;
+        if self.stack.word(caller.sp()).is_err() {
+            self.stack = self.around.segment_at(caller.sp()).unwrap_or(self.stack);
+        }
+    }
+
     fn run_to_root<R: RuntimeUnwinder + ?Sized>(&mut self, runtimes: &mut [Box<R>], chain: &[Address]) {
         let first_fp = self.cursor.fp();
+        if let Some(interrupted) = self.cursor.arch().interrupted_by_delivery(&self.cursor, &self.stack) {
+            self.move_to(interrupted);
+        }
         for _ in 0..MAX_FRAMES {
             let step = match self.claimant(runtimes) {
                 Some(runtime) => runtime.step(self),
@@ -64,10 +74,7 @@ impl Walk<'_> {
             let stop = match step {
                 Ok(Step::Root) => return,
                 Ok(Step::Caller(caller)) if self.frames.len() < MAX_FRAMES => {
-                    self.cursor = caller;
-                    if self.stack.word(caller.sp()).is_err() {
-                        self.stack = self.around.segment_at(caller.sp()).unwrap_or(self.stack);
-                    }
+                    self.move_to(caller);
                     continue;
                 }
                 Ok(Step::Caller(_)) => break,
@@ -111,16 +118,20 @@ impl Walk<'_> {
 
     fn native_step(&mut self) -> Result<Step, Stop> {
         let address = self.cursor.address();
-        if self.cursor.interrupted {
-            self.frames.push(RawFrame::Code(address));
-            return self.native_caller();
-        }
-        // A return address outside all code is no frame.
-        let code = self.around.code.at(address.inside()).ok_or(Stop::NoCaller)?;
-        if self.is_planted(&code) {
+        let Some(code) = self.around.code.at(address.inside()) else {
+            // A return address outside all code is no frame.
+            self.frames.extend(self.cursor.interrupted.then_some(RawFrame::Code(address)));
+            return Err(Stop::NoCaller);
+        };
+        if !self.cursor.interrupted && self.is_planted(&code) {
             return Err(Stop::NoCaller);
         }
-        self.frames.push(RawFrame::Code(address));
+        // No call stands before a signal's return, and nothing after its system call, so it is named by its own bytes.
+        let signal_return = match &code {
+            Code::File(Some(rule)) if rule.is_signal_frame => Some(self.cursor.pc()),
+            _ => self.signal_return(&code),
+        };
+        self.frames.push(RawFrame::Code(signal_return.map_or(address, FrameAddress::Interrupted)));
         self.caller_in(code)
     }
 
@@ -136,17 +147,17 @@ impl Walk<'_> {
         };
         may_start_function
             && self.cursor.arch().follows_call(bytes, pc) == Some(false)
-            && !self.is_signal_return(before)
+            && self.signal_return(before).is_none()
     }
 
-    /// Whether the cursor is at the return from a signal's handler, and that has no table.
-    fn is_signal_return(&self, code: &Code) -> bool {
+    /// The start of the return from a signal's handler, if the cursor is in that and it has no table.
+    fn signal_return(&self, code: &Code) -> Option<Address> {
         let arch = self.cursor.arch();
         let is_possible = match code {
             Code::File(rule) => rule.is_none(),
             Code::Generated => arch.kernel_ends_signals(),
         };
-        is_possible && arch.is_signal_return(&self.cursor, self.around.code.bytes())
+        if is_possible { arch.signal_return(&self.cursor, self.around.code.bytes()) } else { None }
     }
 
     /// Assembly can keep its frame's address in a scratch register across a call to a leaf of its own, as OpenSSL's
@@ -167,7 +178,7 @@ impl Walk<'_> {
 
     fn caller_in(&mut self, code: Code) -> Result<Step, Stop> {
         let step = match code {
-            _ if self.is_signal_return(&code) => {
+            _ if self.signal_return(&code).is_some() => {
                 Step::Caller(self.cursor.arch().interrupted_by_signal(self.cursor.sp(), &self.stack)?)
             }
             Code::File(Some(rule)) => {

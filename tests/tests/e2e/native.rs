@@ -35,6 +35,20 @@ fn a_walk_passes_musl_s_signal_frame_and_a_frame_that_goes_by_a_scratch_register
 }
 
 #[test]
+fn a_signal_s_delivery_and_return_have_their_callers() {
+    let _machine = shared();
+    // A shared C library may have been stripped.
+    for (program, signal_return) in [("stacks", "[^;]*"), ("stacks-static", "__restore_rt")] {
+        let target = Scratch::default().ready(&words(&format!("{} storm 0", workload(program))));
+        let stacks = Recording::of_work(&target, "-F 5000", 1.0).stacks;
+        stacks.assert_share(";main;storm", 99.0..);
+        stacks.assert_share("litter", ..=0.0);
+        stacks.only("on_storm").assert_share(&format!(";storm;syscall;{signal_return};on_storm"), 99.0..);
+        stacks.assert_share(&format!(r";storm;syscall;{signal_return};entry_SYSCALL.*rt_sigreturn_\[k\]"), 1.0..);
+    }
+}
+
+#[test]
 fn stripped_symbols_are_found_wherever_they_are_kept() {
     let _machine = shared();
     let scratch = Scratch::default();

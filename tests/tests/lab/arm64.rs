@@ -193,6 +193,17 @@ fn signal_frames_and_plts_are_walked() {
 }
 
 #[test]
+fn a_signal_s_delivery_and_return_have_their_callers() {
+    let target = start(program("stacks", "storm 0"));
+    for capture in CAPTURES {
+        let stacks = record(&target, capture, 20.0);
+        stacks.assert_share(";main;storm", 99.0..);
+        stacks.only("on_storm").assert_share(";storm;syscall;[^;]*;on_storm", 100.0..);
+        stacks.assert_share("litter", ..=0.0);
+    }
+}
+
+#[test]
 fn threads_that_are_blocked_without_a_frame_have_their_callers() {
     let jvm = start(java(21, "-Dknown.threads=20 Known threads 6000"));
     for capture in CAPTURES {

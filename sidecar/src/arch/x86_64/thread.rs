@@ -8,6 +8,7 @@
 //! 0                 8     16                      40
 //! ```
 
+use super::SYSCALL_LENGTH;
 use crate::core::arch::Cursor;
 use crate::core::model::{Address, Arch, Memory, Registers, Stack, Stop};
 
@@ -18,8 +19,12 @@ pub const SAVED_AT: [usize; 2] = [168, 160];
 /// Where the latter has its `struct sigcontext`, and the index in that of each slot's register.
 const SIGNAL_CONTEXT: u64 = 40;
 const CONTEXT_INDICES: [i64; 17] = [13, 12, 14, 11, 9, 8, 10, 15, 0, 1, 2, 3, 4, 5, 6, 7, 16];
+/// The index of the code segment, and its value in a 64-bit program (`__USER_CS`).
+const CODE_SEGMENT: i64 = 18;
+const USER_CODE: u16 = 0x33;
 /// `mov $15, %rax; syscall`, and the same with `%eax`.
 const SIGNAL_RETURNS: [&[u8]; 2] = [b"\x48\xc7\xc0\x0f\0\0\0\x0f\x05", b"\xb8\x0f\0\0\0\x0f\x05"];
+const LONGEST_RETURN: usize = SIGNAL_RETURNS[0].len();
 
 fn is_descriptor(line: &[u8; ALIGNMENT], address: Address) -> bool {
     let word = |index: usize| u64::from_le_bytes(line.as_chunks().0[index]);
@@ -33,14 +38,27 @@ pub fn below_descriptor(bytes: &[u8], address: Address) -> Option<usize> {
     lines.find(|(line, offset)| is_descriptor(line, address.wrapping_add(*offset as u64))).map(|(_, offset)| offset)
 }
 
-/// Whether the cursor is where a signal's handler returns to. musl's has no unwind table (src/signal/x86_64/restore.s).
-pub fn is_signal_return(cursor: &Cursor, code: &dyn Memory) -> bool {
-    let mut ahead = [0; 9];
-    code.read(cursor.pc(), &mut ahead).is_some() && SIGNAL_RETURNS.iter().any(|bytes| ahead.starts_with(bytes))
+/// The start of the code to which a signal's handler returns, if the cursor is in it. musl's has no unwind table
+/// (src/signal/x86_64/restore.s), and a thread that is in the system call is past the end of glibc's.
+pub fn signal_return(cursor: &Cursor, code: &dyn Memory) -> Option<Address> {
+    let pc = cursor.pc();
+    let mut around = [0; 2 * LONGEST_RETURN];
+    code.read(pc.wrapping_sub(LONGEST_RETURN as u64), &mut around)?;
+    for bytes in SIGNAL_RETURNS {
+        let all = [0, bytes.len() - SYSCALL_LENGTH as usize, bytes.len()];
+        let distances = if cursor.interrupted { &all[..] } else { &[0] };
+        if let Some(back) = distances.iter().find(|back| around[LONGEST_RETURN - **back..].starts_with(bytes)) {
+            return Some(pc.wrapping_sub(*back as u64));
+        }
+    }
+    None
 }
 
-/// What the signal has interrupted whose frame is at `sp`.
+/// What the signal has interrupted whose frame is at `sp`. `rt_sigreturn` moves the sp away before it sets the pc.
 pub fn interrupted_by_signal(sp: Address, stack: &Stack<'_>) -> Result<Cursor, Stop> {
+    if stack.slot(sp.wrapping_add(SIGNAL_CONTEXT), CODE_SEGMENT)? as u16 != USER_CODE {
+        return Err(Stop::NoCaller);
+    }
     let mut registers = Registers::unknown(Arch::X86_64);
     for (slot, index) in (0..).zip(CONTEXT_INDICES) {
         registers.set(slot, Some(stack.slot(sp.wrapping_add(SIGNAL_CONTEXT), index)?));

@@ -270,7 +270,7 @@ impl RuntimeUnwinder for V8Instance {
     fn claims(&self, cursor: &Cursor, around: &Surroundings<'_>) -> bool {
         match around.code.at(cursor.address().inside()) {
             Some(Code::Generated) => true,
-            Some(Code::File(None)) => !cursor.arch().is_signal_return(cursor, around.code.bytes()),
+            Some(Code::File(None)) => cursor.arch().signal_return(cursor, around.code.bytes()).is_none(),
             _ => false,
         }
     }

@@ -50,7 +50,7 @@ pub struct Rule {
     is_root: bool,
     /// Whether the return address is still in the register in which the call has left it.
     pub(super) returns_by_link: bool,
-    is_signal_frame: bool,
+    pub(super) is_signal_frame: bool,
     /// The function's extent, relative to the address that was looked up.
     pub function: Range<i64>,
 }
