@@ -162,6 +162,11 @@ impl Arch {
         }
     }
 
+    /// Whether the registers of a thread in the kernel may have a handler's pc, with the sp that it interrupts.
+    pub fn is_ahead_of_signal_frame(self, registers: &Registers, stack: &Stack<'_>) -> bool {
+        self == Self::X86_64 && x86_64::thread::is_ahead_of_signal_frame(registers, stack)
+    }
+
     /// By which the kernel moves the pc back to restart a call.
     pub fn system_call_length(self) -> u64 {
         match self {

@@ -161,6 +161,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
     }
     let dir = std::env::var_os("STACKWEAVE_EXCHANGE").map_or(checkout().join("tests/tapes"), Into::into);
+    std::fs::create_dir_all(&dir)?;
     if let Some(unknown) = names.iter().find(|name| recipes.iter().all(|recipe| recipe.name != **name)) {
         return Err(format!("there is no recipe for `{unknown}`").into());
     }

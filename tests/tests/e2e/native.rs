@@ -42,7 +42,7 @@ fn a_signal_s_delivery_and_return_have_their_callers() {
         let target = Scratch::default().ready(&words(&format!("{} storm 0", workload(program))));
         let stacks = Recording::of_work(&target, "-F 5000", 1.0).stacks;
         stacks.assert_share(";main;storm", 99.0..);
-        stacks.assert_share("litter", ..=0.0);
+        stacks.assert_share("litter|;storm;on_storm", ..=0.0);
         stacks.only("on_storm").assert_share(&format!(";storm;syscall;{signal_return};on_storm"), 99.0..);
         stacks.assert_share(&format!(r";storm;syscall;{signal_return};entry_SYSCALL.*rt_sigreturn_\[k\]"), 1.0..);
     }

@@ -188,7 +188,9 @@ fn cpp_has_its_shares_by_the_clock_and_by_cycles() {
 fn signal_frames_and_plts_are_walked() {
     let stacks = record(&start(program("shapes", "")), "", 3.0);
     stacks.assert_share("^shapes;_start;[^;]*;[^;]*;main(;|$)", 99.0..);
-    stacks.only("in_handler").assert_share(r"main;(interrupted|sigprocmask.*);\[vdso\];handler;in_handler", 99.0..);
+    stacks
+        .only("in_handler")
+        .assert_share(r"main;(interrupted|sigprocmask.*);__kernel_rt_sigreturn;handler;in_handler", 99.0..);
     stacks.only("@plt").assert_share("main;caller;framed;labs@plt", 95.0..);
 }
 
@@ -198,7 +200,7 @@ fn a_signal_s_delivery_and_return_have_their_callers() {
     for capture in CAPTURES {
         let stacks = record(&target, capture, 20.0);
         stacks.assert_share(";main;storm", 99.0..);
-        stacks.only("on_storm").assert_share(";storm;syscall;[^;]*;on_storm", 100.0..);
+        stacks.only("on_storm").assert_share(";storm;syscall;__kernel_rt_sigreturn;on_storm", 100.0..);
         stacks.assert_share("litter", ..=0.0);
     }
 }

@@ -16,8 +16,11 @@ pub use super::{CALLEE_SAVED, Caller, FP, IP, SP, Traced, Value, Verdict};
 use crate::core::model::{Address, Memory};
 
 /// A register's slot is its number in DWARF.
+const RAX: u16 = 0;
 pub const RDX: u16 = 1;
 pub const RBX: u16 = 3;
+const RSI: u16 = 4;
+const RDI: u16 = 5;
 pub const R13: u16 = 13;
 pub const R15: u16 = 15;
 

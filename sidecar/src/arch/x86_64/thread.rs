@@ -8,8 +8,8 @@
 //! 0                 8     16                      40
 //! ```
 
-use super::SYSCALL_LENGTH;
-use crate::core::arch::Cursor;
+use super::{RAX, RDI, RDX, RSI, SYSCALL_LENGTH};
+use crate::core::arch::{Cursor, SP};
 use crate::core::model::{Address, Arch, Memory, Registers, Stack, Stop};
 
 const ALIGNMENT: usize = 64;
@@ -22,6 +22,9 @@ const CONTEXT_INDICES: [i64; 17] = [13, 12, 14, 11, 9, 8, 10, 15, 0, 1, 2, 3, 4,
 /// The index of the code segment, and its value in a 64-bit program (`__USER_CS`).
 const CODE_SEGMENT: i64 = 18;
 const USER_CODE: u16 = 0x33;
+/// The frame's `siginfo` follows its `struct ucontext`.
+const CONTEXT_SIZE: u64 = 304;
+const LAST_SIGNAL: u64 = 64;
 /// `mov $15, %rax; syscall`, and the same with `%eax`.
 const SIGNAL_RETURNS: [&[u8]; 2] = [b"\x48\xc7\xc0\x0f\0\0\0\x0f\x05", b"\xb8\x0f\0\0\0\x0f\x05"];
 const LONGEST_RETURN: usize = SIGNAL_RETURNS[0].len();
@@ -66,6 +69,18 @@ pub fn interrupted_by_signal(sp: Address, stack: &Stack<'_>) -> Result<Cursor, S
     Ok(Cursor::interrupted(registers))
 }
 
+/// Whether a handler's arguments point to a frame that is neither at the sp nor above it. The kernel sets them, then
+/// the pc, and only then the sp (`x64_setup_rt_frame` in arch/x86/kernel/signal_64.c).
+pub fn is_ahead_of_signal_frame(registers: &Registers, stack: &Stack<'_>) -> bool {
+    let [Some(0), Some(signal), Some(info), Some(context), Some(sp)] =
+        [RAX, RDI, RSI, RDX, SP].map(|slot| registers.get(slot))
+    else {
+        return false;
+    };
+    let is_above = context >= sp && interrupted_by_signal(context, stack).is_ok();
+    (1..=LAST_SIGNAL).contains(&signal) && info.wrapping_sub(context) == CONTEXT_SIZE && !is_above
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -80,5 +95,23 @@ mod tests {
         // Empty lists point to themselves too.
         assert_eq!(below_descriptor(&stack([0x1040, 0x1040, 0x1040, 0, 0, canary]), 0xff8), None);
         assert_eq!(below_descriptor(&stack([0x1040, 1, 0x1040, 0, 0, 0x1000]), 0xff8), None);
+    }
+
+    #[test]
+    fn a_handler_has_not_begun_until_the_sp_is_at_its_frame() {
+        let mut frame = [0; 200];
+        frame[192] = USER_CODE as u8;
+        let is_ahead = |sp, info| {
+            let mut registers = Registers::all([0; 17]);
+            for (slot, value) in [(RDI, 10), (RSI, info), (RDX, 0x1008), (SP, sp)] {
+                registers.set(slot, Some(value));
+            }
+            is_ahead_of_signal_frame(&registers, &Stack { base: sp, bytes: &frame })
+        };
+        assert!(is_ahead(0x2000, 0x1138));
+        // The frame is on an alternate stack.
+        assert!(is_ahead(0x100, 0x1138));
+        assert!(!is_ahead(0x1000, 0x1138));
+        assert!(!is_ahead(0x2000, 0x1140));
     }
 }
