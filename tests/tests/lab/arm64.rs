@@ -52,7 +52,8 @@ fn java_and_the_kernel_are_in_one_stack() {
 fn a_function_of_the_kernel_that_has_no_frame_has_its_caller() {
     in_guest();
     let stacks = Recording::launch("-F 499", words("dd if=/dev/zero of=/dev/null bs=1M count=2000")).stacks;
-    stacks.only("clear_user").assert_share(r"vfs_read_\[k\];read_zero_\[k\];__arch_clear_user", 99.0..);
+    // Under a fault or an interrupt, the link register is no longer this function's.
+    stacks.only(r"clear_user_\[k\]$").assert_share(r"vfs_read_\[k\];read_zero_\[k\];__arch_clear_user", 99.0..);
     stacks.assert_share(r"read_zero_\[k\];read_zero", ..=0.0);
 }
 
