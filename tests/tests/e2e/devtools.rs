@@ -35,7 +35,8 @@ fn source_maps_name_a_bundle_s_functions_and_a_heap_profile_has_its_bytes() {
     assert!(!convert(&scratch, "a.cpuprofile --no-source-maps").contains("shop.ts"));
 
     scratch.write("keep.js", "function keep(depth) { return depth ? [keep(depth - 1)] : Array(1e6).fill(0.5); }\nglobalThis.kept = keep(200);");
-    scratch.run(&node(22, "--heap-prof --heap-prof-name a.heapprofile keep.js"));
+    // At V8's own interval, Node's start has under ten samples, and so any share.
+    scratch.run(&node(22, "--heap-prof --heap-prof-interval 16384 --heap-prof-name a.heapprofile keep.js"));
     let sizes = regex::Regex::new(r#""selfSize":(\d+)"#).unwrap();
     let all: f64 =
         sizes.captures_iter(&scratch.read("a.heapprofile")).map(|found| found[1].parse::<f64>().unwrap()).sum();
