@@ -34,6 +34,14 @@ pub const POLL_CALLS: &[i64] = &[
     libc::SYS_epoll_pwait,
 ];
 
+/// What is known of a thread whose registers are on their way to a signal handler's.
+pub enum Delivery {
+    /// The signal's frame is at the sp, and has the registers of this code.
+    Interrupts(Cursor),
+    /// The pc may be the handler's, with the sp of the code that it interrupts.
+    FrameOutOfReach,
+}
+
 impl Arch {
     pub const HOST: Self = if cfg!(target_arch = "aarch64") { Self::Aarch64 } else { Self::X86_64 };
 
@@ -154,17 +162,15 @@ impl Arch {
         }
     }
 
-    /// The same, if the cursor's registers are on their way to a handler's.
-    pub fn interrupted_by_delivery(self, cursor: &Cursor, stack: &Stack<'_>) -> Option<Cursor> {
+    /// Whether the kernel has given the thread only some of a signal handler's registers.
+    pub fn delivery(self, cursor: &Cursor, stack: &Stack<'_>, is_in_kernel: bool) -> Option<Delivery> {
         match self {
+            Self::X86_64 if is_in_kernel && x86_64::thread::is_ahead_of_signal_frame(&cursor.registers, stack) => {
+                Some(Delivery::FrameOutOfReach)
+            }
             Self::X86_64 => None,
-            Self::Aarch64 => aarch64::thread::interrupted_by_delivery(cursor, stack),
+            Self::Aarch64 => aarch64::thread::interrupted_by_delivery(cursor, stack).map(Delivery::Interrupts),
         }
-    }
-
-    /// Whether the registers of a thread in the kernel may have a handler's pc, with the sp that it interrupts.
-    pub fn is_ahead_of_signal_frame(self, registers: &Registers, stack: &Stack<'_>) -> bool {
-        self == Self::X86_64 && x86_64::thread::is_ahead_of_signal_frame(registers, stack)
     }
 
     /// By which the kernel moves the pc back to restart a call.

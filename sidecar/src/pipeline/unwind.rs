@@ -121,23 +121,18 @@ impl SampleWalker<'_> {
             thread: threads.inner_tid(self.sample.tid, &**view),
             has_skid: self.has_skid,
             is_blocked: self.sample.is_blocked(),
+            is_in_kernel: self.sample.is_in_kernel(),
         };
         run(&mut Walk { cursor, stack, reach, around: &around, untabled, frames }, runtimes.instances())
     }
 
     fn walk_copy(&mut self, snapshot: &Snapshot, reach: Reach, frames: &mut Vec<RawFrame>) {
-        let (start, is_in_kernel) = (frames.len(), self.sample.is_in_kernel());
-        self.with_walk(snapshot, reach, frames, |walk, runtimes| {
-            if is_in_kernel && walk.cursor.arch().is_ahead_of_signal_frame(&walk.cursor.registers, &walk.stack) {
-                walk.frames.extend([RawFrame::Code(walk.cursor.address()), RawFrame::Gap(Stop::NoCaller)]);
-            } else {
-                walk.run(runtimes, &snapshot.chain);
-            }
-        });
+        let start = frames.len();
+        self.with_walk(snapshot, reach, frames, |walk, runtimes| walk.run(runtimes, &snapshot.chain));
         if snapshot.stack.is_empty() && matches!(frames[start..], [.., RawFrame::Gap(_)]) {
             // During an `exec` the registers are still the old program's, and its code is gone.
             let pc = Cursor::interrupted(snapshot.registers).pc();
-            let is_in_exec = is_in_kernel && self.process.space.at(pc).is_none();
+            let is_in_exec = self.sample.is_in_kernel() && self.process.space.at(pc).is_none();
             frames.truncate(if is_in_exec { start } else { frames.len() - 1 });
             frames.push(RawFrame::Gap(Stop::NoStack));
         }

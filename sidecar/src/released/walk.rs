@@ -78,6 +78,7 @@ impl<'a> Surroundings<'a> {
             thread,
             has_skid: false,
             is_blocked: false,
+            is_in_kernel: false,
         }
     }
 }

@@ -91,6 +91,7 @@ fn walk(module: Option<Rc<Module>>, bytes: &[u8]) {
         thread: 0,
         has_skid: false,
         is_blocked: false,
+        is_in_kernel: false,
     };
     let mut untabled = Untabled::default();
     for pc in (0..bytes.len().min(1024) as u64).step_by(67) {

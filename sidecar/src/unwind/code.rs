@@ -44,6 +44,7 @@ pub struct Surroundings<'a> {
     pub has_skid: bool,
     /// Whether the sample is that of a wait, and not of a preemption.
     pub is_blocked: bool,
+    pub is_in_kernel: bool,
 }
 
 impl<'a> Surroundings<'a> {

@@ -1,7 +1,7 @@
 //! The walk from a sample's registers to its thread's first function.
 
 use super::{Code, Step, Surroundings, Untabled};
-use crate::core::arch::{Cursor, FP};
+use crate::core::arch::{Cursor, Delivery, FP};
 use crate::core::model::{Address, FrameAddress, RawFrame, Reach, Stack, Stop};
 
 const MAX_FRAMES: usize = 1 << 16;
@@ -44,8 +44,16 @@ impl Walk<'_> {
         for runtime in runtimes.iter_mut() {
             runtime.begin(self.around);
         }
+        let first_fp = self.cursor.fp();
+        match self.cursor.arch().delivery(&self.cursor, &self.stack, self.around.is_in_kernel) {
+            Some(Delivery::Interrupts(interrupted)) => self.move_to(interrupted),
+            Some(Delivery::FrameOutOfReach) => {
+                return self.frames.extend([RawFrame::Code(self.cursor.address()), RawFrame::Gap(Stop::NoCaller)]);
+            }
+            None => {}
+        }
         match self.reach {
-            Reach::Whole | Reach::RuntimeFrames => self.run_to_root(runtimes, chain),
+            Reach::Whole | Reach::RuntimeFrames => self.run_to_root(runtimes, first_fp, chain),
             Reach::Top => self.run_to_generated_code(runtimes),
         }
     }
@@ -61,11 +69,12 @@ impl Walk<'_> {
         }
     }
 
-    fn run_to_root<R: RuntimeUnwinder + ?Sized>(&mut self, runtimes: &mut [Box<R>], chain: &[Address]) {
-        let first_fp = self.cursor.fp();
-        if let Some(interrupted) = self.cursor.arch().interrupted_by_delivery(&self.cursor, &self.stack) {
-            self.move_to(interrupted);
-        }
+    fn run_to_root<R: RuntimeUnwinder + ?Sized>(
+        &mut self,
+        runtimes: &mut [Box<R>],
+        first_fp: Option<Address>,
+        chain: &[Address],
+    ) {
         for _ in 0..MAX_FRAMES {
             let step = match self.claimant(runtimes) {
                 Some(runtime) => runtime.step(self),
@@ -116,22 +125,28 @@ impl Walk<'_> {
         true
     }
 
-    fn native_step(&mut self) -> Result<Step, Stop> {
+    /// Pushes the frame at the cursor as native code, and finds its caller.
+    pub fn native_step(&mut self) -> Result<Step, Stop> {
         let address = self.cursor.address();
         let Some(code) = self.around.code.at(address.inside()) else {
             // A return address outside all code is no frame.
             self.frames.extend(self.cursor.interrupted.then_some(RawFrame::Code(address)));
             return Err(Stop::NoCaller);
         };
+        // No call stands before a signal's return, and nothing after its system call, so it is named by its own bytes.
+        if let Some(start) = self.signal_return(&code) {
+            self.frames.push(RawFrame::Code(FrameAddress::Interrupted(start)));
+            return self.cursor.arch().interrupted_by_signal(self.cursor.sp(), &self.stack).map(Step::Caller);
+        }
         if !self.cursor.interrupted && self.is_planted(&code) {
             return Err(Stop::NoCaller);
         }
-        // No call stands before a signal's return, and nothing after its system call, so it is named by its own bytes.
-        let signal_return = match &code {
-            Code::File(Some(rule)) if rule.is_signal_frame => Some(self.cursor.pc()),
-            _ => self.signal_return(&code),
-        };
-        self.frames.push(RawFrame::Code(signal_return.map_or(address, FrameAddress::Interrupted)));
+        let is_signal_frame = matches!(&code, Code::File(Some(rule)) if rule.is_signal_frame);
+        self.frames.push(RawFrame::Code(if is_signal_frame {
+            FrameAddress::Interrupted(self.cursor.pc())
+        } else {
+            address
+        }));
         self.caller_in(code)
     }
 
@@ -145,9 +160,7 @@ impl Walk<'_> {
             Code::File(None) => true,
             Code::Generated => false,
         };
-        may_start_function
-            && self.cursor.arch().follows_call(bytes, pc) == Some(false)
-            && self.signal_return(before).is_none()
+        may_start_function && self.cursor.arch().follows_call(bytes, pc) == Some(false)
     }
 
     /// The start of the return from a signal's handler, if the cursor is in that and it has no table.
@@ -170,7 +183,7 @@ impl Walk<'_> {
         }
     }
 
-    /// The caller of the frame at the cursor, by its file's tables or its instructions. It pushes no frame.
+    /// The caller of the function at the cursor, by its file's tables or its instructions. It pushes no frame.
     pub fn native_caller(&mut self) -> Result<Step, Stop> {
         let code = self.around.code.at(self.cursor.address().inside()).ok_or(Stop::NoCaller)?;
         self.caller_in(code)
@@ -178,9 +191,6 @@ impl Walk<'_> {
 
     fn caller_in(&mut self, code: Code) -> Result<Step, Stop> {
         let step = match code {
-            _ if self.signal_return(&code).is_some() => {
-                Step::Caller(self.cursor.arch().interrupted_by_signal(self.cursor.sp(), &self.stack)?)
-            }
             Code::File(Some(rule)) => {
                 if rule.returns_by_link
                     && self.cursor.interrupted

@@ -77,8 +77,8 @@ pub fn is_ahead_of_signal_frame(registers: &Registers, stack: &Stack<'_>) -> boo
     else {
         return false;
     };
-    let is_above = context >= sp && interrupted_by_signal(context, stack).is_ok();
-    (1..=LAST_SIGNAL).contains(&signal) && info.wrapping_sub(context) == CONTEXT_SIZE && !is_above
+    let has_arguments = (1..=LAST_SIGNAL).contains(&signal) && info.wrapping_sub(context) == CONTEXT_SIZE;
+    has_arguments && (context < sp || interrupted_by_signal(context, stack).is_err())
 }
 
 #[cfg(test)]

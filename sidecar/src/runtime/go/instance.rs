@@ -331,8 +331,7 @@ impl RuntimeUnwinder for GoInstance {
         let address = walk.cursor.address();
         // Go's own linker puts C code among Go's.
         let Some(site) = self.site(address.inside()) else {
-            walk.frames.push(RawFrame::Code(address));
-            return walk.native_caller();
+            return walk.native_step();
         };
         walk.frames.extend(site.frames.iter().copied().map(RawFrame::Runtime));
         if site.role == Role::Entering && walk.cursor.arch() == Arch::Aarch64 {
