@@ -10,7 +10,7 @@ use stackweave_limits::Cache;
 
 use super::blob::Blob;
 use super::calls::Calls;
-use super::expiry::{Counter, Expiry, Unloading};
+use super::expiry::{Expiry, Unloading};
 use super::layout::{Blobs, Layout};
 use super::methods::{Methods, Naming};
 use super::places::Places;
@@ -23,7 +23,7 @@ const MAX_SITES: usize = 1 << 15;
 const MAX_BLOBS: usize = 1 << 14;
 const MAX_FUNCTIONS: usize = 1 << 16;
 const MAX_STUBS: usize = 4096;
-/// After such a replacement, samples are wanted at once for this long.
+/// After code or a method has been replaced between a sample and its walk, samples are wanted at once for this long.
 const HURRY: Duration = Duration::from_secs(10);
 
 /// What is known of one address.
@@ -58,18 +58,20 @@ pub struct CodeCache {
 }
 
 impl CodeCache {
-    pub fn new(places: Places, layout: &Layout, symbols: Symbols, collections: Option<u64>, naming: Naming) -> Self {
-        let markings = symbols
-            .gc_epoch
-            .zip(symbols.redefinitions)
-            .map(|(epoch, redefinitions)| Counter::Markings { epoch, redefinitions });
+    pub fn new(
+        places: Places,
+        layout: &Layout,
+        symbols: Symbols,
+        unloading: Option<Unloading>,
+        naming: Naming,
+    ) -> Self {
         Self {
             places,
             methods: Methods::new(layout.metadata.clone(), naming),
             layout: layout.blobs.clone(),
             blobs: BTreeMap::new(),
             blobs_read: 0,
-            unloading: markings.or(collections.map(Counter::Collections)).map(Unloading::new),
+            unloading,
             expiry: Expiry::OF_CODE,
             memory_time: Timestamp::BOOT,
             calls: Calls::default(),

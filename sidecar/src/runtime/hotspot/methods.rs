@@ -45,12 +45,18 @@ pub struct Naming {
     pub with_signatures: bool,
 }
 
+struct Reading {
+    method: Method,
+    /// The time of the sample that led to it.
+    seen_at: Timestamp,
+    read_at: Timestamp,
+}
+
 pub struct Methods {
     layout: Metadata,
     naming: Naming,
     functions: IndexSet<Function, FxBuildHasher>,
-    /// With when each was read.
-    known: Cache<Address, (Method, Timestamp), MAX_CACHED>,
+    known: Cache<Address, Reading, MAX_CACHED>,
     /// By constant pool and the name of its class. They are empty for a class that has none.
     source_maps: Cache<(Address, String), String, MAX_SOURCE_MAPS>,
     pub expiry: Expiry,
@@ -121,12 +127,15 @@ impl Methods {
     /// A method that has been kept alive since `time`, as compiled code keeps all that it has inlined.
     pub fn get_kept(&mut self, address: Address, time: Timestamp, around: &Surroundings<'_>) -> Option<Method> {
         match self.known.get(&address) {
-            Some((method, read_at)) if self.expiry.holds(*read_at, time) => return Some(method.clone()),
+            Some(known) if self.expiry.holds_for_method(known.seen_at, known.read_at, time) => {
+                return Some(known.method.clone());
+            }
             // The process has ended, and what we know of it is the last word.
-            Some((method, _)) if around.memory.u64(address).is_none() => return Some(method.clone()),
+            Some(known) if around.memory.u64(address).is_none() => return Some(known.method.clone()),
             _ => {}
         }
-        let (old, method) = (self.known.get(&address).map(|(old, _)| old.function), self.read(address, around.memory));
+        let (old, method) =
+            (self.known.get(&address).map(|old| old.method.function), self.read(address, around.memory));
         if old.is_some()
             && old != method.as_ref().map(|method| method.function)
             && self.expiry.may_have_freed_since(around.time)
@@ -135,7 +144,8 @@ impl Methods {
             return None;
         }
         let method = method?;
-        self.known.insert(address, (method.clone(), around.memory_time));
+        self.known
+            .insert(address, Reading { method: method.clone(), seen_at: around.time, read_at: around.memory_time });
         Some(method)
     }
 

@@ -9,13 +9,19 @@ pub struct Symbols {
     pub stub_list: Option<Address>,
     pub gc_epoch: Option<Address>,
     pub redefinitions: Option<Address>,
+    pub sweeper_traversals: Option<Address>,
 }
 
 impl Symbols {
     pub fn of(library: &Elf, bias: u64) -> Self {
-        let names = ["_ZN12StubCodeDesc5_listE", "_ZN9CodeCache9_gc_epochE", "_ZN11JvmtiExport19_redefinition_countE"];
-        let [stub_list, gc_epoch, redefinitions] =
+        let names = [
+            "_ZN12StubCodeDesc5_listE",
+            "_ZN9CodeCache9_gc_epochE",
+            "_ZN11JvmtiExport19_redefinition_countE",
+            "_ZN14NMethodSweeper11_traversalsE",
+        ];
+        let [stub_list, gc_epoch, redefinitions, sweeper_traversals] =
             library.addresses(names).map(|linked| Some(linked?.wrapping_add(bias)));
-        Self { stub_list, gc_epoch, redefinitions }
+        Self { stub_list, gc_epoch, redefinitions, sweeper_traversals }
     }
 }

@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 
 use self::continuation::Entry;
 use super::code::{CodeCache, Site};
+use super::expiry::Unloading;
 use super::layout::{self, Layout};
 use super::methods::Naming;
 use super::places::Places;
@@ -90,11 +91,8 @@ impl Walker {
     ) -> Option<Self> {
         let places = Places::read(structs, memory)?;
         let layout = layout.for_version(layout::version(structs, memory)?);
-        let heap = structs.find("Universe::_collectedHeap").and_then(|place| memory.u64(place));
-        let collections =
-            heap.zip(structs.find("CollectedHeap::_total_collections")).map(|(heap, field)| heap.wrapping_add(field));
         Some(Self {
-            code: CodeCache::new(places, &layout, symbols, collections, naming),
+            code: CodeCache::new(places, &layout, symbols, Unloading::find(structs, symbols, memory), naming),
             threads: Threads::new(structs, &layout),
             anchor: None,
             has_met_virtual_thread: false,
