@@ -96,15 +96,18 @@ impl Blob {
         Some(Self { start, code, name, frame_size, compiled, identity, read_at: around.memory_time, checked_at })
     }
 
-    /// When it was last found in its place, which is checked anew if that has expired. `None` if it is gone. If the
-    /// memory cannot be read, the process has ended, and what we know of it is the last word.
+    /// When it was last found in its place, which is checked anew if that has expired. `None` if it is gone.
     #[inline]
     pub fn check(&self, expiry: Expiry, layout: &Blobs, around: &Surroundings<'_>) -> Option<Timestamp> {
         if !expiry.holds(self.checked_at.get()?, around.time) {
-            let same = identity(self.start, layout, around.memory).is_none_or(|identity| identity == self.identity);
-            self.checked_at.set(same.then_some(around.memory_time));
+            self.checked_at.set(self.is_in_place(layout, around.memory).then_some(around.memory_time));
         }
         self.checked_at.get()
+    }
+
+    /// If the memory cannot be read, the process has ended, and what we know of it is the last word.
+    pub fn is_in_place(&self, layout: &Blobs, memory: &dyn Memory) -> bool {
+        identity(self.start, layout, memory).is_none_or(|identity| identity == self.identity)
     }
 
     pub fn mark_gone(&self) {
@@ -121,15 +124,23 @@ impl Blob {
         pc.checked_sub(self.code.start)?.try_into().ok()
     }
 
+    fn scope_of(&self, address: FrameAddress) -> Option<u32> {
+        Some(scope_at(&self.compiled.as_ref()?.pcs, self.offset(address.inside().max(self.code.start))?))
+    }
+
+    /// What [`Self::read_frames`] has already found for this address's scope.
+    pub fn known_frames(&self, address: FrameAddress) -> Option<Rc<[RuntimeFrame]>> {
+        self.compiled.as_ref()?.frames.borrow().get(&self.scope_of(address)?).cloned()
+    }
+
     /// The methods that are active at an address of a compiled method, innermost first.
-    pub fn frames(
+    pub fn read_frames(
         &self,
         address: FrameAddress,
         methods: &mut Methods,
         around: &Surroundings<'_>,
     ) -> Option<Rc<[RuntimeFrame]>> {
-        let (compiled, offset) = (self.compiled.as_ref()?, self.offset(address.inside().max(self.code.start))?);
-        self.scope(scope_at(&compiled.pcs, offset), 0, methods, around)
+        self.scope(self.scope_of(address)?, 0, methods, around)
     }
 
     /// A scope is the offset of its caller's scope, an index into the metadata and a bytecode index, the last two

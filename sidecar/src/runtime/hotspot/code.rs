@@ -125,7 +125,7 @@ impl CodeCache {
         if let Some(blob) = known.filter(|blob| self.is_valid(blob, around)) {
             return Some(blob.clone());
         }
-        if known.is_some() && self.expiry.may_have_freed_since(around.time) {
+        if known.is_some() && self.expiry.leaves_doubt(around.time, around.memory) {
             self.methods.last_doubt = Some(around.time);
             return None;
         }
@@ -158,7 +158,7 @@ impl CodeCache {
         let (FrameAddress::Interrupted(pc) | FrameAddress::Return(pc)) = address;
         let blob = self.blob(pc, around)?;
         let frames = match &blob.compiled {
-            Some(_) => blob.frames(address, &mut self.methods, around)?,
+            Some(_) => self.frames(&blob, address, around)?,
             None => [self.name_stub(pc, &blob, around)].into(),
         };
         let is_call_site = address == FrameAddress::Return(pc) && blob.is_call_site(pc);
@@ -172,6 +172,26 @@ impl CodeCache {
             _ => self.sites.insert(address, site.clone()),
         }
         Some(site)
+    }
+
+    /// The methods that are active at an address of a compiled method, innermost first.
+    pub fn frames(
+        &mut self,
+        blob: &Blob,
+        address: FrameAddress,
+        around: &Surroundings<'_>,
+    ) -> Option<Rc<[RuntimeFrame]>> {
+        if let Some(frames) = blob.known_frames(address) {
+            return Some(frames);
+        }
+        let frames = blob.read_frames(address, &mut self.methods, around)?;
+        // Its scopes are read later than it was checked. In another compilation of the same method they look sound.
+        if self.is_churning() && !blob.is_in_place(&self.layout, around.memory) {
+            blob.mark_gone();
+            self.calls.doubt(blob);
+            return None;
+        }
+        Some(frames)
     }
 
     fn name_stub(&mut self, pc: u64, blob: &Blob, around: &Surroundings<'_>) -> RuntimeFrame {

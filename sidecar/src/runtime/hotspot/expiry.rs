@@ -29,11 +29,18 @@ pub struct Expiry {
     freed_by: Timestamp,
     /// A sample from before this may be of something that has been freed since.
     in_use_until: Timestamp,
+    /// The address of the counter by which those were set, and its low half then.
+    counter: Option<(Address, u32)>,
 }
 
 impl Expiry {
-    pub const OF_CODE: Self =
-        Self { usual: OF_CODE, calm_since: Timestamp::NEVER, freed_by: Timestamp::BOOT, in_use_until: Timestamp::BOOT };
+    pub const OF_CODE: Self = Self {
+        usual: OF_CODE,
+        calm_since: Timestamp::NEVER,
+        freed_by: Timestamp::BOOT,
+        in_use_until: Timestamp::BOOT,
+        counter: None,
+    };
     pub const OF_METHODS: Self = Self { usual: OF_METHODS, ..Self::OF_CODE };
 
     /// Whether what was read at `read_at` holds for a sample at `time`.
@@ -49,9 +56,18 @@ impl Expiry {
         self.holds(read_at, time) && (time <= read_at || !self.may_have_freed_since(seen_at))
     }
 
-    /// Whether a place that is found to have changed hands may have done so only after a sample at `time`.
-    pub fn may_have_freed_since(self, time: Timestamp) -> bool {
+    fn may_have_freed_since(self, time: Timestamp) -> bool {
         time < self.in_use_until
+    }
+
+    /// Whether a place that has just been found in other hands may have been the earlier holder's in a sample at `time`.
+    /// The VM runs on while a batch is walked, and for long if the sidecar is preempted, so its counter is read anew.
+    pub fn leaves_doubt(self, time: Timestamp, memory: &dyn Memory) -> bool {
+        let has_moved = |(address, count): (Address, u32)| {
+            let mut bytes = [0; 4];
+            memory.read_once(address, &mut bytes).is_some() && u32::from_le_bytes(bytes) != count
+        };
+        self.may_have_freed_since(time) || self.counter.is_some_and(has_moved)
     }
 }
 
@@ -122,19 +138,21 @@ impl Unloading {
 
     /// The expiry of code and that of methods, with `memory` as it is at `time`.
     pub fn observe(&mut self, memory: &dyn Memory, time: Timestamp) -> (Expiry, Expiry) {
-        let count = match self.counter {
-            Counter::Markings { epoch, .. } => memory.u64(epoch),
-            Counter::Collections(collections) => memory.i32(collections).map(|count| count as u64),
+        let (address, count) = match self.counter {
+            Counter::Markings { epoch, .. } => (epoch, memory.u64(epoch)),
+            Counter::Collections(collections) => (collections, memory.i32(collections).map(|count| count as u64)),
         };
+        let counter = count.map(|count| (address, count as u32));
         self.collections.observe(count, time, || self.pause.and_then(|flag| memory.u8(flag)) == Some(1));
         let collected_by = self.collections.changed_by;
-        let mut of_code = Expiry { freed_by: collected_by, in_use_until: collected_by, ..Expiry::OF_CODE };
+        let mut of_code = Expiry { freed_by: collected_by, in_use_until: collected_by, counter, ..Expiry::OF_CODE };
         let mut of_methods = Expiry { usual: OF_METHODS, ..of_code };
         if let Some(sweeper) = self.sweeper {
             self.sweeps.observe(memory.u64(sweeper.traversals), time, || false);
             let unloaded_by = if sweeper.is_counted_early { collected_by } else { Timestamp::BOOT };
             of_code.freed_by = self.sweeps.changed_by.max(collected_by);
             of_code.in_use_until = self.sweeps.last_but_one_by.max(unloaded_by);
+            of_code.counter = self.sweeps.count.map(|count| (sweeper.traversals, count as u32));
         }
         if let Counter::Markings { redefinitions, .. } = self.counter
             && count.is_some_and(|epoch| epoch % 2 == 0)
@@ -182,10 +200,14 @@ mod tests {
     }
 
     /// The counters are the collections, the pause and the sweeps.
-    fn observe(unloading: &mut Unloading, now: u64, counters: [u64; 3]) -> (Expiry, Expiry) {
+    fn memory_with(counters: [u64; 3]) -> Answers {
         let mut memory = Answers::default();
         memory.push(0, counters.map(u64::to_le_bytes).as_flattened());
-        unloading.observe(&memory, at(now))
+        memory
+    }
+
+    fn observe(unloading: &mut Unloading, now: u64, counters: [u64; 3]) -> (Expiry, Expiry) {
+        unloading.observe(&memory_with(counters), at(now))
     }
 
     /// Whether code and methods may have been freed in the last second.
@@ -217,6 +239,17 @@ mod tests {
             let (code, methods) = observe(&mut unloading, 5, [6, 0, 6]);
             assert_eq!([code, methods].map(|expiry| expiry.holds(at(5) - OF_CODE / 2, at(5))), [false, true]);
         }
+    }
+
+    #[test]
+    fn what_the_vm_frees_while_a_batch_is_walked_leaves_doubt() {
+        let sweeper = Sweeper { traversals: 16, is_counted_early: false };
+        let mut unloading = Unloading::new(Counter::Collections(0), Some(8), Some(sweeper));
+        observe(&mut unloading, 1, [5, 0, 2]);
+        let (code, methods) = observe(&mut unloading, 3, [5, 0, 2]);
+        let doubts = |counters| [code, methods].map(|expiry| expiry.leaves_doubt(at(2), &memory_with(counters)));
+        assert_eq!(doubts([5, 0, 2]), [false; 2]);
+        assert_eq!([doubts([5, 0, 4]), doubts([6, 0, 2])], [[true, false], [false, true]]);
     }
 
     #[test]

@@ -138,7 +138,7 @@ impl Methods {
             (self.known.get(&address).map(|old| old.method.function), self.read(address, around.memory));
         if old.is_some()
             && old != method.as_ref().map(|method| method.function)
-            && self.expiry.may_have_freed_since(around.time)
+            && self.expiry.leaves_doubt(around.time, around.memory)
         {
             self.last_doubt = Some(around.time);
             return None;

@@ -217,7 +217,7 @@ impl Walker {
         }
         let address = cursor.address().due_to(walk.around.has_skid);
         if address != cursor.address()
-            && let Some(frames) = site.blob.frames(address, &mut self.code.methods, walk.around)
+            && let Some(frames) = self.code.frames(&site.blob, address, walk.around)
         {
             return push(walk, &frames);
         }
