@@ -48,6 +48,8 @@ pub struct Blob {
     /// In bytes. It is 0 or less where there is no fixed frame.
     pub frame_size: i32,
     pub compiled: Option<Compiled>,
+    /// Code was being replaced as it was first read, so the samples from before that may be an unknown forerunner's.
+    pub may_be_newer_than_batch: bool,
     identity: Identity,
     read_at: Timestamp,
     /// `None` once it is known to be gone.
@@ -93,7 +95,17 @@ impl Blob {
         };
         let frame_size = memory.int(start, layout.frame_size)?.checked_mul(8)?;
         let checked_at = Cell::new(Some(around.memory_time));
-        Some(Self { start, code, name, frame_size, compiled, identity, read_at: around.memory_time, checked_at })
+        Some(Self {
+            start,
+            code,
+            name,
+            frame_size,
+            compiled,
+            may_be_newer_than_batch: false,
+            identity,
+            read_at: around.memory_time,
+            checked_at,
+        })
     }
 
     /// When it was last found in its place, which is checked anew if that has expired. `None` if it is gone.
@@ -108,6 +120,11 @@ impl Blob {
     /// If the memory cannot be read, the process has ended, and what we know of it is the last word.
     pub fn is_in_place(&self, layout: &Blobs, memory: &dyn Memory) -> bool {
         identity(self.start, layout, memory).is_none_or(|identity| identity == self.identity)
+    }
+
+    /// A return address must be one of its call sites, but any pc fits whatever code is there.
+    pub fn can_name(&self, address: FrameAddress, time: Timestamp) -> bool {
+        !self.may_be_newer_than_batch || time > self.read_at || matches!(address, FrameAddress::Return(_))
     }
 
     pub fn mark_gone(&self) {
@@ -232,6 +249,27 @@ impl Compiled {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn code_that_may_be_newer_than_a_sample_does_not_name_its_pc() {
+        let [earlier, read_at, later] = [1, 2, 3].map(Timestamp::from_nanos);
+        let mut blob = Blob {
+            start: 0,
+            code: 16..64,
+            name: "nmethod".into(),
+            frame_size: 32,
+            compiled: None,
+            may_be_newer_than_batch: false,
+            identity: Identity::default(),
+            read_at,
+            checked_at: Cell::new(Some(read_at)),
+        };
+        let (pc, return_address) = (FrameAddress::Interrupted(20), FrameAddress::Return(20));
+        assert!(blob.can_name(pc, earlier));
+        blob.may_be_newer_than_batch = true;
+        assert!(!blob.can_name(pc, earlier));
+        assert!(blob.can_name(pc, later) && blob.can_name(return_address, earlier));
+    }
 
     #[test]
     fn a_timer_s_pc_belongs_to_the_instruction_before_it() {

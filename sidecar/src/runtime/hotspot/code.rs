@@ -129,7 +129,10 @@ impl CodeCache {
             self.methods.last_doubt = Some(around.time);
             return None;
         }
-        let blob = Rc::new(Blob::read(self.places.block(pc, around.memory)?, pc, &self.layout, around)?);
+        let mut blob = Blob::read(self.places.block(pc, around.memory)?, pc, &self.layout, around)?;
+        blob.may_be_newer_than_batch =
+            blob.compiled.is_some() && self.is_churning() && self.expiry.leaves_doubt(around.time, around.memory);
+        let blob = Rc::new(blob);
         self.blobs_read += 1;
         if self.blobs_read > MAX_BLOBS {
             self.forget_blobs();
@@ -153,10 +156,10 @@ impl CodeCache {
 
     pub fn site(&mut self, address: FrameAddress, around: &Surroundings<'_>) -> Option<Rc<Site>> {
         if let Some(site) = self.sites.get(&address).filter(|site| self.is_valid(&site.blob, around)) {
-            return Some(site.clone());
+            return site.blob.can_name(address, around.time).then(|| site.clone());
         }
         let (FrameAddress::Interrupted(pc) | FrameAddress::Return(pc)) = address;
-        let blob = self.blob(pc, around)?;
+        let blob = self.blob(pc, around).filter(|blob| blob.can_name(address, around.time))?;
         let frames = match &blob.compiled {
             Some(_) => self.frames(&blob, address, around)?,
             None => [self.name_stub(pc, &blob, around)].into(),
