@@ -215,7 +215,8 @@ fn a_compiled_virtual_thread_stands_on_the_carrier_that_it_has_moved_to() {
 
 #[test]
 fn a_stack_that_deepens_after_a_long_shallow_time_is_soon_whole_again() {
-    let _machine = shared();
+    // Its two halves go by the clock, so they have like shares only if each has a CPU to itself.
+    let _machine = alone();
     let stacks =
         Recording::launch("--java vm --capture perf -F 5000 -d 6s", java(21, "-Xint Events deepens 6.3")).stacks;
     stacks.only("descend").assert_share(r"Events\.main", 97.0..);
