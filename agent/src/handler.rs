@@ -15,7 +15,7 @@ use stackweave_wire::ring::Ring;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::answers::{MAX_ANSWERS, OwnMemory};
-use crate::arch::{IP, SHORTEST_INSTRUCTION, SP, is_in_body, on_stack, registers, set_ip};
+use crate::arch::{IP, SHORTEST_INSTRUCTION, SP, allow_misalignment, is_in_body, on_stack, registers, set_ip};
 use crate::history::History;
 use crate::stack_bounds::StackBounds;
 
@@ -170,6 +170,7 @@ pub extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut 
     let mark = &raw mut mark;
     // SAFETY: it is a local. By it the sidecar tells the kernel's samples of this handler from the target's.
     unsafe { mark.write_volatile(record::IN_HANDLER ^ mark as u64) };
+    allow_misalignment();
     // SAFETY: the kernel passes a valid siginfo and context. `INSIDE` keeps the sampler alive.
     unsafe {
         if let Some(sampler) = SAMPLER.load(SeqCst).as_ref()

@@ -10,6 +10,7 @@ pub fn cases() -> Vec<String> {
         "altstack 2048",
         "onstack 8192",
         "coroutine 8192",
+        "aligned",
         "taken",
         "takeover",
         "block",

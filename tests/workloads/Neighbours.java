@@ -12,6 +12,7 @@ public class Neighbours {
     static native boolean urgentInterruptsRead();
     static native int interruptedWaits();
     static native void runOnSmallStack(int bytes);
+    static native void spinCheckingAlignment();
     static native void exec(String program, String argument);
     static native void startGoroutine();
     static native void collectGo();
@@ -40,6 +41,7 @@ public class Neighbours {
             case "exec": before(seconds / 2); exec(args[2], String.valueOf(seconds / 2)); break;
             case "go": repeat(seconds, () -> { collectGo(); after(100); }); break;
             case "coroutine": repeat(seconds, () -> runOnSmallStack(Integer.parseInt(args[2]))); break;
+            case "aligned": repeat(seconds, Neighbours::spinCheckingAlignment); break;
             case "waits": repeat(seconds, () -> interrupted += interruptedWaits()); break;
             case "deepwaits": descend(1500, seconds); break;
             default: throw new IllegalArgumentException("unknown case " + args[0]);

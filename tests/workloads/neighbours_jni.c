@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <time.h>
@@ -104,6 +105,19 @@ JNIEXPORT void Java_Neighbours_runOnSmallStack(JNIEnv *env, jclass class, jint b
     coroutine.uc_link = &caller;
     makecontext(&coroutine, on_small_stack, 0);
     swapcontext(&caller, &coroutine);
+}
+
+/* Spins while a misaligned access would fault, as one does for a moment of HotSpot's start. Only x86 has the flag. */
+JNIEXPORT void Java_Neighbours_spinCheckingAlignment(JNIEnv *env, jclass class) {
+#ifdef __x86_64__
+    unsigned long flags = __builtin_ia32_readeflags_u64(), alignment_check = 1 << 18;
+    __builtin_ia32_writeeflags_u64(flags | alignment_check);
+#endif
+    for (int i = 0; i < 1000000; i++) sink += i;
+#ifdef __x86_64__
+    if (!(__builtin_ia32_readeflags_u64() & alignment_check)) abort();
+    __builtin_ia32_writeeflags_u64(flags);
+#endif
 }
 
 JNIEXPORT void Java_Neighbours_exec(JNIEnv *env, jclass class, jstring program, jstring argument) {

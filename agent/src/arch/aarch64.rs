@@ -10,6 +10,9 @@ pub fn registers(context: &libc::ucontext_t) -> [u64; REGISTERS] {
     [x[30], x[3], x[8], x[19], x[9], x[12], x[29], sp, x[13], x[16], x[17], x[1], x[20], x[21], x[28], x[22], pc]
 }
 
+/// A program cannot turn alignment checks on here.
+pub fn allow_misalignment() {}
+
 /// The registers at this very place, as far as a call preserves them.
 #[inline(always)]
 pub fn present_registers() -> [u64; REGISTERS] {

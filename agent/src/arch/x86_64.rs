@@ -14,6 +14,17 @@ pub fn registers(context: &libc::ucontext_t) -> [u64; REGISTERS] {
     order.map(|register| context.uc_mcontext.gregs.get(register as usize).map_or(0, |value| *value as u64))
 }
 
+/// Lets misaligned accesses pass until the handler returns, when the kernel restores the flags.
+///
+/// A handler starts with its thread's flag for alignment checks (`handle_signal` in arch/x86/kernel/signal.c). HotSpot
+/// sets that for a moment of each start, to tell a 386 from a 486 (`generate_get_cpu_info` in vm_version_x86.cpp).
+#[inline(always)]
+pub fn allow_misalignment() {
+    const ALIGNMENT_CHECK: i32 = 1 << 18;
+    // SAFETY: it leaves the stack as it was, and changes only the flag that compiled code takes to be clear.
+    unsafe { std::arch::asm!("pushfq", "and qword ptr [rsp], {}", "popfq", const !ALIGNMENT_CHECK) };
+}
+
 /// The registers at this very place, as far as a call preserves them.
 #[inline(always)]
 pub fn present_registers() -> [u64; REGISTERS] {

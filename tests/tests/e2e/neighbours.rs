@@ -41,6 +41,13 @@ fn small_stacks_survive_and_keep_their_java_callers() {
 }
 
 #[test]
+fn a_thread_that_has_alignment_checks_on_survives_its_samples() {
+    let _machine = shared();
+    let stacks = launch(21, AGENT, "aligned", 0.5).stacks;
+    stacks.only("spinCheckingAlignment$").assert_share(r"^java;Neighbours\.main", 95.0..);
+}
+
+#[test]
 fn a_jvm_on_a_program_s_first_thread_is_recorded() {
     let _machine = shared();
     for (jdk, library) in [(8, "jdk8/jre/lib/amd64/server/libjvm.so"), (25, "jdk25/lib/jvm/lib/server/libjvm.so")] {
