@@ -118,7 +118,8 @@ impl Scratch {
     #[track_caller]
     pub fn run(&self, line: &[String]) -> Running {
         let mut running = self.start(line);
-        assert!(running.wait().success(), "{running}");
+        let status = running.wait();
+        assert!(status.success(), "{status}: {running}");
         running
     }
 
