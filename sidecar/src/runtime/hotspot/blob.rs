@@ -141,23 +141,23 @@ impl Blob {
         pc.checked_sub(self.code.start)?.try_into().ok()
     }
 
-    fn scope_of(&self, address: FrameAddress) -> Option<u32> {
+    pub fn scope_of(&self, address: FrameAddress) -> Option<u32> {
         Some(scope_at(&self.compiled.as_ref()?.pcs, self.offset(address.inside().max(self.code.start))?))
     }
 
-    /// What [`Self::read_frames`] has already found for this address's scope.
-    pub fn known_frames(&self, address: FrameAddress) -> Option<Rc<[RuntimeFrame]>> {
-        self.compiled.as_ref()?.frames.borrow().get(&self.scope_of(address)?).cloned()
+    /// What [`Self::read_frames`] has already found for this scope.
+    pub fn known_frames(&self, scope: u32) -> Option<Rc<[RuntimeFrame]>> {
+        self.compiled.as_ref()?.frames.borrow().get(&scope).cloned()
     }
 
-    /// The methods that are active at an address of a compiled method, innermost first.
+    /// The methods that are active in a scope of a compiled method, innermost first.
     pub fn read_frames(
         &self,
-        address: FrameAddress,
+        scope: u32,
         methods: &mut Methods,
         around: &Surroundings<'_>,
     ) -> Option<Rc<[RuntimeFrame]>> {
-        self.scope(self.scope_of(address)?, 0, methods, around)
+        self.scope(scope, 0, methods, around)
     }
 
     /// A scope is the offset of its caller's scope, an index into the metadata and a bytecode index, the last two

@@ -130,6 +130,7 @@ impl CodeCache {
             return None;
         }
         let mut blob = Blob::read(self.places.block(pc, around.memory)?, pc, &self.layout, around)?;
+        // This asks anew, since the VM may have freed code during the read.
         blob.may_be_newer_than_batch =
             blob.compiled.is_some() && self.is_churning() && self.expiry.leaves_doubt(around.time, around.memory);
         let blob = Rc::new(blob);
@@ -184,10 +185,11 @@ impl CodeCache {
         address: FrameAddress,
         around: &Surroundings<'_>,
     ) -> Option<Rc<[RuntimeFrame]>> {
-        if let Some(frames) = blob.known_frames(address) {
+        let scope = blob.scope_of(address)?;
+        if let Some(frames) = blob.known_frames(scope) {
             return Some(frames);
         }
-        let frames = blob.read_frames(address, &mut self.methods, around)?;
+        let frames = blob.read_frames(scope, &mut self.methods, around)?;
         // Its scopes are read later than it was checked. In another compilation of the same method they look sound.
         if self.is_churning() && !blob.is_in_place(&self.layout, around.memory) {
             blob.mark_gone();

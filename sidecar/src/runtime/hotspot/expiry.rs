@@ -9,7 +9,6 @@
 
 use std::time::Duration;
 
-use super::layout;
 use super::structs::Structs;
 use super::symbols::Symbols;
 use crate::core::model::{Address, Memory, Timestamp};
@@ -119,7 +118,7 @@ pub struct Unloading {
 }
 
 impl Unloading {
-    pub fn find(structs: &Structs, symbols: Symbols, memory: &dyn Memory) -> Option<Self> {
+    pub fn find(structs: &Structs, symbols: Symbols, version: u32, memory: &dyn Memory) -> Option<Self> {
         let heap = structs.find("Universe::_collectedHeap").and_then(|place| memory.u64(place));
         let in_heap = |field| Some(heap?.wrapping_add(structs.find(field)?));
         let counter = match (symbols.gc_epoch, symbols.redefinitions) {
@@ -127,7 +126,7 @@ impl Unloading {
             _ => Counter::Collections(in_heap("CollectedHeap::_total_collections")?),
         };
         let pause = in_heap("CollectedHeap::_is_stw_gc_active|CollectedHeap::_is_gc_active");
-        let is_counted_early = layout::version(structs, memory)? < 17;
+        let is_counted_early = version < 17;
         let sweeper = symbols.sweeper_traversals.map(|traversals| Sweeper { traversals, is_counted_early });
         Some(Self::new(counter, pause, sweeper))
     }
@@ -175,13 +174,21 @@ mod tests {
         Timestamp::BOOT + Duration::from_secs(seconds)
     }
 
+    fn memory_with<const N: usize>(counters: [u64; N]) -> Answers {
+        let mut memory = Answers::default();
+        memory.push(0, counters.map(u64::to_le_bytes).as_flattened());
+        memory
+    }
+
+    fn observe<const N: usize>(unloading: &mut Unloading, now: u64, counters: [u64; N]) -> (Expiry, Expiry) {
+        unloading.observe(&memory_with(counters), at(now))
+    }
+
     #[test]
     fn a_reading_lasts_long_only_if_nothing_can_have_been_freed_since() {
         let mut unloading = Unloading::new(Counter::Markings { epoch: 0, redefinitions: 8 }, None, None);
         let mut holds = |read_at, now, counters: [u64; 2]| {
-            let mut memory = Answers::default();
-            memory.push(0, counters.map(u64::to_le_bytes).as_flattened());
-            let (code, methods) = unloading.observe(&memory, at(now));
+            let (code, methods) = observe(&mut unloading, now, counters);
             [code, methods].map(|expiry| expiry.holds(at(read_at), at(now)))
         };
         assert_eq!(holds(100, 100, [2, 0]), [true; 2]);
@@ -192,25 +199,12 @@ mod tests {
         assert_eq!([holds(112, 114, [3, 0]), holds(115, 118, [3, 0]), holds(118, 119, [4, 0])], [[false; 2]; 3]);
         assert_eq!(holds(121, 125, [4, 0]), [true; 2]);
         // However recent it is, none holds past a marking.
-        let mut memory = Answers::default();
-        memory.push(0, &6u64.to_le_bytes());
-        let (code, _) = unloading.observe(&memory, at(126));
+        let (code, _) = observe(&mut unloading, 126, [6, 0]);
         let just_before = at(126) - Duration::from_millis(1);
         assert!(!code.holds(just_before, at(126)) && code.may_have_freed_since(just_before));
     }
 
-    /// The counters are the collections, the pause and the sweeps.
-    fn memory_with(counters: [u64; 3]) -> Answers {
-        let mut memory = Answers::default();
-        memory.push(0, counters.map(u64::to_le_bytes).as_flattened());
-        memory
-    }
-
-    fn observe(unloading: &mut Unloading, now: u64, counters: [u64; 3]) -> (Expiry, Expiry) {
-        unloading.observe(&memory_with(counters), at(now))
-    }
-
-    /// Whether code and methods may have been freed in the last second.
+    /// Whether code and methods may have been freed in the last second, by the collections, the pause and the sweeps.
     fn may_have_freed(unloading: &mut Unloading, now: u64, counters: [u64; 3]) -> [bool; 2] {
         let (code, methods) = observe(unloading, now, counters);
         [code, methods].map(|expiry| expiry.may_have_freed_since(at(now - 1)))
@@ -247,7 +241,8 @@ mod tests {
         let mut unloading = Unloading::new(Counter::Collections(0), Some(8), Some(sweeper));
         observe(&mut unloading, 1, [5, 0, 2]);
         let (code, methods) = observe(&mut unloading, 3, [5, 0, 2]);
-        let doubts = |counters| [code, methods].map(|expiry| expiry.leaves_doubt(at(2), &memory_with(counters)));
+        let doubts =
+            |counters: [u64; 3]| [code, methods].map(|expiry| expiry.leaves_doubt(at(2), &memory_with(counters)));
         assert_eq!(doubts([5, 0, 2]), [false; 2]);
         assert_eq!([doubts([5, 0, 4]), doubts([6, 0, 2])], [[true, false], [false, true]]);
     }

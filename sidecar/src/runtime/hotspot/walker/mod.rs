@@ -90,9 +90,10 @@ impl Walker {
         naming: Naming,
     ) -> Option<Self> {
         let places = Places::read(structs, memory)?;
-        let layout = layout.for_version(layout::version(structs, memory)?);
+        let version = layout::version(structs, memory)?;
+        let layout = layout.for_version(version);
         Some(Self {
-            code: CodeCache::new(places, &layout, symbols, Unloading::find(structs, symbols, memory), naming),
+            code: CodeCache::new(places, &layout, symbols, Unloading::find(structs, symbols, version, memory), naming),
             threads: Threads::new(structs, &layout),
             anchor: None,
             has_met_virtual_thread: false,
