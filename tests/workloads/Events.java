@@ -11,6 +11,7 @@ import java.util.List;
 import java.util.concurrent.Callable;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
+import java.util.concurrent.ThreadLocalRandom;
 import java.util.concurrent.locks.LockSupport;
 import java.util.concurrent.locks.ReentrantLock;
 
@@ -61,10 +62,13 @@ public class Events {
         handled += System.nanoTime() - start;
     }
 
-    /** The JDK reads into a buffer on its stack, whose unused part keeps what was there before. */
+    /**
+     * The JDK reads into a buffer on its stack, whose unused part keeps what was there before. The rounds differ in
+     * length, since a clock can fall into step with a steady loop of a few microseconds.
+     */
     static void readAndSpin(InputStream in) throws Exception {
         in.read(Known.BLOCK, 0, 2048);
-        Known.sink = Known.spin(2000);
+        Known.sink = Known.spin(ThreadLocalRandom.current().nextInt(4000));
     }
 
     /** In seconds: in `handle`, of this thread, and of the children that have ended. */

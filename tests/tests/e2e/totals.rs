@@ -84,7 +84,7 @@ fn a_jvm_s_brief_children_and_threads_are_sampled() {
 #[test]
 fn time_in_system_calls_counts_once_and_our_own_signals_not_at_all() {
     let _machine = alone();
-    // At 5 kHz the signals take a good part of the time, and runs scatter by a tenth. Counting twice would add far more.
+    // At 5 kHz the signals take a good part of the time. Counting twice would add far more.
     for (hertz, tolerance) in [(999.0, 0.08), (5000.0, 0.15)].into_iter().filter(|_| has_root()) {
         let recording = Recording::launch(&format!("--java asgct -F {hertz} --threads"), java(17, "Events syscalls 3"));
         let stacks = recording.stacks.only(r"^java;\[(main|java) tid");
