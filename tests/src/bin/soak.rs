@@ -1,20 +1,23 @@
-//! `make soak ARGS=SAMPLES`: hostile JVMs under each collector, JVMs whose native code has signal habits of its own, and then
-//! every runtime under every event, until there are so many samples. A second argument picks the last part's programs by a
-//! text of their command, and leaves the other parts out.
+//! `make soak ARGS=SAMPLES`: hostile JVMs under each collector, JVMs whose native code has signal habits of its own, JVMs
+//! that only start and end, and then every runtime under every event, until there are so many samples. A second argument
+//! picks the last part's programs by a text of their command, and leaves the other parts out.
 
 use std::sync::Mutex;
 
 use stackweave_tests::neighbours;
+use stackweave_tests::recording::Recording;
 use stackweave_tests::soak::hostile::{COLLECTORS, has_collector, hook_rounds, round};
 use stackweave_tests::soak::subjects;
 use stackweave_tests::soak::tally::Tally;
-use stackweave_tests::tools::all_jdks;
+use stackweave_tests::tools::{all_jdks, java};
 
 /// Both engines at 5 kHz, on a core or more.
 const HOSTILE_SAMPLES_A_SECOND: f64 = 12_000.0;
 /// Of a subject's CPU time.
 const SUBJECT_SAMPLES_A_SECOND: f64 = 20_000.0;
 const SUBJECTS_AT_ONCE: usize = 2;
+/// For each JDK. At 20 kHz a signal meets a given microsecond of a start in one of fifty.
+const STARTS: usize = 100;
 
 fn hostile_jvms(goal: u64) -> Tally {
     let pairs = all_jdks().flat_map(|jdk| COLLECTORS.map(|collector| (jdk, collector)));
@@ -37,6 +40,15 @@ fn neighbours() {
             }
         }
         println!("JDK {jdk}, with neighbours");
+    }
+}
+
+fn starts() {
+    for jdk in all_jdks() {
+        for _ in 0..STARTS {
+            Recording::launch("--java asgct -F 20000", java(jdk, "Known split 0.001"));
+        }
+        println!("JDK {jdk}, {STARTS} starts");
     }
 }
 
@@ -73,6 +85,7 @@ fn main() {
         None => {
             let tally = hostile_jvms(goal / 10);
             neighbours();
+            starts();
             runtimes(tally, goal, "")
         }
     };
