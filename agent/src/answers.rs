@@ -5,7 +5,7 @@
 #![deny(clippy::indexing_slicing, clippy::panic)]
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::OnceLock;
 
 use stackweave_wire::ask::{self, Step};
@@ -22,6 +22,16 @@ pub fn set_ask(steps: Vec<Step>) {
     let _ = ASK.set(steps);
 }
 
+/// Carries out an ask on `memory`, which is `/proc/self/mem`, and returns how much of `room` it has filled.
+pub fn answer_from(memory: RawFd, steps: &[Step], registers: &[u64; REGISTERS], room: &mut [u8]) -> usize {
+    // The C library's `pread` is a cancellation point (pthreads(7)), and would end a cancelled thread wherever it is.
+    // SAFETY: the buffer has its stated length.
+    let read = |address: u64, bytes: &mut [u8]| unsafe {
+        libc::syscall(libc::SYS_pread64, memory, bytes.as_mut_ptr(), bytes.len(), address) == bytes.len() as i64
+    };
+    ask::run(steps, [registers[SP], registers[FP], registers[TASK], thread_pointer()], &read, room)
+}
+
 pub struct OwnMemory(Option<File>);
 
 impl OwnMemory {
@@ -32,9 +42,7 @@ impl OwnMemory {
     /// Returns the part of `room` that it has filled. Safe in a signal handler.
     pub fn answer<'a>(&self, registers: &[u64; REGISTERS], room: &'a mut [u8]) -> &'a [u8] {
         let (Some(steps), Some(memory)) = (ASK.get(), &self.0) else { return &[] };
-        let thread = [registers[SP], registers[FP], registers[TASK], thread_pointer()];
-        let read = |address, bytes: &mut [u8]| memory.read_at(bytes, address).is_ok_and(|length| length == bytes.len());
-        let length = ask::run(steps, thread, &read, room);
+        let length = answer_from(memory.as_raw_fd(), steps, registers, room);
         room.get(..length).unwrap_or_default()
     }
 }

@@ -10,7 +10,8 @@ use stackweave_wire::control::SIGNALS;
 
 use crate::handler::on_signal;
 
-/// Handlers of these are given an alternate stack so that they survive an overflow of the usual one.
+/// These cannot wait: a thread that causes one while it is blocked is killed (sigprocmask(2)). Their handlers are given
+/// an alternate stack so that they survive an overflow of the usual one.
 const FAULTS: [c_int; 7] =
     [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGABRT, libc::SIGTRAP, libc::SIGSYS];
 
@@ -54,6 +55,20 @@ fn needs_alternate_stack() -> bool {
     })
 }
 
+/// What waits while our handler runs. Another handler could leave by `siglongjmp`, with our record half written.
+/// `sigfillset` would leave out the C library's own signal, which cancels a thread (signal(7)).
+fn all_but_faults() -> libc::sigset_t {
+    // SAFETY: a set is only bits.
+    unsafe {
+        let mut set: libc::sigset_t = std::mem::zeroed();
+        (&raw mut set).write_bytes(u8::MAX, 1);
+        for fault in FAULTS {
+            libc::sigdelset(&mut set, fault);
+        }
+        set
+    }
+}
+
 impl Claim {
     /// `None` if the process uses all the signals that would do.
     pub fn take() -> Option<Self> {
@@ -72,6 +87,7 @@ impl Claim {
         let mut action = earlier;
         action.sa_sigaction = on_signal as *const () as usize;
         action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
+        action.sa_mask = all_but_faults();
         let replaced = exchange(signal, Some(&action));
         if replaced.sa_sigaction != libc::SIG_DFL && !is_ours(&replaced) {
             // Another thread was quicker.

@@ -11,6 +11,8 @@ pub fn cases() -> Vec<String> {
         "onstack 8192",
         "coroutine 8192",
         "aligned",
+        "cancelled",
+        "timeouts",
         "taken",
         "takeover",
         "block",

@@ -13,6 +13,8 @@ public class Neighbours {
     static native int interruptedWaits();
     static native void runOnSmallStack(int bytes);
     static native void spinCheckingAlignment();
+    static native void spinWhileCancelled();
+    static native void spinUntilTimeout();
     static native void exec(String program, String argument);
     static native void startGoroutine();
     static native void collectGo();
@@ -42,6 +44,8 @@ public class Neighbours {
             case "go": repeat(seconds, () -> { collectGo(); after(100); }); break;
             case "coroutine": repeat(seconds, () -> runOnSmallStack(Integer.parseInt(args[2]))); break;
             case "aligned": repeat(seconds, Neighbours::spinCheckingAlignment); break;
+            case "cancelled": repeat(seconds, Neighbours::spinWhileCancelled); break;
+            case "timeouts": repeat(seconds, Neighbours::spinUntilTimeout); break;
             case "waits": repeat(seconds, () -> interrupted += interruptedWaits()); break;
             case "deepwaits": descend(1500, seconds); break;
             default: throw new IllegalArgumentException("unknown case " + args[0]);

@@ -3,10 +3,12 @@
 #include <jni.h>
 #include <poll.h>
 #include <pthread.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <ucontext.h>
 #include <unistd.h>
@@ -118,6 +120,33 @@ JNIEXPORT void Java_Neighbours_spinCheckingAlignment(JNIEnv *env, jclass class) 
     if (!(__builtin_ia32_readeflags_u64() & alignment_check)) abort();
     __builtin_ia32_writeeflags_u64(flags);
 #endif
+}
+
+/* Spins while the first cancellation point would end the thread. */
+JNIEXPORT void Java_Neighbours_spinWhileCancelled(JNIEnv *env, jclass class) {
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, 0);
+    pthread_cancel(pthread_self());
+    pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, 0);
+    for (int i = 0; i < 1000000; i++) sink += i;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, 0);
+}
+
+static sigjmp_buf timeout;
+
+static void time_out(int signal) { siglongjmp(timeout, 1); }
+
+/* Spins until a signal's handler jumps out of the loop. */
+JNIEXPORT void Java_Neighbours_spinUntilTimeout(JNIEnv *env, jclass class) {
+    static int timer = -1;
+    if (timer < 0) {
+        struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGALRM};
+        event._sigev_un._tid = syscall(SYS_gettid);
+        signal(SIGALRM, time_out);
+        if (syscall(SYS_timer_create, CLOCK_MONOTONIC, &event, &timer)) abort();
+    }
+    if (sigsetjmp(timeout, 1)) return;
+    syscall(SYS_timer_settime, timer, 0, &(struct itimerspec){.it_value.tv_nsec = 300000}, 0);
+    for (;;) sink++;
 }
 
 JNIEXPORT void Java_Neighbours_exec(JNIEnv *env, jclass class, jstring program, jstring argument) {

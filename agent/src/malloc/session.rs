@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use stackweave_wire::ask::{self, Step};
+use stackweave_wire::ask::Step;
 use stackweave_wire::malloc::{self, ADDRESS_MASK, BUCKETS, Channel, MAX_STEPS, Record, Settings, Shared};
 use stackweave_wire::record::REGISTERS;
 use stackweave_wire::ring::Ring;
@@ -15,8 +15,8 @@ use zerocopy::IntoBytes;
 
 use super::countdown::{Countdown, GOLDEN_RATIO};
 use super::{journal, keeping_errno};
-use crate::answers::MAX_ANSWERS;
-use crate::arch::{FP, SP, TASK, present_registers, thread_pointer};
+use crate::answers::{MAX_ANSWERS, answer_from};
+use crate::arch::{SP, present_registers, thread_pointer};
 use crate::handler::now;
 use crate::stack_bounds::StackBounds;
 
@@ -206,16 +206,13 @@ fn record() -> Record {
 /// library may cancel the thread, and the descriptor is not kept since a program may close all that it does not know.
 fn answer(steps: &[Step], registers: &[u64; REGISTERS], room: &mut [u8]) -> usize {
     let flags = libc::O_RDONLY | libc::O_CLOEXEC;
-    // SAFETY: the path is a C string, each buffer has its stated length, and the descriptor is ours.
+    // SAFETY: the path is a C string, and the descriptor is ours.
     unsafe {
         let memory = libc::syscall(libc::SYS_openat, libc::AT_FDCWD, c"/proc/self/mem".as_ptr(), flags);
         if memory < 0 {
             return 0;
         }
-        let read = |address: u64, bytes: &mut [u8]| {
-            libc::syscall(libc::SYS_pread64, memory, bytes.as_mut_ptr(), bytes.len(), address) == bytes.len() as i64
-        };
-        let length = ask::run(steps, [registers[SP], registers[FP], registers[TASK], thread_pointer()], &read, room);
+        let length = answer_from(memory as i32, steps, registers, room);
         libc::syscall(libc::SYS_close, memory);
         length
     }

@@ -48,6 +48,21 @@ fn a_thread_that_has_alignment_checks_on_survives_its_samples() {
 }
 
 #[test]
+fn a_sample_is_no_cancellation_point() {
+    let _machine = shared();
+    let stacks = launch(21, AGENT, "cancelled", 0.5).stacks;
+    stacks.only("spinWhileCancelled$").assert_share(r"^java;Neighbours\.main", 95.0..);
+}
+
+#[test]
+fn another_signal_s_handler_never_jumps_out_of_ours() {
+    let _machine = shared();
+    let stacks = launch(21, "--java asgct -F 5000", "timeouts", 2.0).stacks;
+    // A few samples are truncated where both signals come at once. After a jump, all would be.
+    stacks.only(r"spinUntilTimeout$|^java;\[truncated\]$").assert_share(r"^java;Neighbours\.main", 60.0..);
+}
+
+#[test]
 fn a_jvm_on_a_program_s_first_thread_is_recorded() {
     let _machine = shared();
     for (jdk, library) in [(8, "jdk8/jre/lib/amd64/server/libjvm.so"), (25, "jdk25/lib/jvm/lib/server/libjvm.so")] {
