@@ -72,6 +72,17 @@ fn every_reader_finds_our_totals_in_our_file() {
 }
 
 #[test]
+fn an_allocation_outside_any_method_reads_back_as_its_class_alone() {
+    let (_machine, scratch) = (shared(), Scratch::default());
+    // The `java` program copies each argument to the heap before `main`. These take far more than a sample's interval.
+    scratch.write("arguments", format!("Known split 0.01{}", format!(" {}", "a".repeat(100_000)).repeat(200)));
+    scratch.run(&[stackweave("record -e alloc -o a.jfr -o a.pb.gz --"), java(21, "@arguments")].concat());
+    let [written, recorded] = ["a.jfr", "a.pb.gz"].map(|file| ours(&scratch, file, "alloc"));
+    assert!(recorded.weight(r"^java;byte\[\]$") > 0.0, "{}", recorded.0);
+    assert_eq!(written.0, recorded.0);
+}
+
+#[test]
 fn each_jdk_s_recording_has_its_own_totals() {
     let (_machine, scratch) = (shared(), Scratch::default());
     let files: Vec<String> = all_jdks().filter(|jdk| *jdk >= 11).map(|jdk| format!("{jdk}.jfr")).collect();

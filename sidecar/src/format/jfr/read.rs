@@ -118,18 +118,21 @@ impl Pass<'_> {
     #[inline(never)]
     fn new_row(&mut self, identity: Identity) -> Result<Option<Row>> {
         let profile = &mut self.reader.profile;
-        if self.constants.frames(identity.stack, profile, &mut self.frames).is_none() {
+        let has_stack = self.constants.frames(identity.stack, profile, &mut self.frames).is_some();
+        if !has_stack {
             if !self.is_whole && identity.stack != 0 {
                 return Ok(None);
             }
             self.frames.clear();
         }
-        if self.frames.is_empty() {
+        // What the `java` program allocates before `main` has an empty stack, and is shown by its class alone.
+        let class = self.constants.class(identity.class);
+        if !has_stack || self.frames.is_empty() && class.is_none() {
             self.frames.push(profile.frame(Frame::new(Frame::UNKNOWN, Kind::Native)));
         }
         let Measure { metric, weight } = self.measure(identity);
         let Reader { profile, origins, frames_left, .. } = &mut *self.reader;
-        self.frames.extend(self.constants.class(identity.class).map(|class| profile.frame(class)));
+        self.frames.extend(class.map(|class| profile.frame(class)));
         *frames_left = frames_left.saturating_sub(self.frames.len());
         if *frames_left == 0 || profile.metrics.len() >= Profile::MAX_METRICS {
             let most = Profile::MAX_METRICS;
