@@ -172,10 +172,10 @@ impl Blob {
         if depth >= MAX_INLINED {
             return None;
         }
-        let compiled = self.compiled.as_ref()?;
-        if let Some(frames) = compiled.frames.borrow().get(&scope) {
-            return Some(frames.clone());
+        if let Some(frames) = self.known_frames(scope) {
+            return Some(frames);
         }
+        let compiled = self.compiled.as_ref()?;
         let (mut caller, mut method, mut bci) = (0, compiled.method, 0);
         if scope != 0 {
             let mut bytes = [0; 15];
