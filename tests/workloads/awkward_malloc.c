@@ -28,6 +28,20 @@ static int child_fails(void) {
 }
 __attribute__((noipa)) void produce(void **blocks) { for (int i = 0; i < 100; i++) blocks[i] = malloc(1 << 20); }
 
+/* It reaches no cancellation point, so it ends the process with 0. */
+static void *cancelled(void *path) {
+    void *blocks[100];
+    int status;
+    produce(blocks);
+    pthread_cancel(pthread_self());
+    for (int i = 0; i < 20; i++) {
+        if (fork() == 0) _exit(7);
+        if (syscall(SYS_wait4, -1, &status, 0, 0) < 0 || WEXITSTATUS(status) != 7) _exit(1);
+        dlclose(dlopen(path, RTLD_LAZY));
+    }
+    exit(0);
+}
+
 int main(int count, char **words) {
     (void)count;
     library = dlopen(words[2], RTLD_LAZY | (strcmp(words[1], "deepbind") ? 0 : RTLD_DEEPBIND));
@@ -43,6 +57,12 @@ int main(int count, char **words) {
         pthread_create(&thread, 0, look_up, 0);
         for (int i = 0; i < 60; i++) if (child_fails()) _exit(1);
         _exit(0);
+    } else if (!strcmp(words[1], "cancelled")) {
+        pthread_t threads[2];
+        pthread_create(&threads[0], 0, look_up, 0);
+        pthread_create(&threads[1], 0, cancelled, words[2]);
+        pthread_join(threads[1], 0);
+        _exit(1);
     } else {
         struct sock_filter steps[] = {
             BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_socket, 0, 1),

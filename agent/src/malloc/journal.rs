@@ -105,7 +105,7 @@ impl Journal {
 /// Runs `unload` while nothing is put back.
 pub fn while_unloading<T>(unload: impl FnOnce() -> T) -> T {
     CLOSING.fetch_add(1, SeqCst);
-    drop(Journal::hold());
+    drop(super::unnoticed(Journal::hold));
     let result = unload();
     CLOSING.fetch_sub(1, SeqCst);
     result

@@ -20,15 +20,28 @@ mod loader;
 mod preloaded;
 mod session;
 
-/// Runs `work`, and leaves `errno` as it was.
+use std::ffi::c_int;
+
+const PTHREAD_CANCEL_DISABLE: c_int = 1;
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: c_int, earlier: *mut c_int) -> c_int;
+}
+
+/// Runs `work` inside a call of the program's. It leaves `errno` as it was, and adds no cancellation point (pthreads(7)).
 #[inline(always)]
-fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: each thread has its own.
-    let errno = unsafe { &raw mut *libc::__errno_location() };
-    // SAFETY: as above.
-    let kept = unsafe { errno.read() };
+fn unnoticed<T>(work: impl FnOnce() -> T) -> T {
+    let mut cancel_state = 0;
+    // SAFETY: both are the thread's own.
+    let errno = unsafe {
+        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut cancel_state);
+        *libc::__errno_location()
+    };
     let result = work();
     // SAFETY: as above.
-    unsafe { errno.write(kept) };
+    unsafe {
+        *libc::__errno_location() = errno;
+        pthread_setcancelstate(cancel_state, &mut cancel_state);
+    }
     result
 }

@@ -10,7 +10,7 @@ use stackweave_wire::malloc::{Channel, Greeting, Settings, VARIABLE, seccomp_fil
 use zerocopy::IntoBytes;
 
 use super::journal::{self, Journal};
-use super::{countdown, keeping_errno, loader, session};
+use super::{countdown, loader, session, unnoticed};
 use crate::stack_bounds::StackBounds;
 
 struct Launcher {
@@ -87,7 +87,7 @@ fn is_preloaded() -> bool {
 }
 
 extern "C" fn at_load() {
-    keeping_errno(|| {
+    unnoticed(|| {
         let Some(text) = std::env::var(VARIABLE).ok().filter(|_| is_preloaded()) else { return };
         let Some(launcher) = Launcher::parse(&text) else { return };
         if loader::find_originals(true).is_ok() && LAUNCHER.get_or_init(|| launcher).connect().is_some() {
@@ -105,7 +105,7 @@ extern "C" fn at_exit() {
 
 /// A child would inherit the dynamic linker's lock, and a page that is writable for the moment.
 extern "C" fn before_fork() {
-    std::mem::forget(keeping_errno(Journal::hold));
+    std::mem::forget(unnoticed(Journal::hold));
 }
 
 extern "C" fn in_child() {
@@ -113,7 +113,7 @@ extern "C" fn in_child() {
     if !session::is_active() {
         return;
     }
-    keeping_errno(|| {
+    unnoticed(|| {
         session::drop_parent_s();
         // It connects at once, since it may be about to forbid itself the calls that this takes.
         if LAUNCHER.get().and_then(Launcher::connect).is_some() {

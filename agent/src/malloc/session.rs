@@ -14,7 +14,7 @@ use stackweave_wire::ring::Ring;
 use zerocopy::IntoBytes;
 
 use super::countdown::{Countdown, GOLDEN_RATIO};
-use super::{journal, keeping_errno};
+use super::{journal, unnoticed};
 use crate::answers::{MAX_ANSWERS, answer_from};
 use crate::arch::{SP, present_registers, thread_pointer};
 use crate::handler::now;
@@ -106,7 +106,7 @@ pub fn with<T>(work: impl FnOnce(&Session) -> T) -> Option<T> {
     INSIDE.fetch_add(1, SeqCst);
     // SAFETY: see `SESSION`.
     let session = if is_active() { unsafe { (*SESSION.0.get()).as_ref() } } else { None };
-    let result = session.and_then(|session| keeping_errno(|| session.is_ours().then(|| work(session))));
+    let result = session.and_then(|session| unnoticed(|| session.is_ours().then(|| work(session))));
     INSIDE.fetch_sub(1, SeqCst);
     result
 }
@@ -169,7 +169,7 @@ pub fn allocate(block: Block) {
     if with(|session| session.sample(&block, countdown)) != Some(true) {
         countdown.idle();
         if !is_active() {
-            keeping_errno(journal::try_restore);
+            unnoticed(journal::try_restore);
         }
     }
 }
@@ -202,8 +202,8 @@ fn record() -> Record {
     Record { tid: nix::unistd::gettid().as_raw() as u32, time: now(), ..Record::default() }
 }
 
-/// Carries out an ask. A stale pointer must not fault, so the kernel reads. The calls are raw since those of the C
-/// library may cancel the thread, and the descriptor is not kept since a program may close all that it does not know.
+/// Carries out an ask. A stale pointer must not fault, so the kernel reads. The calls are raw since a preloaded
+/// `open` may allocate, and the descriptor is not kept since a program may close all that it does not know.
 fn answer(steps: &[Step], registers: &[u64; REGISTERS], room: &mut [u8]) -> usize {
     let flags = libc::O_RDONLY | libc::O_CLOEXEC;
     // SAFETY: the path is a C string, and the descriptor is ours.

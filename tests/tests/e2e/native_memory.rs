@@ -150,6 +150,7 @@ fn a_program_with_awkward_habits_is_not_hurt_and_what_is_missed_is_told() {
     let jemalloc = format!("LD_PRELOAD={}", tool("allocators/lib/libjemalloc.so.2"));
     record(&jemalloc, leaks("awkward_malloc-runpath", "deepbind libannounced.so")).assert_says("another allocator");
     record("", leaks("awkward_malloc-runpath", "forks libannounced.so"));
+    record("", leaks("awkward_malloc-runpath", "cancelled libannounced.so"));
     record("", leaks("awkward_malloc-runpath", "seccomp libannounced.so"));
     record("", leaks("awkward_malloc-runpath", "announced libannounced.so")).assert_says("they are no leak");
     let found =
