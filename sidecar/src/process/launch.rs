@@ -37,9 +37,12 @@ impl Launch {
         let name = arguments.first().map(Path::new).unwrap_or(Path::new(""));
         let shown = name.display();
         let program = if name.components().count() > 1 { Some(name.to_owned()) } else { which(name.as_os_str()) };
-        let Some(program) = program.filter(|program| program.exists()) else {
+        let Some(program) = program else {
             refuse!("cannot run `{shown}`: command not found", "check the spelling and PATH, or give the whole path")
         };
+        if !program.exists() {
+            refuse!("cannot run `{shown}`: there is no such file", "check the spelling and the working directory")
+        }
         if !is_runnable(&program) {
             refuse!(
                 "cannot run `{shown}`: it is not an executable file",

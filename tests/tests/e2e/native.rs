@@ -141,6 +141,7 @@ fn what_cannot_work_is_refused_before_the_command_runs() {
         scratch.refuses(&stackweave(&format!("record {flags} -- touch ran")), cause);
     }
     scratch.refuses(&stackweave("record -- no-such-command"), "command not found");
+    scratch.refuses(&stackweave("record -- ./no-such-command"), "no such file");
     assert_eq!(scratch.names(), Vec::<String>::new());
     let mut run = scratch.start(&[stackweave("record -- sh -c"), vec!["echo out; exit 7".into()]].concat());
     assert_eq!((run.wait().code(), run.stdout().as_str()), (Some(7), "out\n"));
