@@ -15,7 +15,9 @@ use stackweave_wire::ring::Ring;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::answers::{MAX_ANSWERS, OwnMemory};
-use crate::arch::{IP, SHORTEST_INSTRUCTION, SP, allow_misalignment, is_in_body, on_stack, registers, set_ip};
+use crate::arch::{
+    IP, SHORTEST_INSTRUCTION, SP, allow_misalignment, has_arguments, is_in_body, on_stack, registers, set_ip,
+};
 use crate::history::History;
 use crate::stack_bounds::StackBounds;
 
@@ -165,27 +167,31 @@ fn room_on_alternate_stack(context: &libc::ucontext_t) -> Option<usize> {
 
 /// It takes next to no stack until it knows that there is more.
 pub extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    INSIDE.fetch_add(1, SeqCst);
     let mut mark = 0;
     let mark = &raw mut mark;
     // SAFETY: it is a local. By it the sidecar tells the kernel's samples of this handler from the target's.
     unsafe { mark.write_volatile(record::IN_HANDLER ^ mark as u64) };
     allow_misalignment();
-    // SAFETY: the kernel passes a valid siginfo and context. `INSIDE` keeps the sampler alive.
+    // SAFETY: what the kernel has passed is a valid siginfo and context. `INSIDE` keeps the sampler alive.
     unsafe {
-        if let Some(sampler) = SAMPLER.load(SeqCst).as_ref()
-            && !SILENCED.load(SeqCst)
+        if has_arguments(info as usize, context as usize, mark as usize)
             && let Some(weight) = info.as_ref().and_then(periods)
             && let Some(context) = context.cast::<libc::ucontext_t>().as_ref()
             && room_on_alternate_stack(context).is_none_or(|room| room >= ROOM_TO_COPY)
         {
             let errno = *libc::__errno_location();
-            sampler.sample(context, weight);
+            crate::signal::hold_others();
+            INSIDE.fetch_add(1, SeqCst);
+            if let Some(sampler) = SAMPLER.load(SeqCst).as_ref()
+                && !SILENCED.load(SeqCst)
+            {
+                sampler.sample(context, weight);
+            }
+            INSIDE.fetch_sub(1, SeqCst);
             *libc::__errno_location() = errno;
         }
         mark.write_volatile(0);
     }
-    INSIDE.fetch_sub(1, SeqCst);
 }
 
 /// How many periods a signal stands for. `None` if it is not ours, as when a terminal is resized.

@@ -55,17 +55,20 @@ fn needs_alternate_stack() -> bool {
     })
 }
 
-/// What waits while our handler runs. Another handler could leave by `siglongjmp`, with our record half written.
-/// `sigfillset` would leave out the C library's own signal, which cancels a thread (signal(7)).
-fn all_but_faults() -> libc::sigset_t {
-    // SAFETY: a set is only bits.
+/// Makes other signals wait until our handler returns, since theirs could leave by `siglongjmp` with our record half
+/// written. The call is raw, as the C library's leaves out its own signal, which cancels a thread (signal(7)).
+///
+/// The first thread is spared. It gets the signals for the whole process unless it blocks them, and programs rely on
+/// that (`complete_signal` in kernel/signal.c).
+#[inline(always)]
+pub fn hold_others() {
+    let all_but_faults = FAULTS.iter().fold(u64::MAX, |set, fault| set & !(1 << (fault - 1)));
+    // SAFETY: the kernel's set is a word, which it only reads. It restores the mask when the handler returns.
     unsafe {
-        let mut set: libc::sigset_t = std::mem::zeroed();
-        (&raw mut set).write_bytes(u8::MAX, 1);
-        for fault in FAULTS {
-            libc::sigdelset(&mut set, fault);
+        if libc::syscall(libc::SYS_gettid) != libc::syscall(libc::SYS_getpid) {
+            let no_old_set = ptr::null::<u64>();
+            libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_BLOCK, &all_but_faults, no_old_set, size_of::<u64>());
         }
-        set
     }
 }
 
@@ -87,7 +90,6 @@ impl Claim {
         let mut action = earlier;
         action.sa_sigaction = on_signal as *const () as usize;
         action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
-        action.sa_mask = all_but_faults();
         let replaced = exchange(signal, Some(&action));
         if replaced.sa_sigaction != libc::SIG_DFL && !is_ours(&replaced) {
             // Another thread was quicker.
@@ -106,15 +108,16 @@ impl Claim {
         self.signal
     }
 
-    /// Whether nobody has taken the signal over.
+    /// Whether nobody has taken the signal over. One who puts our handler back with `signal` has dropped its flags.
     pub fn holds(&self) -> bool {
-        is_ours(&exchange(self.signal, None))
+        let action = exchange(self.signal, None);
+        is_ours(&action) && action.sa_flags & libc::SA_SIGINFO != 0
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if self.holds() {
+        if is_ours(&exchange(self.signal, None)) {
             exchange(self.signal, Some(&self.earlier));
         }
     }
@@ -135,6 +138,12 @@ mod tests {
         drop(claim);
         assert_eq!(exchange(first, None).sa_sigaction, libc::SIG_DFL);
 
+        let claim = Claim::take().unwrap();
+        exchange(first, Some(&libc::sigaction { sa_flags: 0, ..exchange(first, None) }));
+        assert!(!claim.holds());
+        drop(claim);
+        assert_eq!(exchange(first, None).sa_sigaction, libc::SIG_DFL);
+
         exchange(first, Some(&libc::sigaction { sa_flags: libc::SA_ONSTACK, ..theirs }));
         let claim = Claim::take().unwrap();
         assert_eq!((claim.signal(), exchange(second, None).sa_flags & libc::SA_ONSTACK), (second, libc::SA_ONSTACK));
@@ -145,5 +154,23 @@ mod tests {
         drop(claim);
         assert_eq!(exchange(second, None).sa_sigaction, theirs.sa_sigaction);
         assert!(Claim::take().is_none());
+    }
+
+    #[test]
+    fn other_signals_wait_except_faults_and_on_the_first_thread() {
+        let blocked = || {
+            hold_others();
+            [libc::SIGALRM, libc::SIGSEGV].map(is_blocked)
+        };
+        assert_eq!(std::thread::spawn(blocked).join().unwrap(), [true, false]);
+        let mut status = -1;
+        // SAFETY: the child, whose only thread is its first, makes only system calls.
+        unsafe {
+            match libc::fork() {
+                0 => libc::_exit(blocked().contains(&true).into()),
+                child => libc::waitpid(child, &mut status, 0),
+            };
+        }
+        assert_eq!(status, 0);
     }
 }

@@ -15,6 +15,7 @@ pub fn cases() -> Vec<String> {
         "timeouts",
         "taken",
         "takeover",
+        "restored",
         "block",
         "interrupt",
         "waits",

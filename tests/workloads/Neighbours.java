@@ -8,6 +8,7 @@ public class Neighbours {
     static native void handleSignals(boolean onAlternateStack);
     static native void handleUrgent();
     static native void blockSignals();
+    static native void borrowSignal();
     static native long straySignals();
     static native boolean urgentInterruptsRead();
     static native int interruptedWaits();
@@ -39,6 +40,7 @@ public class Neighbours {
             case "altstack": case "onstack": case "taken": before(seconds); break;
             case "interrupt": before(seconds); System.out.println("interrupts " + urgentInterruptsRead()); break;
             case "takeover": { long rounds = before(seconds / 2); handleSignals(false); after(rounds); break; }
+            case "restored": { long rounds = before(seconds / 2); borrowSignal(); after(rounds); break; }
             case "block": { long rounds = before(seconds / 2); blockSignals(); after(rounds); break; }
             case "exec": before(seconds / 2); exec(args[2], String.valueOf(seconds / 2)); break;
             case "go": repeat(seconds, () -> { collectGo(); after(100); }); break;

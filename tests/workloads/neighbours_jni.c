@@ -43,6 +43,9 @@ JNIEXPORT void Java_Neighbours_handleSignals(JNIEnv *env, jclass class, jboolean
     if (!on_alternate_stack) sigaction(SIGWINCH, &action, 0);
 }
 
+/* Puts back the handler that it has found, but not its flags. */
+JNIEXPORT void Java_Neighbours_borrowSignal(JNIEnv *env, jclass class) { signal(SIGWINCH, signal(SIGWINCH, count)); }
+
 JNIEXPORT void Java_Neighbours_blockSignals(JNIEnv *env, jclass class) {
     sigset_t signals;
     sigemptyset(&signals);

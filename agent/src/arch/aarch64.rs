@@ -13,6 +13,12 @@ pub fn registers(context: &libc::ucontext_t) -> [u64; REGISTERS] {
 /// A program cannot turn alignment checks on here.
 pub fn allow_misalignment() {}
 
+/// Whether a handler's last arguments are the kernel's frame, just above its `local`. A library that puts the handler back
+/// with `signal` drops `SA_SIGINFO`, and they are then any two registers (`setup_rt_frame` in arch/arm64/kernel/signal.c).
+pub fn has_arguments(info: usize, context: usize, local: usize) -> bool {
+    info.wrapping_sub(local) < size_of::<libc::ucontext_t>() && context == info + size_of::<libc::siginfo_t>()
+}
+
 /// The registers at this very place, as far as a call preserves them.
 #[inline(always)]
 pub fn present_registers() -> [u64; REGISTERS] {

@@ -25,6 +25,11 @@ pub fn allow_misalignment() {
     unsafe { std::arch::asm!("pushfq", "and qword ptr [rsp], {}", "popfq", const !ALIGNMENT_CHECK) };
 }
 
+/// Here the kernel passes a handler all three whatever its flags (`x64_setup_rt_frame` in arch/x86/kernel/signal_64.c).
+pub fn has_arguments(_info: usize, _context: usize, _local: usize) -> bool {
+    true
+}
+
 /// The registers at this very place, as far as a call preserves them.
 #[inline(always)]
 pub fn present_registers() -> [u64; REGISTERS] {

@@ -63,11 +63,23 @@ fn another_signal_s_handler_never_jumps_out_of_ours() {
 }
 
 #[test]
+fn a_library_may_put_our_handler_back_without_its_flags() {
+    let _machine = shared();
+    let recording = launch(21, AGENT, "restored", 1.2);
+    recording.stacks.only(r"Known\.spin|^java;\[truncated\]").assert_share(r"^java;Neighbours\.main.*after", 25.0..);
+    recording.assert_says("walked from outside");
+}
+
+#[test]
 fn a_jvm_on_a_program_s_first_thread_is_recorded() {
     let _machine = shared();
     for (jdk, library) in [(8, "jdk8/jre/lib/amd64/server/libjvm.so"), (25, "jdk25/lib/jvm/lib/server/libjvm.so")] {
         let line = words(&format!("{} {} {} 600", workload("embedded"), tool(library), workload("")));
         let mut host = Scratch::default().ready(&line);
+        let unsignalled = Recording::of_work(&host, AGENT_IF_SAFE, 0.3);
+        unsignalled.assert_says("embeds the JVM");
+        unsignalled.stacks.assert_share(r"Known\.split", 80.0..);
+        assert!(!has_agent(&host));
         Recording::of_work(&host, "--java asgct -F 5000", 1.3).stacks.assert_split(JAVA_SPLIT);
         assert!(host.is_alive(), "JDK {jdk}: {host}");
     }

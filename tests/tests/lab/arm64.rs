@@ -1,5 +1,6 @@
 //! Every runtime and every way of capture on aarch64, with signed return addresses.
 
+use stackweave_tests::neighbours;
 use stackweave_tests::process::{Running, Scratch, wait_for};
 use stackweave_tests::recording::{Recording, Stacks};
 use stackweave_tests::tools::{java, node, python, stackweave, words, workload};
@@ -78,6 +79,12 @@ fn javac_is_whole_and_the_engines_agree() {
     let (compared, agreed) = (recording.count("cross_check/compared"), recording.count("cross_check/agreed"));
     println!("{agreed} of {compared} agree");
     assert!(compared > 500.0 && agreed >= 0.995 * compared, "{agreed} of {compared}");
+}
+
+#[test]
+fn a_library_may_put_our_handler_back_without_its_flags() {
+    in_guest();
+    neighbours::launch(21, "--java asgct -F 499", "restored", 8.0).assert_says("walked from outside");
 }
 
 #[test]

@@ -4,6 +4,7 @@ use crate::core::runtime::hotspot::Engine;
 use crate::core::runtime::hotspot::agent::BOTH_SIGNALS_USED;
 
 const HAS_VIRTUAL_THREADS: &str = "the JVM runs virtual threads, whose switches any agent slows for good";
+const IS_EMBEDDED: &str = "a program embeds the JVM, and the agent's signals could divert its own to other threads";
 
 /// What the recording asks for, and what the host allows.
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +45,8 @@ pub struct JvmFacts {
     pub has_agent: bool,
     pub catches_both_signals: bool,
     pub is_walkable: bool,
+    /// Whether the process's first thread may be at work. The JDK's launchers leave it asleep.
+    pub is_embedded: bool,
     pub has_virtual_threads: bool,
 }
 
@@ -89,6 +92,7 @@ impl Needs {
             Demand::Required => Choice::Agent,
             Demand::Preferred if targets == 1 => match facts() {
                 JvmFacts { is_walkable: true, .. } if self.prefers_walker => Choice::WalkerForAgent(None),
+                JvmFacts { is_walkable: true, is_embedded: true, .. } => Choice::WalkerForAgent(Some(IS_EMBEDDED)),
                 JvmFacts { has_agent: true, .. } => Choice::Agent,
                 JvmFacts { catches_both_signals: true, .. } => Choice::WalkerForAgent(Some(BOTH_SIGNALS_USED)),
                 JvmFacts { is_walkable: true, has_virtual_threads: true, .. } => {
@@ -159,6 +163,7 @@ mod tests {
             (virtual_threads, WalkerForAgent(Some(HAS_VIRTUAL_THREADS))),
             (JvmFacts { is_walkable: false, ..virtual_threads }, Agent),
             (JvmFacts { has_agent: true, ..virtual_threads }, Agent),
+            (JvmFacts { has_agent: true, is_embedded: true, ..virtual_threads }, WalkerForAgent(Some(IS_EMBEDDED))),
             (JvmFacts { catches_both_signals: true, ..virtual_threads }, WalkerForAgent(Some(BOTH_SIGNALS_USED))),
         ];
         for (facts, expected) in table {

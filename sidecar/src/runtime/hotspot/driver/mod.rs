@@ -26,6 +26,9 @@ use crate::core::process::launch::{Child, Launch};
 use crate::core::runtime::{self, Driver, Opened, Remedy, Takeover};
 use crate::core::source::{Batch, Event, FrameSize, Probes, Scope};
 
+/// What `java` and the JDK's other commands start their JVM with.
+const LAUNCHER: &str = "libjli.so";
+
 /// A `java` that has not loaded the agent by then never will.
 const AGENT_WAIT: Duration = Duration::from_secs(4);
 
@@ -52,6 +55,7 @@ fn facts_of(process: Process) -> JvmFacts {
         has_agent: link::beacon(process).is_some(),
         catches_both_signals: SIGNALS.iter().all(|signal| status.catches(*signal)),
         is_walkable: jvm.as_ref().is_some_and(|jvm| jvm.is_walkable().is_ok()),
+        is_embedded: process.mappings().is_ok_and(|all| all.iter().all(|mapping| mapping.file_name() != LAUNCHER)),
         has_virtual_threads: jvm.is_some_and(|jvm| jvm.has_virtual_threads()),
     }
 }
