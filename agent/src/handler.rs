@@ -167,6 +167,7 @@ fn room_on_alternate_stack(context: &libc::ucontext_t) -> Option<usize> {
 
 /// It takes next to no stack until it knows that there is more.
 pub extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    INSIDE.fetch_add(1, SeqCst);
     let mut mark = 0;
     let mark = &raw mut mark;
     // SAFETY: it is a local. By it the sidecar tells the kernel's samples of this handler from the target's.
@@ -174,24 +175,20 @@ pub extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut 
     allow_misalignment();
     // SAFETY: what the kernel has passed is a valid siginfo and context. `INSIDE` keeps the sampler alive.
     unsafe {
-        if has_arguments(info as usize, context as usize, mark as usize)
+        if let Some(sampler) = SAMPLER.load(SeqCst).as_ref()
+            && !SILENCED.load(SeqCst)
+            && has_arguments(info as usize, context as usize, mark as usize)
             && let Some(weight) = info.as_ref().and_then(periods)
             && let Some(context) = context.cast::<libc::ucontext_t>().as_ref()
             && room_on_alternate_stack(context).is_none_or(|room| room >= ROOM_TO_COPY)
         {
             let errno = *libc::__errno_location();
-            crate::signal::hold_others();
-            INSIDE.fetch_add(1, SeqCst);
-            if let Some(sampler) = SAMPLER.load(SeqCst).as_ref()
-                && !SILENCED.load(SeqCst)
-            {
-                sampler.sample(context, weight);
-            }
-            INSIDE.fetch_sub(1, SeqCst);
+            sampler.sample(context, weight);
             *libc::__errno_location() = errno;
         }
         mark.write_volatile(0);
     }
+    INSIDE.fetch_sub(1, SeqCst);
 }
 
 /// How many periods a signal stands for. `None` if it is not ours, as when a terminal is resized.

@@ -9,6 +9,7 @@ use std::ptr;
 use stackweave_wire::control::SIGNALS;
 
 use crate::handler::on_signal;
+use crate::malloc::imports::each_library;
 
 /// These cannot wait: a thread that causes one while it is blocked is killed (sigprocmask(2)). Their handlers are given
 /// an alternate stack so that they survive an overflow of the usual one.
@@ -55,20 +56,33 @@ fn needs_alternate_stack() -> bool {
     })
 }
 
-/// Makes other signals wait until our handler returns, since theirs could leave by `siglongjmp` with our record half
-/// written. The call is raw, as the C library's leaves out its own signal, which cancels a thread (signal(7)).
+/// Whether the program is another than one of the JDK's commands, which leave the process's first thread asleep.
+fn is_embedded() -> bool {
+    let mut is_embedded = true;
+    each_library(&mut |program| {
+        is_embedded = program.bindings(|name| (name == c"JLI_Launch").then_some(0)).next().is_none();
+        false
+    });
+    is_embedded
+}
+
+/// What waits while our handler runs. Another handler could leave by `siglongjmp` with our record half written, or
+/// overflow the stack that it shares with ours. `sigfillset` would leave out the C library's own signal, which cancels a
+/// thread (signal(7)).
 ///
-/// The first thread is spared. It gets the signals for the whole process unless it blocks them, and programs rely on
-/// that (`complete_signal` in kernel/signal.c).
-#[inline(always)]
-pub fn hold_others() {
-    let all_but_faults = FAULTS.iter().fold(u64::MAX, |set, fault| set & !(1 << (fault - 1)));
-    // SAFETY: the kernel's set is a word, which it only reads. It restores the mask when the handler returns.
+/// Nothing waits if the first thread may be at work. It gets the signals for the whole process unless it blocks them,
+/// and programs rely on that (`complete_signal` in kernel/signal.c).
+fn mask() -> libc::sigset_t {
+    // SAFETY: a set is only bits.
     unsafe {
-        if libc::syscall(libc::SYS_gettid) != libc::syscall(libc::SYS_getpid) {
-            let no_old_set = ptr::null::<u64>();
-            libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_BLOCK, &all_but_faults, no_old_set, size_of::<u64>());
+        let mut set: libc::sigset_t = std::mem::zeroed();
+        if !is_embedded() {
+            (&raw mut set).write_bytes(u8::MAX, 1);
+            for fault in FAULTS {
+                libc::sigdelset(&mut set, fault);
+            }
         }
+        set
     }
 }
 
@@ -90,6 +104,7 @@ impl Claim {
         let mut action = earlier;
         action.sa_sigaction = on_signal as *const () as usize;
         action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
+        action.sa_mask = mask();
         let replaced = exchange(signal, Some(&action));
         if replaced.sa_sigaction != libc::SIG_DFL && !is_ours(&replaced) {
             // Another thread was quicker.
@@ -157,20 +172,8 @@ mod tests {
     }
 
     #[test]
-    fn other_signals_wait_except_faults_and_on_the_first_thread() {
-        let blocked = || {
-            hold_others();
-            [libc::SIGALRM, libc::SIGSEGV].map(is_blocked)
-        };
-        assert_eq!(std::thread::spawn(blocked).join().unwrap(), [true, false]);
-        let mut status = -1;
-        // SAFETY: the child, whose only thread is its first, makes only system calls.
-        unsafe {
-            match libc::fork() {
-                0 => libc::_exit(blocked().contains(&true).into()),
-                child => libc::waitpid(child, &mut status, 0),
-            };
-        }
-        assert_eq!(status, 0);
+    fn no_signal_waits_in_a_program_that_is_not_one_of_the_jdk_s() {
+        // SAFETY: the call only reads the set.
+        assert_eq!(unsafe { libc::sigismember(&mask(), libc::SIGALRM) }, 0);
     }
 }

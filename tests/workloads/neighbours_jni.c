@@ -136,7 +136,11 @@ JNIEXPORT void Java_Neighbours_spinWhileCancelled(JNIEnv *env, jclass class) {
 
 static sigjmp_buf timeout;
 
-static void time_out(int signal) { siglongjmp(timeout, 1); }
+/* A profiler's signal is blocked only in its own handler. */
+static void time_out(int signal, siginfo_t *info, void *context) {
+    if (sigismember(&((ucontext_t *)context)->uc_sigmask, SIGWINCH)) _exit(3);
+    siglongjmp(timeout, 1);
+}
 
 /* Spins until a signal's handler jumps out of the loop. */
 JNIEXPORT void Java_Neighbours_spinUntilTimeout(JNIEnv *env, jclass class) {
@@ -144,7 +148,7 @@ JNIEXPORT void Java_Neighbours_spinUntilTimeout(JNIEnv *env, jclass class) {
     if (timer < 0) {
         struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGALRM};
         event._sigev_un._tid = syscall(SYS_gettid);
-        signal(SIGALRM, time_out);
+        sigaction(SIGALRM, &(struct sigaction){.sa_sigaction = time_out, .sa_flags = SA_SIGINFO}, 0);
         if (syscall(SYS_timer_create, CLOCK_MONOTONIC, &event, &timer)) abort();
     }
     if (sigsetjmp(timeout, 1)) return;

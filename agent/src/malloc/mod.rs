@@ -14,7 +14,7 @@
 pub mod attached;
 mod calls;
 mod countdown;
-mod imports;
+pub mod imports;
 mod journal;
 mod loader;
 mod preloaded;

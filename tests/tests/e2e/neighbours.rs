@@ -55,7 +55,7 @@ fn a_sample_is_no_cancellation_point() {
 }
 
 #[test]
-fn another_signal_s_handler_never_jumps_out_of_ours() {
+fn another_signal_s_handler_never_runs_on_top_of_ours() {
     let _machine = shared();
     let stacks = launch(21, "--java asgct -F 5000", "timeouts", 2.0).stacks;
     // A few samples are truncated where both signals come at once. After a jump, all would be.

@@ -4,6 +4,7 @@ mod choice;
 mod connect;
 mod lobby;
 
+use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,9 +26,7 @@ use crate::core::process::Process;
 use crate::core::process::launch::{Child, Launch};
 use crate::core::runtime::{self, Driver, Opened, Remedy, Takeover};
 use crate::core::source::{Batch, Event, FrameSize, Probes, Scope};
-
-/// What `java` and the JDK's other commands start their JVM with.
-const LAUNCHER: &str = "libjli.so";
+use crate::core::symbol::Elf;
 
 /// A `java` that has not loaded the agent by then never will.
 const AGENT_WAIT: Duration = Duration::from_secs(4);
@@ -51,11 +50,12 @@ pub struct JvmDriver {
 fn facts_of(process: Process) -> JvmFacts {
     let status = process.status().unwrap_or_default();
     let jvm = Jvm::open(process);
+    let program = File::open(process.path("exe")).ok().and_then(Elf::open);
     JvmFacts {
         has_agent: link::beacon(process).is_some(),
         catches_both_signals: SIGNALS.iter().all(|signal| status.catches(*signal)),
         is_walkable: jvm.as_ref().is_some_and(|jvm| jvm.is_walkable().is_ok()),
-        is_embedded: process.mappings().is_ok_and(|all| all.iter().all(|mapping| mapping.file_name() != LAUNCHER)),
+        is_embedded: program.is_some_and(|program| program.imports_none_of(&["JLI_Launch"])),
         has_virtual_threads: jvm.is_some_and(|jvm| jvm.has_virtual_threads()),
     }
 }
