@@ -64,11 +64,22 @@ fn definition(name: &CStr, is_preloaded: bool) -> Option<(usize, usize)> {
     Some((address, library_at(address)?))
 }
 
+fn is_own(library: &Library<'_>) -> bool {
+    library.extent().contains(&(dlopen as *const () as usize))
+}
+
 /// Finds the functions to hook, once for the process.
 pub fn find_originals(is_preloaded: bool) -> Result<(), &'static str> {
     if LINKER_ORIGINALS.iter().all(|original| original.load(SeqCst) != 0) {
         return Ok(());
     }
+    // Another thread may be sampled as soon as the first hook is in.
+    each_library(&mut |library| {
+        if is_own(library) {
+            session::set_own_code(library.extent());
+        }
+        true
+    });
     let unknown = "its program has stubs of its own for the allocator's functions";
     let (malloc, allocator) = definition(c"malloc", is_preloaded).ok_or(unknown)?;
     definition(c"free", is_preloaded).and(definition(c"realloc", is_preloaded)).ok_or(unknown)?;
@@ -200,9 +211,7 @@ fn try_to_hook_all(expected: u64, session: &session::Session) -> bool {
             journal.clear();
         }
         let extent = library.extent();
-        if extent.contains(&(dlopen as *const () as usize)) {
-            session::set_own_code(extent);
-        } else if !extent.contains(&OTHER_ALLOCATOR.load(Relaxed)) {
+        if !is_own(library) && !extent.contains(&OTHER_ALLOCATOR.load(Relaxed)) {
             let is_hooked =
                 !is_foreign(library, &landmarks) && hook_library(library, session.follows_frees(), &journal);
             foreign += u64::from(!is_hooked);

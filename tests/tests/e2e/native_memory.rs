@@ -55,6 +55,7 @@ fn a_running_jvm_s_leaks_have_their_shares_and_their_bytes() {
                 own.assert_share(r"leakDirect.*Unsafe.*;malloc$", 45.0..=55.0);
                 own.assert_share(r"leakDeflater.*Deflater\.init.*;[mc]alloc$", 45.0..=55.0);
                 stacks.assert_share("churnDeflater", ..1.0);
+                stacks.assert_share("stackweave_agent::malloc::(calls|session)", ..=0.0);
                 stacks.assert_share(r"Troubles\.main", 90.0..);
                 assert_bytes(&own, "", rounds * 2.0 * 265_000.0, 0.1);
             });

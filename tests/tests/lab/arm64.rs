@@ -226,7 +226,9 @@ fn threads_that_are_blocked_without_a_frame_have_their_callers() {
 #[test]
 fn leaks_are_found_by_hooks_and_by_uprobes() {
     let jvm = start(java(21, "Troubles leak 6000"));
-    let own = Recording::attach(jvm.pid(), "-e nativemem --live -d 10").stacks.only(r"Troubles\.main");
+    // Left to itself the interval grows under emulation, and the samples would be too few for these bounds.
+    let own = Recording::attach(jvm.pid(), "-e nativemem --live -c 128k -d 10").stacks.only(r"Troubles\.main");
+    own.assert_share("stackweave_agent", ..=0.0);
     own.assert_share(r"leakDirect.*Unsafe.*;malloc$", 40.0..=60.0);
     own.assert_share(r"leakDeflater.*Deflater\.init.*;[mc]alloc$", 40.0..=60.0);
     drop(jvm);
