@@ -14,6 +14,7 @@ mod control;
 mod glibc;
 mod handler;
 mod history;
+mod imports;
 mod launcher;
 mod malloc;
 mod map_file;

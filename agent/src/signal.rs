@@ -9,7 +9,7 @@ use std::ptr;
 use stackweave_wire::control::SIGNALS;
 
 use crate::handler::on_signal;
-use crate::malloc::imports::each_library;
+use crate::imports::of_program;
 
 /// These cannot wait: a thread that causes one while it is blocked is killed (sigprocmask(2)). Their handlers are given
 /// an alternate stack so that they survive an overflow of the usual one.
@@ -58,12 +58,7 @@ fn needs_alternate_stack() -> bool {
 
 /// Whether the program is another than one of the JDK's commands, which leave the process's first thread asleep.
 fn is_embedded() -> bool {
-    let mut is_embedded = true;
-    each_library(&mut |program| {
-        is_embedded = program.bindings(|name| (name == c"JLI_Launch").then_some(0)).next().is_none();
-        false
-    });
-    is_embedded
+    of_program(|program| program.bindings(|name| (name == c"JLI_Launch").then_some(0)).next().is_none())
 }
 
 /// What waits while our handler runs. Another handler could leave by `siglongjmp` with our record half written, or

@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use stackweave_wire::malloc::{ENDING, Effect, FUNCTIONS};
 
 use super::calls::{HOOKS, ORIGINALS};
-use super::imports::{Binding, Library, Use, each_library};
 use super::journal::{self, Import, Journal};
 use super::session;
 use crate::arch::forwarder;
+use crate::imports::{Binding, Library, Use, each_library, of_program};
 
 /// They are numbered after [`FUNCTIONS`].
 const OF_LINKER: [&CStr; 3] = [c"dlopen", c"dlsym", c"dlclose"];
@@ -40,14 +40,9 @@ fn library_at(address: usize) -> Option<usize> {
 
 /// Whether an address is in the program, for a function that the program itself imports.
 fn is_lent_stub(name: &CStr, address: usize) -> bool {
-    let mut is_stub = false;
-    each_library(&mut |program| {
-        let is_its_call =
-            |(number, binding): (usize, Binding)| Some(number) == number_of(name) && matches!(binding.kind, Use::Call);
-        is_stub = program.extent().contains(&address) && program.bindings(number_of).any(is_its_call);
-        false
-    });
-    is_stub
+    let is_its_call =
+        |(number, binding): (usize, Binding)| Some(number) == number_of(name) && matches!(binding.kind, Use::Call);
+    of_program(|program| program.extent().contains(&address) && program.bindings(number_of).any(is_its_call))
 }
 
 /// The definition that calls are bound to, and the start of its library.
@@ -64,8 +59,8 @@ fn definition(name: &CStr, is_preloaded: bool) -> Option<(usize, usize)> {
     Some((address, library_at(address)?))
 }
 
-fn is_own(library: &Library<'_>) -> bool {
-    library.extent().contains(&(dlopen as *const () as usize))
+fn is_own(extent: &Range<usize>) -> bool {
+    extent.contains(&(dlopen as *const () as usize))
 }
 
 /// Finds the functions to hook, once for the process.
@@ -75,8 +70,9 @@ pub fn find_originals(is_preloaded: bool) -> Result<(), &'static str> {
     }
     // Another thread may be sampled as soon as the first hook is in.
     each_library(&mut |library| {
-        if is_own(library) {
-            session::set_own_code(library.extent());
+        let extent = library.extent();
+        if is_own(&extent) {
+            session::set_own_code(extent);
         }
         true
     });
@@ -87,11 +83,7 @@ pub fn find_originals(is_preloaded: bool) -> Result<(), &'static str> {
     C_LIBRARY.store(c_library.map_or(0, |(address, _)| address), SeqCst);
     let is_c_library = c_library.is_some_and(|(_, start)| start == allocator);
     let own_wrappers: &[&CStr] = if is_c_library && !crate::glibc::is_present() { &WRAPPERS_OF_MUSL } else { &[] };
-    let mut is_built_in = false;
-    each_library(&mut |program| {
-        is_built_in = program.extent().contains(&malloc);
-        false
-    });
+    let is_built_in = of_program(|program| program.extent().contains(&malloc));
     IS_BUILT_IN.store(is_built_in, SeqCst);
     OTHER_ALLOCATOR.store(if is_c_library || is_built_in { 0 } else { malloc }, SeqCst);
     for (function, original) in FUNCTIONS.iter().zip(&ORIGINALS) {
@@ -187,12 +179,8 @@ fn hook_library(library: &Library<'_>, follows_frees: bool, journal: &Journal) -
 
 /// A fork waits for the journal, and so its child does not inherit the dynamic linker's lock from here.
 fn generation() -> Option<u64> {
-    let (_journal, mut generation) = (Journal::hold()?, 0);
-    each_library(&mut |library| {
-        generation = library.generation.iter().sum();
-        false
-    });
-    Some(generation)
+    let _journal = Journal::hold()?;
+    Some(of_program(|program| program.generation.iter().sum()))
 }
 
 /// Tells whether no library has come or gone meanwhile.
@@ -211,7 +199,7 @@ fn try_to_hook_all(expected: u64, session: &session::Session) -> bool {
             journal.clear();
         }
         let extent = library.extent();
-        if !is_own(library) && !extent.contains(&OTHER_ALLOCATOR.load(Relaxed)) {
+        if !is_own(&extent) && !extent.contains(&OTHER_ALLOCATOR.load(Relaxed)) {
             let is_hooked =
                 !is_foreign(library, &landmarks) && hook_library(library, session.follows_frees(), &journal);
             foreign += u64::from(!is_hooked);

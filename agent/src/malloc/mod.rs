@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | `calls`, `countdown` | in every call | picks the calls to sample |
 //! | `session` | in a sampled call, and in the free of its block | writes to the sidecar |
-//! | `imports`, `journal`, `loader` | at the start, the end, and around `dlopen` | puts the hooks in and takes them out |
+//! | `journal`, `loader` | at the start, the end, and around `dlopen` | puts the hooks in and takes them out |
 //! | `attached`, `preloaded` | once | begins and ends a session |
 //!
 //! What runs in a call of the allocator allocates nothing, waits for no lock and cannot panic. Our own library's
@@ -14,7 +14,6 @@
 pub mod attached;
 mod calls;
 mod countdown;
-pub mod imports;
 mod journal;
 mod loader;
 mod preloaded;

@@ -120,13 +120,13 @@ fn of_jvm(process: Process) -> Vec<Check> {
             .map(|_| "the JVM can be attached to".into())
             .map_err(|error| Advice::of(&error)),
     };
-    let is_precise = jvm.as_ref().is_some_and(Jvm::describes_every_pc)
-        || crate::core::runtime::hotspot::launch::began_with_agent(process);
+    let flag = jvm.as_ref().and_then(Jvm::describes_every_pc);
+    let is_precise = flag == Some(true) || crate::core::runtime::hotspot::launch::began_with_agent(process);
     let cure = "start the JVM with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints";
     let precision = holds(
         is_precise,
         "described at every pc",
-        if jvm.is_some() {
+        if flag.is_some() {
             "code from before any agent came is described only at safepoints, so time can show in a neighbouring method"
         } else {
             "the JVM's flags cannot be read, so its code may be described only at safepoints"

@@ -48,10 +48,10 @@ impl Flags {
     }
 
     /// Whether `DebugNonSafepoints` was given at the start. async-profiler writes to the flag when it is attached,
-    /// which does nothing for the code that was compiled before.
-    pub fn describes_every_pc(&self, memory: &dyn Memory) -> bool {
+    /// which does nothing for the code that was compiled before. `None` if it cannot be read, as when the JVM has ended.
+    pub fn describes_every_pc(&self, memory: &dyn Memory) -> Option<bool> {
         const NAME: &str = "DebugNonSafepoints";
         let bits = self.0.get(NAME).and_then(|flag| memory.i32(flag.bits?));
-        self.is_set(NAME, memory) == Some(true) && bits.is_none_or(|bits| bits & ORIGIN != 0)
+        Some(self.is_set(NAME, memory)? && bits.is_none_or(|bits| bits & ORIGIN != 0))
     }
 }

@@ -99,9 +99,7 @@ impl HotSpotInstance {
         let Some(walker) = Walker::new(structs, layout, memory, self.symbols, self.naming) else { return };
         let command = structs.find("Arguments::_java_command").and_then(|place| memory.c_string(memory.u64(place)?));
         self.program = command.and_then(|command| names::program(&command).map(str::to_owned));
-        // The flags of a JVM that has just ended read as unset.
-        let is_there = || memory.u8(walker.code.places.all.start).is_some();
-        if !self.began_with_agent && !Flags::read(structs, memory).describes_every_pc(memory) && is_there() {
+        if !self.began_with_agent && Flags::read(structs, memory).describes_every_pc(memory) == Some(false) {
             self.note_at_first_walk = Some(Advice::new(
                 "time in code that a JVM compiled without DebugNonSafepoints can show in a neighbouring inlined method",
                 "start the JVM with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints, or with the idle agent",

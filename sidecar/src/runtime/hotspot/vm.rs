@@ -89,7 +89,7 @@ impl Jvm {
         names.map(|name| flags.is_set(name, &self.memory))
     }
 
-    pub(crate) fn describes_every_pc(&self) -> bool {
+    pub(crate) fn describes_every_pc(&self) -> Option<bool> {
         Flags::read(&self.structs, self.fresh()).describes_every_pc(&self.memory)
     }
 

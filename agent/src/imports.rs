@@ -1,4 +1,5 @@
 //! A loaded library, as `dl_iterate_phdr` shows it, and the words in which it keeps the functions that it imports.
+#![deny(clippy::indexing_slicing, clippy::panic)]
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ops::Range;
@@ -65,6 +66,16 @@ pub fn each_library(mut visit: &mut dyn FnMut(&Library<'_>) -> bool) {
     }
     // SAFETY: the callback gets `visit` back only during this call.
     unsafe { libc::dl_iterate_phdr(Some(callback), (&raw mut visit).cast()) };
+}
+
+/// Looks at the program's own file, which is listed first (dl_iterate_phdr(3)).
+pub fn of_program<T: Default>(look: impl Fn(&Library<'_>) -> T) -> T {
+    let mut seen = T::default();
+    each_library(&mut |program| {
+        seen = look(program);
+        false
+    });
+    seen
 }
 
 impl Library<'_> {
