@@ -12,22 +12,23 @@ def spin(turns):
     return total
 
 
-def sixty():
-    return spin(600)
+def sixty(tenth):
+    return spin(6 * tenth)
 
 
-def thirty():
-    return spin(300)
+def thirty(tenth):
+    return spin(3 * tenth)
 
 
-def ten():
-    return spin(100)
+def ten(tenth):
+    return spin(tenth)
 
 
 def split():
-    sixty()
-    thirty()
-    ten()
+    tenth = 60 + time.monotonic_ns() % 83  # Rounds of one length could keep step with the sampling period.
+    sixty(tenth)
+    thirty(tenth)
+    ten(tenth)
 
 
 def lines():

@@ -38,8 +38,8 @@ fn frames_stand_between_those_of_c_with_their_lines_and_at_any_usual_depth() {
         let order = format!(r"{outer};[^\[]*builtin_sorted[^\[]*{key};[^\[]*min_max[^\[]*{generator}[^\[]*{inner}");
         record("nested", "").only(";spin ").assert_share(&order, 99.0..);
         let lines = record("lines", "--lines").only(r";spin [^;]*:1[01]_");
-        lines.assert_share(r";lines [^;]*:34_\[j\];spin", 15.0..=35.0);
-        lines.assert_share(r";lines [^;]*:35_\[j\];spin", 65.0..=85.0);
+        lines.assert_share(r";lines [^;]*:35_\[j\];spin", 15.0..=35.0);
+        lines.assert_share(r";lines [^;]*:36_\[j\];spin", 65.0..=85.0);
         // At 2 kHz such stacks fill the ring in a few hundredths of a second, and a busy machine then has some cut.
         Recording::of_work(&start(minor, "deep"), "-F 300", 1.5)
             .stacks
