@@ -59,7 +59,13 @@ public class Neighbours {
         if (depth > 0) descend(depth - 1, seconds); else repeat(seconds, Neighbours::interruptedWaits);
     }
 
-    static long before(double seconds) { return repeat(seconds, Neighbours::spin); }
+    /** On a busy machine it takes longer, so that there are samples enough. */
+    static long before(double seconds) {
+        long rounds = repeat(seconds, Neighbours::spin);
+        for (; rounds < 2000; rounds++) spin();
+        return rounds;
+    }
+
     static void after(long rounds) { for (long round = 0; round < rounds; round++) spin(); }
     static void spin() { sink = Known.spin(100_000); }
 
