@@ -5,7 +5,7 @@ use stackweave_tests::process::{Running, Scratch, wait_for};
 use stackweave_tests::recording::{Recording, Stacks};
 use stackweave_tests::tools::{java, node, python, stackweave, words, workload};
 
-use crate::{CPP_SPLIT, JAVA_SPLIT, in_guest, program, start};
+use crate::{CPP_SPLIT, JAVA_SPLIT, SPLITTING_JVM, in_guest, program, start};
 
 const ENGINES: [&str; 2] = ["--java vm", "--java asgct"];
 const CAPTURES: [&str; 2] = ["--capture bpf", "--capture perf"];
@@ -36,7 +36,7 @@ fn dump(flags: &str) -> String {
 
 #[test]
 fn java_has_its_shares() {
-    for_each_engine("Known split", 499, 8.0, |stacks| {
+    for_each_engine(SPLITTING_JVM, 499, 8.0, |stacks| {
         stacks.assert_split(JAVA_SPLIT);
         stacks.only("sixty").assert_share(r"Known\.main_\[j\];.*Known\.split_\[j\];Known\.sixty", 99.0..);
     });

@@ -5,7 +5,7 @@ use stackweave_tests::process::{Scratch, cpu_seconds};
 use stackweave_tests::recording::{OUTPUTS, Recording};
 use stackweave_tests::tools::{Line, as_nobody, dist, java, node, stackweave, words, workload};
 
-use crate::{CPP_SPLIT, JAVA_SPLIT, Setting, in_guest, program, shell, start};
+use crate::{CPP_SPLIT, JAVA_SPLIT, SPLITTING_JVM, Setting, in_guest, program, shell, start};
 
 fn with_capabilities(capabilities: &str, line: Line) -> Line {
     let all = capabilities.split(',').map(|name| format!("+{name}")).collect::<Vec<_>>().join(",");
@@ -19,7 +19,7 @@ fn the_whole_machine_has_each_program_s_shares() {
     let manifest = std::fs::read_to_string(dist().join("share/doc/stackweave/examples/deploy/daemonset.yaml")).unwrap();
     let listed = manifest.split_once("add: [").unwrap().1.split_once(']').unwrap().0.replace(' ', "").to_lowercase();
     let lines = [
-        java(21, "Known split 6000"),
+        java(21, &format!("{SPLITTING_JVM} 6000")),
         node(22, &format!("{} split 6000", workload("known.js"))),
         program("known", "6000"),
     ];

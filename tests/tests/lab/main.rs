@@ -58,4 +58,7 @@ impl Drop for Setting {
 }
 
 const CPP_SPLIT: [&str; 3] = ["main;shop::sixty;shop::spin<int>", "main;shop::thirty", "main;shop::ten"];
+/// Copies of one loop can differ in speed by a quarter under QEMU, which links no jump from one page to another
+/// (`translator_use_goto_tb`). So the three parts share one.
+const SPLITTING_JVM: &str = "-XX:CompileCommand=quiet -XX:CompileCommand=dontinline,Known::spin Known split";
 const JAVA_SPLIT: [&str; 3] = [r"Known\.sixty", r"Known\.thirty", r"Known\.ten"];
