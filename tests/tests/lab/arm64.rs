@@ -103,7 +103,9 @@ fn a_jvm_that_signs_its_return_addresses_is_whole() {
 #[test]
 fn virtual_threads_have_their_own_callers_mounted_or_not() {
     for (jdk, collector) in [(21, "G1"), (21, "Z"), (25, "Z"), (25, "Shenandoah")] {
-        let jvm = start(java(jdk, &format!("-XX:+Use{collector}GC -Xmx128m -Dknown.garbage=true Virtual thaw 6000")));
+        // A batch is cut at code that has taken the place of other code, and a batch is over 1% of these samples.
+        let flags = format!("-XX:+Use{collector}GC -XX:-MethodFlushing -Xmx128m -Dknown.garbage=true");
+        let jvm = start(java(jdk, &format!("{flags} Virtual thaw 6000")));
         jvm.wait_for_work(5.0);
         for engine in ENGINES {
             let [a, b] = ["A", "B"].map(|route| format!(r"(;Virtual\.route{route}_\[j\]){{61}};Virtual\.work{route}"));
