@@ -167,12 +167,13 @@ fn room_on_alternate_stack(context: &libc::ucontext_t) -> Option<usize> {
 
 /// It takes next to no stack until it knows that there is more.
 pub extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    INSIDE.fetch_add(1, SeqCst);
     let mut mark = 0;
     let mark = &raw mut mark;
     // SAFETY: it is a local. By it the sidecar tells the kernel's samples of this handler from the target's.
     unsafe { mark.write_volatile(record::IN_HANDLER ^ mark as u64) };
     allow_misalignment();
+    crate::masking::hold_others();
+    INSIDE.fetch_add(1, SeqCst);
     // SAFETY: what the kernel has passed is a valid siginfo and context. `INSIDE` keeps the sampler alive.
     unsafe {
         if let Some(sampler) = SAMPLER.load(SeqCst).as_ref()

@@ -19,6 +19,7 @@ mod launcher;
 mod malloc;
 mod map_file;
 mod map_lines;
+mod masking;
 mod options;
 mod outbox;
 mod recording;

@@ -9,12 +9,7 @@ use std::ptr;
 use stackweave_wire::control::SIGNALS;
 
 use crate::handler::on_signal;
-use crate::imports::of_program;
-
-/// These cannot wait: a thread that causes one while it is blocked is killed (sigprocmask(2)). Their handlers are given
-/// an alternate stack so that they survive an overflow of the usual one.
-const FAULTS: [c_int; 7] =
-    [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGABRT, libc::SIGTRAP, libc::SIGSYS];
+use crate::masking::{self, FAULTS};
 
 /// Dropping it gives the signal back as it was, and the kernel discards what is pending of it.
 pub struct Claim {
@@ -49,36 +44,12 @@ fn is_blocked(signal: c_int) -> bool {
 /// Whether some runtime keeps ordinary signals off its threads' stacks. Go's are too small for a signal's frame, so it
 /// requires `SA_ONSTACK` of every handler (see its package os/signal), and adds that flag to those that it finds.
 /// Elsewhere the flag is a danger, as an alternate stack can be too small for the kernel's frame, or freed.
+/// The handlers of faults have it only to survive an overflow of the usual stack.
 fn needs_alternate_stack() -> bool {
     (1..32).filter(|signal| !FAULTS.contains(signal)).any(|signal| {
         let action = exchange(signal, None);
         action.sa_sigaction > libc::SIG_IGN && action.sa_flags & libc::SA_ONSTACK != 0
     })
-}
-
-/// Whether the program is another than one of the JDK's commands, which leave the process's first thread asleep.
-fn is_embedded() -> bool {
-    of_program(|program| program.bindings(|name| (name == c"JLI_Launch").then_some(0)).next().is_none())
-}
-
-/// What waits while our handler runs. Another handler could leave by `siglongjmp` with our record half written, or
-/// overflow the stack that it shares with ours. `sigfillset` would leave out the C library's own signal, which cancels a
-/// thread (signal(7)).
-///
-/// Nothing waits if the first thread may be at work. It gets the signals for the whole process unless it blocks them,
-/// and programs rely on that (`complete_signal` in kernel/signal.c).
-fn mask() -> libc::sigset_t {
-    // SAFETY: a set is only bits.
-    unsafe {
-        let mut set: libc::sigset_t = std::mem::zeroed();
-        if !is_embedded() {
-            (&raw mut set).write_bytes(u8::MAX, 1);
-            for fault in FAULTS {
-                libc::sigdelset(&mut set, fault);
-            }
-        }
-        set
-    }
 }
 
 impl Claim {
@@ -99,7 +70,7 @@ impl Claim {
         let mut action = earlier;
         action.sa_sigaction = on_signal as *const () as usize;
         action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
-        action.sa_mask = mask();
+        action.sa_mask = masking::for_handler();
         let replaced = exchange(signal, Some(&action));
         if replaced.sa_sigaction != libc::SIG_DFL && !is_ours(&replaced) {
             // Another thread was quicker.
@@ -164,11 +135,5 @@ mod tests {
         drop(claim);
         assert_eq!(exchange(second, None).sa_sigaction, theirs.sa_sigaction);
         assert!(Claim::take().is_none());
-    }
-
-    #[test]
-    fn no_signal_waits_in_a_program_that_is_not_one_of_the_jdk_s() {
-        // SAFETY: the call only reads the set.
-        assert_eq!(unsafe { libc::sigismember(&mask(), libc::SIGALRM) }, 0);
     }
 }

@@ -15,7 +15,8 @@ public class Neighbours {
     static native void runOnSmallStack(int bytes);
     static native void spinCheckingAlignment();
     static native void spinWhileCancelled();
-    static native void spinUntilTimeout();
+    static native void spinUntilTimeout(boolean allowsNesting);
+    static native void cancelSpinner();
     static native void exec(String program, String argument);
     static native void startGoroutine();
     static native void collectGo();
@@ -47,12 +48,21 @@ public class Neighbours {
             case "coroutine": repeat(seconds, () -> runOnSmallStack(Integer.parseInt(args[2]))); break;
             case "aligned": repeat(seconds, Neighbours::spinCheckingAlignment); break;
             case "cancelled": repeat(seconds, Neighbours::spinWhileCancelled); break;
-            case "timeouts": repeat(seconds, Neighbours::spinUntilTimeout); break;
+            case "timeouts": repeat(seconds, () -> spinUntilTimeout(false)); break;
+            case "workers": abandonWork(seconds); after(3000); break;
             case "waits": repeat(seconds, () -> interrupted += interruptedWaits()); break;
             case "deepwaits": descend(1500, seconds); break;
             default: throw new IllegalArgumentException("unknown case " + args[0]);
         }
         System.out.println("interrupted " + interrupted + "\nstray " + straySignals() + "\ndone");
+    }
+
+    /** Other threads than this one are cancelled, or jump out of their work. */
+    static void abandonWork(double seconds) throws InterruptedException {
+        Thread jumper = new Thread(() -> repeat(seconds, () -> spinUntilTimeout(true)));
+        jumper.start();
+        repeat(seconds, Neighbours::cancelSpinner);
+        jumper.join();
     }
 
     static void descend(int depth, double seconds) {

@@ -1,5 +1,5 @@
-/* embedded LIBJVM CLASSPATH SECONDS: runs `Known split` on the process's first thread, which has a small alternate
-   signal stack, as in a Rust program that embeds a JVM. */
+/* embedded LIBJVM CLASSPATH CLASS CASE SECONDS: runs a class on the process's first thread, which has a small
+   alternate signal stack, as in a Rust program that embeds a JVM. */
 #include <dlfcn.h>
 #include <jni.h>
 #include <signal.h>
@@ -21,10 +21,10 @@ int main(int count, char **arguments) {
     JNIEnv *env;
     if (!create || create(&vm, &env, &settings) != JNI_OK) return 1;
 
-    jstring name = (*env)->NewStringUTF(env, "split");
+    jstring name = (*env)->NewStringUTF(env, arguments[4]);
     jobjectArray words = (*env)->NewObjectArray(env, 2, (*env)->GetObjectClass(env, name), name);
-    (*env)->SetObjectArrayElement(env, words, 1, (*env)->NewStringUTF(env, arguments[3]));
-    jclass known = (*env)->FindClass(env, "Known");
-    (*env)->CallStaticVoidMethod(env, known, (*env)->GetStaticMethodID(env, known, "main", "([Ljava/lang/String;)V"), words);
+    (*env)->SetObjectArrayElement(env, words, 1, (*env)->NewStringUTF(env, arguments[5]));
+    jclass class = (*env)->FindClass(env, arguments[3]);
+    (*env)->CallStaticVoidMethod(env, class, (*env)->GetStaticMethodID(env, class, "main", "([Ljava/lang/String;)V"), words);
     return (*vm)->DestroyJavaVM(vm);
 }

@@ -134,17 +134,33 @@ JNIEXPORT void Java_Neighbours_spinWhileCancelled(JNIEnv *env, jclass class) {
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, 0);
 }
 
+static void *spin_until_cancelled(void *unused) {
+    pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, 0);
+    for (;;) sink++;
+    return unused;
+}
+
+JNIEXPORT void Java_Neighbours_cancelSpinner(JNIEnv *env, jclass class) {
+    pthread_t spinner;
+    if (pthread_create(&spinner, 0, spin_until_cancelled, 0)) abort();
+    usleep(3000 + rand() % 2000);
+    pthread_cancel(spinner);
+    pthread_join(spinner, 0);
+}
+
 static sigjmp_buf timeout;
+static int may_nest;
 
 /* A profiler's signal is blocked only in its own handler. */
 static void time_out(int signal, siginfo_t *info, void *context) {
-    if (sigismember(&((ucontext_t *)context)->uc_sigmask, SIGWINCH)) _exit(3);
+    if (!may_nest && sigismember(&((ucontext_t *)context)->uc_sigmask, SIGWINCH)) _exit(3);
     siglongjmp(timeout, 1);
 }
 
 /* Spins until a signal's handler jumps out of the loop. */
-JNIEXPORT void Java_Neighbours_spinUntilTimeout(JNIEnv *env, jclass class) {
+JNIEXPORT void Java_Neighbours_spinUntilTimeout(JNIEnv *env, jclass class, jboolean allows_nesting) {
     static int timer = -1;
+    may_nest = allows_nesting;
     if (timer < 0) {
         struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGALRM};
         event._sigev_un._tid = syscall(SYS_gettid);

@@ -13,6 +13,11 @@ use crate::{JAVA_SPLIT, shared};
 
 const AGENT: &str = "--java asgct -F 999";
 const AGENT_IF_SAFE: &str = "--capture perf -F 999";
+const NEW_LIBJVM: &str = "jdk25/lib/jvm/lib/server/libjvm.so";
+
+fn embedded(library: &str, arguments: &str) -> Line {
+    words(&format!("{} {} {} {arguments}", workload("embedded"), tool(library), workload("")))
+}
 
 fn has_agent(jvm: &Running) -> bool {
     Process(jvm.innermost()).read("maps").unwrap().contains("libstackweave_agent")
@@ -73,8 +78,8 @@ fn a_library_may_put_our_handler_back_without_its_flags() {
 #[test]
 fn a_jvm_on_a_program_s_first_thread_is_recorded() {
     let _machine = shared();
-    for (jdk, library) in [(8, "jdk8/jre/lib/amd64/server/libjvm.so"), (25, "jdk25/lib/jvm/lib/server/libjvm.so")] {
-        let line = words(&format!("{} {} {} 600", workload("embedded"), tool(library), workload("")));
+    for (jdk, library) in [(8, "jdk8/jre/lib/amd64/server/libjvm.so"), (25, NEW_LIBJVM)] {
+        let line = embedded(library, "Known split 600");
         let mut host = Scratch::default().ready(&line);
         let unsignalled = Recording::of_work(&host, AGENT_IF_SAFE, 0.3);
         unsignalled.assert_says("embeds the JVM");
@@ -83,6 +88,22 @@ fn a_jvm_on_a_program_s_first_thread_is_recorded() {
         Recording::of_work(&host, "--java asgct -F 5000", 1.3).stacks.assert_split(JAVA_SPLIT);
         assert!(host.is_alive(), "JDK {jdk}: {host}");
     }
+}
+
+#[test]
+fn a_jvm_is_known_to_be_embedded_in_a_program_that_was_started_through_ld_so() {
+    let _machine = shared();
+    let line = [words("/lib64/ld-linux-x86-64.so.2"), embedded(NEW_LIBJVM, "Known split 600")].concat();
+    let host = Scratch::default().ready(&line);
+    Recording::of_work(&host, AGENT_IF_SAFE, 0.1).assert_says("embeds the JVM");
+}
+
+#[test]
+fn no_other_thread_of_an_embedded_jvm_leaves_our_handler_halfway() {
+    let _machine = shared();
+    let stacks = Recording::launch("--java asgct -F 5000", embedded(NEW_LIBJVM, "Neighbours workers 2")).stacks;
+    // A record that is left unfinished holds up all that follow.
+    assert!(stacks.weight(r"Neighbours\.main.*Neighbours\.after") > 500.0, "{}", stacks.heaviest());
 }
 
 #[test]

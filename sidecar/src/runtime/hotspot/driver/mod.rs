@@ -55,7 +55,8 @@ fn facts_of(process: Process) -> JvmFacts {
         has_agent: link::beacon(process).is_some(),
         catches_both_signals: SIGNALS.iter().all(|signal| status.catches(*signal)),
         is_walkable: jvm.as_ref().is_some_and(|jvm| jvm.is_walkable().is_ok()),
-        is_embedded: program.is_some_and(|program| program.imports_none_of(&["JLI_Launch"])),
+        // Of a program that was started through ld.so, that is all that `exe` shows.
+        is_embedded: program.is_some_and(|file| file.interpreter().is_none() || file.imports_none_of(&["JLI_Launch"])),
         has_virtual_threads: jvm.is_some_and(|jvm| jvm.has_virtual_threads()),
     }
 }
