@@ -167,12 +167,15 @@ fn room_on_alternate_stack(context: &libc::ucontext_t) -> Option<usize> {
 
 /// It takes next to no stack until it knows that there is more.
 pub extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    allow_misalignment();
+    // SAFETY: the call gives the address of this thread's own variable.
+    let errno = unsafe { *libc::__errno_location() };
+    // Until here another handler can jump out of this one, so there must be nothing to undo.
+    crate::masking::hold_others();
     let mut mark = 0;
     let mark = &raw mut mark;
     // SAFETY: it is a local. By it the sidecar tells the kernel's samples of this handler from the target's.
     unsafe { mark.write_volatile(record::IN_HANDLER ^ mark as u64) };
-    allow_misalignment();
-    crate::masking::hold_others();
     INSIDE.fetch_add(1, SeqCst);
     // SAFETY: what the kernel has passed is a valid siginfo and context. `INSIDE` keeps the sampler alive.
     unsafe {
@@ -183,10 +186,9 @@ pub extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut 
             && let Some(context) = context.cast::<libc::ucontext_t>().as_ref()
             && room_on_alternate_stack(context).is_none_or(|room| room >= ROOM_TO_COPY)
         {
-            let errno = *libc::__errno_location();
             sampler.sample(context, weight);
-            *libc::__errno_location() = errno;
         }
+        *libc::__errno_location() = errno;
         mark.write_volatile(0);
     }
     INSIDE.fetch_sub(1, SeqCst);

@@ -6,7 +6,7 @@
 //! blocks them for us. In any other program the handler does so itself, on the other threads.
 
 use std::ffi::c_int;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::imports::of_program;
@@ -18,7 +18,8 @@ pub const FAULTS: [c_int; 7] =
 /// functions for sets leave them out (signal(7)), so ours are words, as the kernel's are.
 const FIRST_RESERVED: c_int = 32;
 
-static IS_EMBEDDED: AtomicBool = AtomicBool::new(false);
+/// The id of the first thread if it may be at work, or else 0.
+static WORKING_FIRST_THREAD: AtomicU32 = AtomicU32::new(0);
 
 fn set_of(signals: impl IntoIterator<Item = c_int>) -> u64 {
     signals.into_iter().fold(0, |set, signal| set | 1 << (signal - 1))
@@ -28,7 +29,7 @@ fn set_of(signals: impl IntoIterator<Item = c_int>) -> u64 {
 pub fn for_handler() -> libc::sigset_t {
     let is_embedded =
         of_program(|program| program.bindings(|name| (name == c"JLI_Launch").then_some(0)).next().is_none());
-    IS_EMBEDDED.store(is_embedded, Relaxed);
+    WORKING_FIRST_THREAD.store(if is_embedded { std::process::id() } else { 0 }, Relaxed);
     let waiting = if is_embedded { set_of(FIRST_RESERVED..libc::SIGRTMIN()) } else { !set_of(FAULTS) };
     // SAFETY: a set is only bits, and the kernel's is its first word.
     unsafe {
@@ -41,9 +42,10 @@ pub fn for_handler() -> libc::sigset_t {
 /// Blocks what the kernel has not, until the handler returns.
 #[inline(always)]
 pub fn hold_others() {
-    // SAFETY: the calls cannot fail, and the kernel only reads the set.
+    let first = WORKING_FIRST_THREAD.load(Relaxed);
+    // SAFETY: the calls are async-signal-safe, and the kernel only reads the set.
     unsafe {
-        if IS_EMBEDDED.load(Relaxed) && libc::syscall(libc::SYS_gettid) != libc::syscall(libc::SYS_getpid) {
+        if first != 0 && libc::syscall(libc::SYS_gettid) as u32 != first {
             let (waiting, no_old_set) = (!set_of(FAULTS), std::ptr::null::<u64>());
             libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_BLOCK, &waiting, no_old_set, size_of::<u64>());
         }
@@ -74,14 +76,10 @@ mod tests {
     fn outside_the_jdk_s_commands_the_first_thread_keeps_the_process_s_signals() {
         assert!(!has(&for_handler(), libc::SIGALRM));
         assert_eq!(std::thread::spawn(alarm_and_fault_wait).join().unwrap(), [true, false]);
-        let mut status = -1;
-        // SAFETY: the child, whose only thread is its first, makes only system calls.
-        unsafe {
-            match libc::fork() {
-                0 => libc::_exit(alarm_and_fault_wait().contains(&true).into()),
-                child => libc::waitpid(child, &mut status, 0),
-            };
-        }
-        assert_eq!(status, 0);
+        let as_first = || {
+            WORKING_FIRST_THREAD.store(nix::unistd::gettid().as_raw() as u32, Relaxed);
+            alarm_and_fault_wait()
+        };
+        assert_eq!(std::thread::spawn(as_first).join().unwrap(), [false, false]);
     }
 }

@@ -4,7 +4,8 @@ use crate::core::runtime::hotspot::Engine;
 use crate::core::runtime::hotspot::agent::BOTH_SIGNALS_USED;
 
 const HAS_VIRTUAL_THREADS: &str = "the JVM runs virtual threads, whose switches any agent slows for good";
-const IS_EMBEDDED: &str = "a program embeds the JVM, and the agent's signals could divert its own to other threads";
+const IS_EMBEDDED: &str =
+    "a program embeds the JVM or ld.so has started it, and the agent's signals could divert its own to other threads";
 
 /// What the recording asks for, and what the host allows.
 #[derive(Clone, Copy, Debug)]
