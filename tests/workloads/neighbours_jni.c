@@ -1,11 +1,15 @@
 /* The native half of Neighbours.java. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <jni.h>
 #include <poll.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -150,10 +154,19 @@ JNIEXPORT void Java_Neighbours_cancelSpinner(JNIEnv *env, jclass class) {
 
 static sigjmp_buf timeout;
 static int may_nest;
+static void *volatile abandoned_at;
 
 /* A profiler's signal is blocked only in its own handler. */
 static void time_out(int signal, siginfo_t *info, void *context) {
-    if (!may_nest && sigismember(&((ucontext_t *)context)->uc_sigmask, SIGWINCH)) _exit(3);
+    ucontext_t *interrupted = context;
+    if (sigismember(&interrupted->uc_sigmask, SIGWINCH)) {
+        if (!may_nest) _exit(3);
+#ifdef __x86_64__
+        abandoned_at = (void *)interrupted->uc_mcontext.gregs[REG_RIP];
+#else
+        abandoned_at = (void *)interrupted->uc_mcontext.pc;
+#endif
+    }
     siglongjmp(timeout, 1);
 }
 
@@ -170,6 +183,32 @@ JNIEXPORT void Java_Neighbours_spinUntilTimeout(JNIEnv *env, jclass class, jbool
     if (sigsetjmp(timeout, 1)) return;
     syscall(SYS_timer_settime, timer, 0, &(struct itimerspec){.it_value.tv_nsec = 300000}, 0);
     for (;;) sink++;
+}
+
+/* Spends half a second in the kernel, below a buffer that keeps what was on the stack before. */
+static __attribute__((noinline)) void read_zeros(void) {
+    static char zeros[1 << 20];
+    volatile char unused[16384];
+    struct timespec start, now;
+    int file = open("/dev/zero", O_RDONLY);
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &start);
+    do {
+        unused[0] = read(file, zeros, sizeof zeros);
+        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    } while ((now.tv_sec - start.tv_sec) * 1000000000 + now.tv_nsec - start.tv_nsec < 500000000);
+    sink += unused[0];
+    close(file);
+}
+
+/* Waits for a jump out of a system call of the profiler's handler, if one comes. */
+JNIEXPORT void Java_Neighbours_readAfterJump(JNIEnv *env, jclass class) {
+    Dl_info place;
+    for (int jumps = 0; jumps < 10000; jumps++) {
+        if (dladdr(abandoned_at, &place) && strstr(place.dli_fname, "libc.so")) break;
+        Java_Neighbours_spinUntilTimeout(env, class, JNI_TRUE);
+    }
+    read_zeros();
+    sink++;
 }
 
 JNIEXPORT void Java_Neighbours_exec(JNIEnv *env, jclass class, jstring program, jstring argument) {

@@ -107,6 +107,13 @@ fn no_other_thread_of_an_embedded_jvm_leaves_our_handler_halfway() {
 }
 
 #[test]
+fn a_jump_out_of_our_handler_s_start_hides_no_later_time_in_the_kernel() {
+    let _machine = shared();
+    let stacks = Recording::launch("--java asgct -F 5000", embedded(NEW_LIBJVM, "Neighbours jumped 0")).stacks;
+    assert!(stacks.weight("read_zeros") > 1250.0, "{}", stacks.heaviest());
+}
+
+#[test]
 fn a_go_library_keeps_its_own_signal() {
     let _machine = shared();
     let case = format!("go {}", workload("libgo.so"));
