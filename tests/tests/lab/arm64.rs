@@ -110,8 +110,10 @@ fn virtual_threads_have_their_own_callers_mounted_or_not() {
         for engine in ENGINES {
             let [a, b] = ["A", "B"].map(|route| format!(r"(;Virtual\.route{route}_\[j\]){{61}};Virtual\.work{route}"));
             let whole = format!(r"ForkJoinWorkerThread\.run.*Continuation\.enter_.*lambda\$main[^;]*({a}|{b})");
-            let stacks = Recording::of_work(&jvm, &format!("-F 199 {engine}"), 40.0).stacks;
+            let Recording { stacks, run, .. } = Recording::of_work(&jvm, &format!("-F 199 {engine}"), 40.0);
             println!("JDK {jdk}, {collector}, {engine}");
+            let threads = || dump(&format!("-p {}", jvm.pid()));
+            assert!(stacks.weight(r"Virtual\.work") > 0.0, "{jvm}\n{run}{}\n{}", stacks.heaviest(), threads());
             stacks.only(r"Virtual\.work").assert_share(&whole, 99.0..);
             stacks.assert_share(r"(route|work)A.*(route|work)B|(route|work)B.*(route|work)A", ..=0.0);
             // As a stale link register would give at a safepoint's poll.
