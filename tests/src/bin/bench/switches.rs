@@ -27,11 +27,14 @@ pub fn off_cpu(rounds: usize) {
             // By then the sidecar has read its symbols.
             run.wait_for_work(1.0);
             let (pid, mut worked, warm, start) = (run.innermost(), 0.0f64, cpu_seconds(run.pid()), Instant::now());
+            // The clock of a process that has ended reads 0.
+            let mut spent = warm;
             while run.is_alive() && !run.stdout().contains("rounds") {
                 worked = worked.max(cpu_seconds(pid));
+                spent = spent.max(cpu_seconds(run.pid()));
                 std::thread::sleep(std::time::Duration::from_millis(20));
             }
-            let own = (cpu_seconds(run.pid()) - warm) / start.elapsed().as_secs_f64();
+            let own = (spent - warm) / start.elapsed().as_secs_f64();
             run.wait();
             let own = if line[0] == "taskset" { 0.0 } else { own };
             [
