@@ -25,8 +25,8 @@ fn set_of(signals: impl IntoIterator<Item = c_int>) -> u64 {
     signals.into_iter().fold(0, |set, signal| set | 1 << (signal - 1))
 }
 
-/// The `sa_mask` of our handler.
-pub fn for_handler() -> libc::sigset_t {
+/// Divides the blocking between the kernel and `hold_others`. Returns the kernel's part, our handler's `sa_mask`.
+pub fn arrange() -> libc::sigset_t {
     let is_embedded =
         of_program(|program| program.bindings(|name| (name == c"JLI_Launch").then_some(0)).next().is_none());
     WORKING_FIRST_THREAD.store(if is_embedded { std::process::id() } else { 0 }, Relaxed);
@@ -53,8 +53,11 @@ pub fn hold_others() {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
+
+    /// Held by each test that comes to `arrange`, whose result is the whole process's.
+    pub static ARRANGING: std::sync::Mutex<()> = std::sync::Mutex::new(());
 
     fn has(set: &libc::sigset_t, signal: c_int) -> bool {
         // SAFETY: the call only reads the set.
@@ -74,7 +77,8 @@ mod tests {
 
     #[test]
     fn outside_the_jdk_s_commands_the_first_thread_keeps_the_process_s_signals() {
-        assert!(!has(&for_handler(), libc::SIGALRM));
+        let _alone = ARRANGING.lock();
+        assert!(!has(&arrange(), libc::SIGALRM));
         assert_eq!(std::thread::spawn(alarm_and_fault_wait).join().unwrap(), [true, false]);
         let as_first = || {
             WORKING_FIRST_THREAD.store(nix::unistd::gettid().as_raw() as u32, Relaxed);

@@ -70,7 +70,7 @@ impl Claim {
         let mut action = earlier;
         action.sa_sigaction = on_signal as *const () as usize;
         action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
-        action.sa_mask = masking::for_handler();
+        action.sa_mask = masking::arrange();
         let replaced = exchange(signal, Some(&action));
         if replaced.sa_sigaction != libc::SIG_DFL && !is_ours(&replaced) {
             // Another thread was quicker.
@@ -112,6 +112,7 @@ mod tests {
 
     #[test]
     fn only_an_unused_signal_is_taken_and_each_is_left_as_its_owner_set_it() {
+        let _alone = masking::tests::ARRANGING.lock();
         let [first, second] = SIGNALS;
         let theirs = libc::sigaction { sa_sigaction: other as *const () as usize, ..exchange(first, None) };
         let claim = Claim::take().unwrap();
