@@ -100,12 +100,18 @@ fn a_jvm_that_signs_its_return_addresses_is_whole() {
     record(&jvm, "--java vm --threads", 8.0).only(r"^java;\[main tid").assert_share(r"Known\.main", 99.0..);
 }
 
+/// QEMU lets a load-acquire pass an earlier store-release (`trans_STLR` and `trans_LDAR` in its translate-a64.c), which
+/// the architecture forbids. Across two of its CPUs, the scheduler of virtual threads then loses wake-ups for good.
+fn start_on_one_cpu(jdk: u32, arguments: &str) -> Running {
+    start([words("taskset 1"), java(jdk, &format!("-XX:ActiveProcessorCount=2 {arguments}"))].concat())
+}
+
 #[test]
 fn virtual_threads_have_their_own_callers_mounted_or_not() {
     for (jdk, collector) in [(21, "G1"), (21, "Z"), (25, "Z"), (25, "Shenandoah")] {
         // A batch is cut at code that has taken the place of other code, and a batch is over 1% of these samples.
         let flags = format!("-XX:+Use{collector}GC -XX:-MethodFlushing -Xmx128m -Dknown.garbage=true");
-        let jvm = start(java(jdk, &format!("{flags} Virtual thaw 6000")));
+        let jvm = start_on_one_cpu(jdk, &format!("{flags} Virtual thaw 6000"));
         jvm.wait_for_work(5.0);
         for engine in ENGINES {
             let [a, b] = ["A", "B"].map(|route| format!(r"(;Virtual\.route{route}_\[j\]){{61}};Virtual\.work{route}"));
@@ -120,7 +126,7 @@ fn virtual_threads_have_their_own_callers_mounted_or_not() {
             stacks.assert_share(r"Virtual\.work.*Virtual\.route", ..=0.0);
         }
     }
-    let jvm = start(java(25, "-Xmx128m Virtual still 6000"));
+    let jvm = start_on_one_cpu(25, "-Xmx128m Virtual still 6000");
     wait_for("the parked ones", || {
         dump(&format!("-p {}", jvm.pid())).contains("Virtual.descendToPark_[j]").then_some(())
     });
