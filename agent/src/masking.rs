@@ -25,12 +25,18 @@ fn set_of(signals: impl IntoIterator<Item = c_int>) -> u64 {
     signals.into_iter().fold(0, |set, signal| set | 1 << (signal - 1))
 }
 
+/// A cancellation that unwinds into our handler aborts. The last reserved signal is left out: `setuid` and its kin wait
+/// for every thread to take it (SIGSETXID in nptl(7), musl's SIGSYNCCALL), and `longjmp` would leave it blocked.
+fn cancelling_signals() -> u64 {
+    set_of(FIRST_RESERVED..libc::SIGRTMIN() - 1)
+}
+
 /// Divides the blocking between the kernel and `hold_others`. Returns the kernel's part, our handler's `sa_mask`.
 pub fn arrange() -> libc::sigset_t {
     let is_embedded =
         of_program(|program| program.bindings(|name| (name == c"JLI_Launch").then_some(0)).next().is_none());
     WORKING_FIRST_THREAD.store(if is_embedded { std::process::id() } else { 0 }, Relaxed);
-    let waiting = if is_embedded { set_of(FIRST_RESERVED..libc::SIGRTMIN()) } else { !set_of(FAULTS) };
+    let waiting = if is_embedded { cancelling_signals() } else { !set_of(FAULTS) };
     // SAFETY: a set is only bits, and the kernel's is its first word.
     unsafe {
         let mut set: libc::sigset_t = std::mem::zeroed();

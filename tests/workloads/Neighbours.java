@@ -18,6 +18,7 @@ public class Neighbours {
     static native void spinUntilTimeout(boolean allowsNesting);
     static native void cancelSpinner();
     static native void readAfterJump();
+    static native void setGroupAfterJump();
     static native void exec(String program, String argument);
     static native void startGoroutine();
     static native void collectGo();
@@ -52,6 +53,7 @@ public class Neighbours {
             case "timeouts": repeat(seconds, () -> spinUntilTimeout(false)); break;
             case "workers": abandonWork(seconds); after(3000); break;
             case "jumped": new Thread(Neighbours::readAfterJump).start(); break;
+            case "setgid": setGroupAfterJump(); break;
             case "waits": repeat(seconds, () -> interrupted += interruptedWaits()); break;
             case "deepwaits": descend(1500, seconds); break;
             default: throw new IllegalArgumentException("unknown case " + args[0]);

@@ -153,7 +153,7 @@ JNIEXPORT void Java_Neighbours_cancelSpinner(JNIEnv *env, jclass class) {
 }
 
 static sigjmp_buf timeout;
-static int may_nest;
+static int may_nest, restores_mask = 1;
 static void *volatile abandoned_at;
 
 /* A profiler's signal is blocked only in its own handler. */
@@ -177,10 +177,10 @@ JNIEXPORT void Java_Neighbours_spinUntilTimeout(JNIEnv *env, jclass class, jbool
     if (timer < 0) {
         struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGALRM};
         event._sigev_un._tid = syscall(SYS_gettid);
-        sigaction(SIGALRM, &(struct sigaction){.sa_sigaction = time_out, .sa_flags = SA_SIGINFO}, 0);
+        sigaction(SIGALRM, &(struct sigaction){.sa_sigaction = time_out, .sa_flags = SA_SIGINFO | SA_NODEFER}, 0);
         if (syscall(SYS_timer_create, CLOCK_MONOTONIC, &event, &timer)) abort();
     }
-    if (sigsetjmp(timeout, 1)) return;
+    if (sigsetjmp(timeout, restores_mask)) return;
     syscall(SYS_timer_settime, timer, 0, &(struct itimerspec){.it_value.tv_nsec = 300000}, 0);
     for (;;) sink++;
 }
@@ -209,6 +209,20 @@ JNIEXPORT void Java_Neighbours_readAfterJump(JNIEnv *env, jclass class) {
     }
     read_zeros();
     sink++;
+}
+
+static void *set_group(void *unused) {
+    if (setegid(getegid())) abort();
+    return 0;
+}
+
+/* Keeps the mask of the profiler's handler, as `longjmp` does. Then another thread needs this one to take a signal. */
+JNIEXPORT void Java_Neighbours_setGroupAfterJump(JNIEnv *env, jclass class) {
+    pthread_t setter;
+    restores_mask = 0;
+    while (!abandoned_at) Java_Neighbours_spinUntilTimeout(env, class, JNI_TRUE);
+    if (pthread_create(&setter, 0, set_group, 0)) abort();
+    if (pthread_timedjoin_np(setter, 0, &(struct timespec){.tv_sec = time(0) + 30})) _exit(4);
 }
 
 JNIEXPORT void Java_Neighbours_exec(JNIEnv *env, jclass class, jstring program, jstring argument) {

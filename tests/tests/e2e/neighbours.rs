@@ -114,6 +114,13 @@ fn a_jump_out_of_our_handler_s_start_hides_no_later_time_in_the_kernel() {
 }
 
 #[test]
+fn a_jump_that_keeps_our_handler_s_mask_hangs_no_change_of_the_process_s_ids() {
+    let _machine = shared();
+    let run = Recording::launch("--java asgct -F 5000", embedded(NEW_LIBJVM, "Neighbours setgid 0")).run;
+    assert!(run.stdout().ends_with("done\n"), "{run}");
+}
+
+#[test]
 fn a_go_library_keeps_its_own_signal() {
     let _machine = shared();
     let case = format!("go {}", workload("libgo.so"));
