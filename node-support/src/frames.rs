@@ -153,7 +153,7 @@ impl Reader {
     }
 
     /// As [`Self::find`], where `copied` has the starts of the frame's function and of its `SharedFunctionInfo`, and its
-    /// script's id, from the sample's time. `None` if it has not, or if those no longer tell.
+    /// script's id, from the sample's time. `None` if it has not, or if the frame may be a builtin's.
     pub fn find_copied(&mut self, slots: Slots, copied: Read<'_>, read: Read<'_>) -> Option<Found> {
         if !is_pointer(slots.context) {
             return Some(Found::Other);
@@ -179,14 +179,17 @@ impl Reader {
         if !has_bytecode && slots.pc.is_none() {
             return is_replaced.then_some(Found::Lost);
         }
-        // A full collection has moved it since, or the process has ended.
-        if !is_in_place {
-            let known = self.last_known.get(&copied_identity);
-            return Some(known.map_or(Found::Lost, |function| Found::Function(function.clone(), has_bytecode)));
+        if is_in_place && let Some(function) = self.function(now, shared) {
+            self.last_known.insert(copied_identity, function.clone());
+            return Some(Found::Function(function, has_bytecode));
         }
-        let function = self.function(now, shared)?;
-        self.last_known.insert(copied_identity, function.clone());
-        Some(Found::Function(function, has_bytecode))
+        // A full collection has moved it since, or freed it, or the process has ended. `find` must not guess then: a dead
+        // function can still point to the place where this one's bytecode has come to lie.
+        Some(match self.last_known.get(&copied_identity) {
+            Some(function) => Found::Function(function.clone(), has_bytecode),
+            None if has_bytecode || !is_in_place => Found::Lost,
+            None => Found::Other,
+        })
     }
 
     /// A pc between two others of one function, close by, is that function's too.
@@ -277,5 +280,63 @@ impl Reader {
         let script = Rc::new(Script::new(name, &source, origin));
         self.scripts.insert(key, script.clone());
         Some(script)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::layout::Unexported;
+
+    fn layout() -> Layout {
+        Layout {
+            unexported: Unexported { function_scope: 4, scope_flags: 8, function_data: 8, position_slot: Some(3) },
+            frame_context: -8,
+            frame_function: -16,
+            frame_bytecode: -32,
+            instance_type: 12,
+            shared: 24,
+            context: 32,
+            name_or_scope: 16,
+            script: 32,
+            script_name: 16,
+            script_source: 8,
+            scope_locals_slot: 2,
+            scope_names_slot: 5,
+            string_length: 12,
+            string_data: 16,
+            first_part: 16,
+            second_part: 24,
+            first_nonstring_type: 128,
+            first_function_type: 2000,
+            shared_type: 200,
+            scope_type: 201,
+            script_type: 202,
+            bytecode_type: 203,
+        }
+    }
+
+    #[test]
+    fn a_copied_function_that_is_partly_overwritten_is_lost_and_not_left_to_a_guess() {
+        let (layout, mut memory) = (layout(), [0u8; 0x700]);
+        let [function, shared, bytecode, scope, script, context] = [0x101, 0x201, 0x301, 0x401, 0x501, 0x601];
+        for (object, field, word) in [
+            (function, layout.shared, shared),
+            (shared, layout.unexported.function_data, bytecode),
+            (shared, layout.name_or_scope, scope),
+            (shared, layout.script, script),
+            (script, layout.script_id(), 7 << 32),
+        ] {
+            memory[(object - 1 + field) as usize..][..8].copy_from_slice(&u64::to_le_bytes(word));
+        }
+        let read = |address: u64, bytes: &mut [u8]| {
+            bytes.copy_from_slice(memory.get(address as usize..)?.get(..bytes.len())?);
+            Some(())
+        };
+        for pc in [None, Some(0x9000)] {
+            let found =
+                Reader::new(layout.clone()).find_copied(Slots { context, function, bytecode, pc }, &read, &read);
+            assert!(matches!(found, Some(Found::Lost)));
+        }
     }
 }

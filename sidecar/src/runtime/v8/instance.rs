@@ -35,7 +35,7 @@ const RELOAD_BYTECODE_ON_ARM: [u8; 4] = 0xf85e_03b4u32.to_le_bytes();
 /// What Node calls its first thread from version 23 on, and with that its process.
 const FIRST_THREAD_NAMES: [&str; 2] = ["MainThread", "node-MainThread"];
 
-/// Within this time of a sample, no function takes the place of one that ran in it.
+/// Within this time of a sample, a function seldom takes the place of one that ran in it.
 const STALE: Duration = Duration::from_millis(15);
 /// After a frame was read too late, samples are wanted at once for this long.
 const HURRY: Duration = Duration::from_secs(2);
@@ -60,6 +60,8 @@ pub struct V8Instance {
     findings: Findings,
     perf_map: PerfMapUse,
     script_ages: ScriptAges,
+    /// Whether some frame's function has been copied with its sample.
+    has_had_copies: bool,
     last_walk: Timestamp,
     hurries_until: Timestamp,
 }
@@ -85,6 +87,7 @@ impl V8Instance {
             findings,
             perf_map,
             script_ages: ScriptAges::default(),
+            has_had_copies: false,
             last_walk: Timestamp::BOOT,
             hurries_until: Timestamp::BOOT,
         })
@@ -199,10 +202,13 @@ impl V8Instance {
     }
 
     /// Whether a function may have been made since the sample, in the place of the one that ran then. Even exact capture
-    /// leaves it to a late read where native code has used the frame pointer for something else.
+    /// leaves it to a late read where native code has used the frame pointer for something else. There the copies of earlier
+    /// samples vouch for most scripts, so one of `eval` needs no benefit of the doubt.
     fn may_be_successor(&mut self, function: &Rc<Function>, was_copied: bool, around: &Surroundings<'_>) -> bool {
         let Some(id) = self.reader.as_ref().and_then(|reader| reader.script_id(function)) else { return false };
-        self.script_ages.see(id, if was_copied { around.time } else { around.memory_time }) - around.time > STALE
+        self.has_had_copies |= was_copied;
+        let margin = if function.file.is_empty() && self.has_had_copies { Duration::ZERO } else { STALE };
+        self.script_ages.see(id, if was_copied { around.time } else { around.memory_time }) - around.time > margin
     }
 
     /// `fp` is given if the frame at the cursor is whole.
