@@ -93,7 +93,8 @@ fn a_real_program_that_is_stripped_is_whole_and_named() {
 fn a_library_s_frames_stand_on_those_of_the_java_that_has_called_it() {
     let _machine = shared();
     if has_root() {
-        let line = java(21, &format!("Neighbours go 1 {}", workload("libgo.so")));
+        // The first calls can come before the library is known, and a busy machine leaves time for few.
+        let line = java(21, &format!("Neighbours go 6 {}", workload("libgo.so")));
         Recording::launch("-F 1000", line)
             .stacks
             .only("main.Java_Neighbours_collectGo")
