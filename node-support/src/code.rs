@@ -20,6 +20,7 @@ use crate::code_layout::Header;
 pub use crate::code_layout::{BYTECODE_SIZES_SYMBOL, CodeLayout};
 use crate::frames::Reader;
 use crate::heap::{Heap, Read, integer, is_pointer};
+use crate::maglev;
 use crate::positions::{Position, Positions};
 use crate::script::Script;
 
@@ -38,6 +39,7 @@ const WEAK_BIT: u64 = 2;
 const KIND_MASK: u32 = 15;
 
 /// A function, and how far it has come.
+#[derive(Clone)]
 pub struct Call {
     /// It may be inlined into the next.
     pub function: Rc<Function>,
@@ -69,11 +71,16 @@ struct Inlined {
     called_at: Position,
 }
 
+/// By the offset to which a call returns, the functions that make it, innermost first.
+type CallSites = BTreeMap<u32, Vec<Call>>;
+
 enum Body {
     Optimised {
         source: Source,
         positions: Positions,
         inlined: Vec<Option<Inlined>>,
+        /// For code with no positions.
+        call_sites: CallSites,
         has_had_frame: bool,
     },
     /// Its positions are read when they are first wanted.
@@ -190,7 +197,14 @@ impl Codes {
     }
 
     /// An `InliningPosition` is a position, and an index among the literals, or -1 where the function is inlined into itself.
-    fn optimised(&self, reader: &mut Reader, heap: Heap<'_>, data: u64, table: u64) -> Option<Body> {
+    fn optimised(
+        &self,
+        reader: &mut Reader,
+        heap: Heap<'_>,
+        data: u64,
+        table: u64,
+        call_sites: CallSites,
+    ) -> Option<Body> {
         let (own, literals) = (element(heap, data, self.layout.shared)?, element(heap, data, self.layout.literals)?);
         let mut inlined = Vec::new();
         for entry in bytes(heap, element(heap, data, self.layout.inlined)?, ELEMENTS)?
@@ -205,7 +219,35 @@ impl Codes {
             inlined.push(source.map(|source| Inlined { source, called_at: Position(entry as u64) }));
         }
         let positions = Positions::decode(&bytes(heap, table, ELEMENTS).unwrap_or_default(), self.layout.distances);
-        Some(Body::Optimised { source: self.source(reader, heap, own)?, positions, inlined, has_had_frame: false })
+        Some(Body::Optimised {
+            source: self.source(reader, heap, own)?,
+            positions,
+            inlined,
+            call_sites,
+            has_had_frame: false,
+        })
+    }
+
+    /// Of Maglev's code that has the deoptimisation data `data` and ends at `end`.
+    fn call_sites(&mut self, reader: &mut Reader, heap: Heap<'_>, data: u64, end: u64) -> Option<CallSites> {
+        let translations = bytes(heap, element(heap, data, maglev::TRANSLATIONS)?, ELEMENTS)?;
+        let (literals, bytecodes) =
+            (element(heap, data, self.layout.literals)?, element(heap, data, maglev::BYTECODES)?);
+        let mut call_of = |frame: &maglev::Frame| {
+            let source = self.source(reader, heap, element(heap, literals, frame.function)?)?;
+            let positions = self.positions_of(heap, element(heap, bytecodes, frame.bytecode)?, &source.function);
+            Some(source.call(positions.zip(frame.offset).and_then(|(positions, offset)| positions.at(offset))))
+        };
+        let mut sites = CallSites::new();
+        for safepoint in maglev::safepoints(heap.read, end)? {
+            let start = usize::try_from(integer(element(heap, data, safepoint.translation)?)?).ok()?;
+            if let Some(frames) = maglev::frames(&translations, start).filter(|frames| frames.len() <= MAX_DEPTH)
+                && let Some(calls) = frames.iter().rev().map(&mut call_of).collect()
+            {
+                sites.insert(safepoint.returns_to, calls);
+            }
+        }
+        Some(sites)
     }
 
     fn header(&self, heap: Heap<'_>, start: u64) -> Option<[u8; 32]> {
@@ -235,7 +277,11 @@ impl Codes {
                 Body::Baseline { bytecode: data, lengths: table, positions: None }
             }
             kind if kind > self.layout.baseline_kind => {
-                self.optimised(reader, heap, data, table).unwrap_or(Body::Other)
+                let mut call_sites = CallSites::new();
+                if Some(kind) == self.layout.maglev_kind {
+                    call_sites = self.call_sites(reader, heap, data, instructions.end).unwrap_or_default();
+                }
+                self.optimised(reader, heap, data, table, call_sites).unwrap_or(Body::Other)
             }
             _ => Body::Other,
         };
@@ -278,7 +324,8 @@ impl Codes {
         if matches!(&self.known[&start].body, Body::Optimised { source, .. } if source.function != *function) {
             start = self.read(reader, memory, pc)?;
         }
-        let Body::Optimised { source, positions, inlined, has_had_frame } = &mut self.known.get_mut(&start)?.body
+        let Body::Optimised { source, positions, inlined, call_sites, has_had_frame } =
+            &mut self.known.get_mut(&start)?.body
         else {
             return None;
         };
@@ -286,6 +333,12 @@ impl Codes {
             return None;
         }
         *has_had_frame = true;
+        // A caller's pc is the last byte of its call.
+        if let Some(calls) = call_sites.get(&((pc - start + 1) as u32))
+            && calls.last().is_some_and(|outermost| outermost.function == *function)
+        {
+            return Some(calls.clone());
+        }
         let (mut calls, mut position) = (Vec::new(), positions.at((pc - start) as u32));
         while let Some(index) = position.and_then(Position::inlining) {
             let callee = inlined.get(index)?.as_ref().filter(|_| calls.len() < MAX_DEPTH)?;

@@ -28,6 +28,8 @@ pub struct CodeLayout {
     pub(crate) size: u64,
     pub(crate) baseline_kind: u32,
     pub(crate) regexp_kind: u32,
+    /// Maglev's, in the version whose [calls are read](crate::maglev) for want of positions.
+    pub(crate) maglev_kind: Option<u32>,
     /// Indices in the deoptimisation data.
     pub(crate) literals: u64,
     pub(crate) shared: u64,
@@ -70,6 +72,7 @@ impl CodeLayout {
             baseline_kind,
             // The kinds of WebAssembly lie between, and one of them went with V8 12.
             regexp_kind: baseline_kind.checked_sub(if major < 12 { 8 } else { 7 })?,
+            maglev_kind: (major == 13).then_some(baseline_kind + 1),
             literals: get("DeoptimizationDataLiteralArrayIndex").unwrap_or(2),
             shared: inlined.checked_sub(1)?,
             inlined,

@@ -6,6 +6,7 @@ pub mod frames;
 mod heap;
 pub mod launch;
 pub mod layout;
+mod maglev;
 pub mod names;
 mod positions;
 mod script;

@@ -33,6 +33,21 @@ fn each_version_has_its_lines_and_its_inlined_functions() {
 }
 
 #[test]
+fn the_middle_tier_has_the_functions_that_are_inlined_at_its_calls() {
+    let _machine = shared();
+    for (version, capture) in by_turns([24, 26]) {
+        let program = warm(version, "--no-turbofan --no-concurrent-recompilation", "relayed");
+        let stacks = Recording::of_work(&program, &format!("{capture} -F 2000 --lines --tiers"), 0.5).stacks;
+        for (builtin, calls) in [
+            ("Stringify", r";copy [^;]*:41_\[[ij]\];save [^;]*:38_\[i\];write [^;]*:36_\[i\];"),
+            ("Parse", r";copy [^;]*:42_\[[ij]\];load [^;]*:39_\[i\];read [^;]*:37_\[i\];"),
+        ] {
+            stacks.only(&format!("Json{builtin}")).assert_share(calls, 95.0..);
+        }
+    }
+}
+
+#[test]
 fn each_tier_has_its_lines_also_beside_a_perf_map() {
     let _machine = shared();
     for version in [20, 26] {

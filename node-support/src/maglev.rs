@@ -1,0 +1,181 @@
+//! The functions that stand at each call of Maglev's code in V8 13, which keeps no positions for it. A call that can reach
+//! JavaScript can also be deoptimised, so its safepoint leads to the interpreter's frames that the code stands for.
+//!
+//! The formats are those of maglev-safepoint-table.cc, translation-opcode.h and deoptimization-data.cc.
+
+use crate::heap::Read;
+
+/// Indices in the deoptimisation data.
+pub const TRANSLATIONS: u64 = 0;
+pub const BYTECODES: u64 = 2;
+
+const MAX_SAFEPOINTS: usize = 1 << 12;
+/// Of one translation.
+const MAX_INSTRUCTIONS: usize = 1 << 13;
+
+/// The first opcodes are an interpreter's frames, and those of JavaScript's builtins follow.
+const LAST_INTERPRETED_FRAME: u8 = 1;
+const LAST_SCRIPT_FRAME: u8 = 3;
+const BEGIN: [u8; 2] = [14, 15];
+/// It repeats instructions of an earlier translation. Each higher opcode is a short form, with the count in it.
+const REPEAT: u8 = 44;
+
+/// A call that can be deoptimised.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Safepoint {
+    /// The offset in the code to which it returns.
+    pub returns_to: u32,
+    /// The element of the deoptimisation data that tells where its translation starts.
+    pub translation: u64,
+}
+
+/// A frame that deoptimisation would build.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Frame {
+    /// An index among the literals.
+    pub function: u64,
+    /// An index among the bytecodes.
+    pub bytecode: u64,
+    /// In the bytecode. `None` at the function's entry.
+    pub offset: Option<u32>,
+}
+
+fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte))
+}
+
+/// Reads the table that follows the code's last instruction.
+pub fn safepoints(read: Read<'_>, table: u64) -> Option<Vec<Safepoint>> {
+    let mut header = [0; 16];
+    read(table, &mut header)?;
+    let (count, widths) = (little_endian(&header[4..8]) as usize, little_endian(&header[8..12]) as usize);
+    let can_deoptimise = widths & 1 == 1;
+    if !can_deoptimise {
+        return Some(Vec::new());
+    }
+    let (registers, pc, point) = (widths >> 1 & 7, widths >> 4 & 7, widths >> 7 & 7);
+    // A second pc and a count of slots lie between the point and the registers.
+    let size = pc + point + pc + 1 + registers;
+    let mut entries = vec![0; size * count.min(MAX_SAFEPOINTS)];
+    read(table.checked_add(header.len() as u64)?, &mut entries)?;
+    let mut safepoints = Vec::new();
+    for entry in entries.chunks_exact(size) {
+        // Points count from 1. Each has three elements after the data's first twelve.
+        if let Some(index) = little_endian(&entry[pc..pc + point]).checked_sub(1) {
+            safepoints.push(Safepoint { returns_to: little_endian(&entry[..pc]) as u32, translation: 13 + 3 * index });
+        }
+    }
+    Some(safepoints)
+}
+
+#[derive(Clone, Copy)]
+struct Instruction {
+    opcode: u8,
+    operands: [u32; 6],
+}
+
+struct Instructions<'a>(&'a [u8]);
+
+impl Instructions<'_> {
+    fn operand(&mut self) -> Option<u32> {
+        let length = self.0.iter().take(5).position(|byte| *byte < 0x80)? + 1;
+        Some(self.0.split_off(..length)?.iter().rev().fold(0, |number, piece| number << 7 | u32::from(piece & 0x7f)))
+    }
+
+    fn next(&mut self) -> Option<Instruction> {
+        let (opcode, mut operands) = (*self.0.split_off_first()?, [0; 6]);
+        if opcode > REPEAT {
+            operands[0] = u32::from(opcode - REPEAT - 1);
+            return Some(Instruction { opcode: REPEAT, operands });
+        }
+        // The table in TranslationOpcodeOperandCount.
+        let count = match opcode {
+            0 => 6,
+            1 | 7 => 4,
+            2 | 3 | 6 | 8..=10 | 14 | 15 => 3,
+            4 | 43 => 2,
+            12 | 13 | 19 | 37 => 0,
+            _ => 1,
+        };
+        for operand in &mut operands[..count] {
+            *operand = self.operand()?;
+        }
+        Some(Instruction { opcode, operands })
+    }
+}
+
+/// A signed operand has its sign in the lowest bit.
+fn unless_negative(operand: u32) -> Option<u32> {
+    (operand & 1 == 0).then_some(operand >> 1)
+}
+
+/// The frames of the translation at `start`, outermost first.
+pub fn frames(translations: &[u8], start: usize) -> Option<Vec<Frame>> {
+    let mut own = Instructions(translations.get(start..)?);
+    let [distance, _, count, ..] = own.next().filter(|first| BEGIN.contains(&first.opcode))?.operands;
+    let mut earlier = Instructions(translations.get(start.checked_sub(distance as usize)?..)?);
+    earlier.next()?;
+    let (mut frames, mut frames_left, mut repeats) = (Vec::new(), unless_negative(count)?, 0);
+    for _ in 0..MAX_INSTRUCTIONS {
+        if frames_left == 0 {
+            return Some(frames);
+        }
+        let instruction = if repeats > 0 {
+            repeats -= 1;
+            earlier.next()?
+        } else {
+            let instruction = own.next()?;
+            if instruction.opcode == REPEAT {
+                repeats = instruction.operands[0];
+                continue;
+            }
+            // It takes the place of one of the earlier translation's.
+            earlier.next();
+            instruction
+        };
+        if instruction.opcode <= LAST_INTERPRETED_FRAME {
+            let [offset, function, bytecode, ..] = instruction.operands.map(unless_negative);
+            frames.push(Frame { function: function?.into(), bytecode: bytecode?.into(), offset });
+        }
+        if instruction.opcode <= LAST_SCRIPT_FRAME {
+            frames_left -= 1;
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_calls_that_can_be_deoptimised_are_safepoints() {
+        let header = [5u32, 3, 1 | 1 << 1 | 2 << 4 | 1 << 7, 0].map(u32::to_le_bytes).concat();
+        let entries = [[0x1c, 0, 1, 0x9e, 2, 0, 0], [0x40, 0, 0, 0, 0, 0, 9], [0x10, 1, 3, 0xa2, 2, 0, 0]].concat();
+        let table = [header, entries].concat();
+        let read = |address: u64, buffer: &mut [u8]| {
+            table.get(address as usize..address as usize + buffer.len()).map(|bytes| buffer.copy_from_slice(bytes))
+        };
+        assert_eq!(
+            safepoints(&read, 0).unwrap(),
+            [Safepoint { returns_to: 0x1c, translation: 13 }, Safepoint { returns_to: 0x110, translation: 19 }]
+        );
+    }
+
+    #[test]
+    fn a_translation_has_its_own_frames_and_those_that_it_repeats() {
+        let (literal, unused) = (38, 37);
+        let first = [14, 0, 6, 6, 1, 6, 0, 0, 0, literal, 8, unused, 2, 38, 4, 0, 1, 0x90, 2, 2, 2, 0];
+        // Its frame and its value, another value, the builtin's frame, and the entry of another function.
+        let second = [15, first.len() as u8, 6, 6, REPEAT + 3, literal, 10, REPEAT, 1, 0, 3, 6, 4, 0, 0, 2];
+        let translations = [&first[..], &second].concat();
+        let outer = || Frame { function: 0, bytecode: 0, offset: Some(3) };
+        assert_eq!(frames(&translations, 0).unwrap(), [outer(), Frame { function: 1, bytecode: 1, offset: Some(136) }]);
+        assert_eq!(
+            frames(&translations, first.len()).unwrap(),
+            [outer(), Frame { function: 3, bytecode: 2, offset: None }]
+        );
+        assert_eq!(frames(&translations, 1), None);
+        assert_eq!(frames(&translations[..translations.len() - 1], first.len()), None);
+    }
+}
