@@ -2,7 +2,10 @@ import java.io.ByteArrayOutputStream;
 import java.io.DataOutputStream;
 import java.io.FileInputStream;
 import java.io.InputStream;
+import java.io.RandomAccessFile;
 import java.lang.management.ManagementFactory;
+import java.nio.ByteBuffer;
+import java.nio.channels.FileChannel;
 import java.nio.channels.Selector;
 import java.nio.file.Files;
 import java.nio.file.Paths;
@@ -29,6 +32,7 @@ public class Events {
             case "alloc": garbage(); leak(); break;
             case "leak": garbageInBrief(); leak(); break;
             case "select": for (Selector selector = Selector.open(); System.nanoTime() < end; ) select(selector); break;
+            case "faults": refill(end); break;
             case "locks": while (System.nanoTime() < end) contend(); break;
             case "methods": while (System.nanoTime() < end) Known.split(); break;
             case "deepens":
@@ -52,6 +56,20 @@ public class Events {
             default: throw new IllegalArgumentException("unknown case " + args[0]);
         }
     }
+
+    /** Each round cuts the pages off a mapped file, so that it faults on all of them again. */
+    static void refill(long end) throws Exception {
+        try (RandomAccessFile file = new RandomAccessFile("pages", "rw")) {
+            ByteBuffer pages = file.getChannel().map(FileChannel.MapMode.READ_WRITE, 0, 1 << 22);
+            while (System.nanoTime() < end) {
+                file.setLength(0);
+                file.setLength(pages.capacity());
+                touch(pages);
+            }
+        }
+    }
+
+    static void touch(ByteBuffer pages) { for (int at = 0; at < pages.capacity(); at += 4096) pages.put(at, (byte) 1); }
 
     static long handled;
 

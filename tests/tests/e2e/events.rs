@@ -129,10 +129,10 @@ fn faults_switches_and_tracepoints_carry_java_frames() {
             0.0
         );
         scratch.refuses(&stackweave("record -e syscalls:sys_enter_read --filter colour>1 -- true"), "fd, buf, count");
-        assert!(
-            Recording::launch("-e page-faults", java(jdk, "Known gc 0.5")).stacks.weight(r"Known\.main.*churnHeap")
-                > 1000.0
-        );
+        // It has to live until its samples are read, which takes long on a busy machine.
+        let faulting = scratch.ready(&java(jdk, "Events faults 600"));
+        let faults = Recording::of_work(&faulting, "-e page-faults", 0.5).stacks;
+        assert!(faults.weight(r"Events\.main.*Events\.touch") > 1000.0, "{}", faults.0);
     }
 }
 
