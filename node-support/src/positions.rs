@@ -49,7 +49,8 @@ impl Positions {
             };
             offset = offset.saturating_add((distance >> flags) as u32);
             position = position.wrapping_add(change >> 1 ^ (change & 1).wrapping_neg());
-            entries.push((offset, Position(position)));
+            // The table counts from -1, which stands for the function's entry (`kFunctionEntryBytecodeOffset`).
+            entries.push((offset.saturating_sub(1), Position(position)));
         }
         Self(entries)
     }
@@ -92,8 +93,8 @@ mod tests {
         let shifted = Positions::decode(&[2, 0xf0, 4, 7, 0x38, 0xa, 8, 0x13, 0x3c, 0xf, 0x10], Distances::Shifted);
         assert_eq!(signed.0, shifted.0);
         assert_eq!(
-            [0, 2, 3, 7, 99].map(|offset| signed.at(offset).unwrap().offset().unwrap()),
-            [155, 169, 171, 186, 190]
+            [0, 1, 2, 6, 99].map(|offset| signed.at(offset).unwrap().offset().unwrap()),
+            [169, 169, 171, 186, 190]
         );
     }
 
