@@ -274,7 +274,9 @@ impl Codes {
         let body = match heap.half(code, self.layout.flags)? & KIND_MASK {
             kind if kind == self.layout.regexp_kind => Body::RegularExpression,
             kind if kind == self.layout.baseline_kind => {
-                Body::Baseline { bytecode: data, lengths: table, positions: None }
+                // With `--interpreted-frames-native-stack` it is an `InterpreterData`, whose first field is the bytecode.
+                let bytecode = if heap.kind(data)? == layout.bytecode_type { data } else { heap.field(data, 8)? };
+                Body::Baseline { bytecode, lengths: table, positions: None }
             }
             kind if kind > self.layout.baseline_kind => {
                 let mut call_sites = CallSites::new();

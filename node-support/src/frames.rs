@@ -75,9 +75,12 @@ struct Sighting {
     time: u64,
 }
 
-/// Whether this is a function's bytecode. It has it directly, or among the first fields of its baseline code.
+/// Whether this is a function's bytecode. It has it directly, or among the first fields of its baseline code. With
+/// `--interpreted-frames-native-stack` an `InterpreterData` stands in the bytecode's place in either, and holds it.
 fn runs(heap: Heap<'_>, shared: u64, bytecode: u64) -> bool {
-    let has = |data: u64| data == bytecode || [8, 16].iter().any(|field| heap.field(data, *field) == Some(bytecode));
+    let fields = |object: u64| [8, 16].into_iter().filter_map(move |field| heap.field(object, field));
+    let is_or_holds = |object: u64| object == bytecode || fields(object).any(|field| field == bytecode);
+    let has = |data: u64| data == bytecode || fields(data).any(is_or_holds);
     heap.kind(bytecode) == Some(heap.layout.bytecode_type)
         && heap.field(shared, heap.layout.unexported.function_data).is_some_and(has)
 }

@@ -60,9 +60,25 @@ fn each_tier_has_its_lines_also_beside_a_perf_map() {
             "-F 2000 --lines --tiers",
             troubles(version, "--no-sparkplug --no-opt --no-maglev", "lines 0.6"),
         );
-        for (recording, tier) in [(baseline, 1), (interpreted, 0)] {
+        let launched = Recording::launch(
+            "-F 2000 --lines --tiers",
+            troubles(version, "--max-lazy --always-sparkplug --no-opt --no-maglev", "lines 0.6"),
+        );
+        for (recording, tier) in [(baseline, 1), (launched, 1), (interpreted, 0)] {
             recording.stacks.only(";twoLoops ").assert_share(&format!(r"troubles\.js:7_\[{tier}\]"), 60.0..=90.0);
         }
+    }
+}
+
+#[test]
+fn a_deoptimised_frame_has_its_name_and_the_line_of_its_call() {
+    let _machine = shared();
+    // A launch has the first of them.
+    let flags = "--interpreted-frames-native-stack --sparkplug --allow-natives-syntax";
+    for (version, capture) in by_turns([OLDEST_NODE].into_iter().chain(NODES)) {
+        let stacks =
+            Recording::of_work(&warm(version, flags, "deoptimised"), &format!("{capture} -F 1000 --lines"), 0.2).stacks;
+        stacks.only(";twoLoops ").assert_share(r";deoptimise [^;]*;resumed [^;]*troubles\.js:47_", 95.0..);
     }
 }
 
