@@ -39,7 +39,6 @@ const WEAK_BIT: u64 = 2;
 const KIND_MASK: u32 = 15;
 
 /// A function, and how far it has come.
-#[derive(Clone)]
 pub struct Call {
     /// It may be inlined into the next.
     pub function: Rc<Function>,
@@ -339,7 +338,9 @@ impl Codes {
         if let Some(calls) = call_sites.get(&((pc - start + 1) as u32))
             && calls.last().is_some_and(|outermost| outermost.function == *function)
         {
-            return Some(calls.clone());
+            return Some(
+                calls.iter().map(|call| Call { function: call.function.clone(), place: call.place }).collect(),
+            );
         }
         let (mut calls, mut position) = (Vec::new(), positions.at((pc - start) as u32));
         while let Some(index) = position.and_then(Position::inlining) {
