@@ -232,10 +232,17 @@ impl Codes {
         let translations = bytes(heap, element(heap, data, maglev::TRANSLATIONS)?, ELEMENTS)?;
         let (literals, bytecodes) =
             (element(heap, data, self.layout.literals)?, element(heap, data, maglev::BYTECODES)?);
-        let mut call_of = |frame: &maglev::Frame| {
+        let mut read_function = |frame: &maglev::Frame| {
             let source = self.source(reader, heap, element(heap, literals, frame.function)?)?;
             let positions = self.positions_of(heap, element(heap, bytecodes, frame.bytecode)?, &source.function);
-            Some(source.call(positions.zip(frame.offset).and_then(|(positions, offset)| positions.at(offset))))
+            Some((source, positions))
+        };
+        // The same few functions stand at every safepoint.
+        let mut functions = BTreeMap::new();
+        let mut call_of = |frame: &maglev::Frame| {
+            let (source, positions) =
+                functions.entry((frame.function, frame.bytecode)).or_insert_with(|| read_function(frame)).as_ref()?;
+            Some(source.call(positions.as_ref().zip(frame.offset).and_then(|(positions, offset)| positions.at(offset))))
         };
         let mut sites = CallSites::new();
         for safepoint in maglev::safepoints(heap.read, end)? {

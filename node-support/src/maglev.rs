@@ -4,6 +4,7 @@
 //! The formats are those of maglev-safepoint-table.cc, translation-opcode.h and deoptimization-data.cc.
 
 use crate::heap::Read;
+use crate::positions::varint;
 
 /// Indices in the deoptimisation data.
 pub const TRANSLATIONS: u64 = 0;
@@ -79,7 +80,7 @@ struct Instructions<'a>(&'a [u8]);
 impl Instructions<'_> {
     fn operand(&mut self) -> Option<u32> {
         let length = self.0.iter().take(5).position(|byte| *byte < 0x80)? + 1;
-        Some(self.0.split_off(..length)?.iter().rev().fold(0, |number, piece| number << 7 | u32::from(piece & 0x7f)))
+        Some(varint(self.0.split_off(..length)?) as u32)
     }
 
     fn next(&mut self) -> Option<Instruction> {

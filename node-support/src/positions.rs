@@ -29,9 +29,13 @@ impl Position {
     }
 }
 
+/// The number that has seven bits in each of `pieces`, the lowest first.
+pub(crate) fn varint(pieces: &[u8]) -> u64 {
+    pieces.iter().rev().fold(0, |number, piece| number << 7 | u64::from(piece & 0x7f))
+}
+
 fn varints(bytes: &[u8]) -> impl Iterator<Item = u64> {
-    let number = |pieces: &[u8]| pieces.iter().rev().fold(0u64, |number, piece| number << 7 | u64::from(piece & 0x7f));
-    bytes.split_inclusive(|byte| *byte < 0x80).map(number)
+    bytes.split_inclusive(|byte| *byte < 0x80).map(varint)
 }
 
 /// For each offset in the code from which another position holds, that position.
