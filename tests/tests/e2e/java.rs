@@ -209,7 +209,7 @@ fn a_walk_that_takes_longer_than_the_period_does_not_hold_the_thread() {
 fn what_a_jvm_starts_is_recorded_too() {
     let _machine = shared();
     for capture in CAPTURES {
-        let parent = java(21, &format!("Events child 0.7 {}", workload("known")));
+        let parent = java(21, &format!("Events child 2 {}", workload("known")));
         let stacks = Recording::launch(&format!("{capture} -F 1000"), parent).stacks;
         assert!(
             stacks.weight("^known;.*main;shop::sixty") > 100.0 && stacks.weight(r"^java;Events\.main") > 0.0,
