@@ -22,6 +22,7 @@ use crate::frames::Reader;
 use crate::heap::{Heap, Read, integer, is_pointer};
 use crate::maglev;
 use crate::positions::{Position, Positions};
+use crate::safepoints::{Exits, Format, Table};
 use crate::script::Script;
 
 const PAGE: u64 = 4096;
@@ -78,8 +79,9 @@ enum Body {
         source: Source,
         positions: Positions,
         inlined: Vec<Option<Inlined>>,
-        /// For code with no positions.
+        /// Of Maglev's code. They count before its positions.
         call_sites: CallSites,
+        exits: Exits,
         has_had_frame: bool,
     },
     /// Its positions are read when they are first wanted.
@@ -203,6 +205,7 @@ impl Codes {
         data: u64,
         table: u64,
         call_sites: CallSites,
+        safepoints: Table,
     ) -> Option<Body> {
         let (own, literals) = (element(heap, data, self.layout.shared)?, element(heap, data, self.layout.literals)?);
         let mut inlined = Vec::new();
@@ -223,12 +226,13 @@ impl Codes {
             positions,
             inlined,
             call_sites,
+            exits: Exits::new(u32::try_from(integer(element(heap, data, self.layout.exits)?)?).ok()?, safepoints),
             has_had_frame: false,
         })
     }
 
-    /// Of Maglev's code that has the deoptimisation data `data` and ends at `end`.
-    fn call_sites(&mut self, reader: &mut Reader, heap: Heap<'_>, data: u64, end: u64) -> Option<CallSites> {
+    /// Of Maglev's code that has the deoptimisation data `data`.
+    fn call_sites(&mut self, reader: &mut Reader, heap: Heap<'_>, data: u64, safepoints: Table) -> Option<CallSites> {
         let translations = bytes(heap, element(heap, data, maglev::TRANSLATIONS)?, ELEMENTS)?;
         let (literals, bytecodes) =
             (element(heap, data, self.layout.literals)?, element(heap, data, maglev::BYTECODES)?);
@@ -245,8 +249,9 @@ impl Codes {
             Some(source.call(positions.as_ref().zip(frame.offset).and_then(|(positions, offset)| positions.at(offset))))
         };
         let mut sites = CallSites::new();
-        for safepoint in maglev::safepoints(heap.read, end)? {
-            let start = usize::try_from(integer(element(heap, data, safepoint.translation)?)?).ok()?;
+        for safepoint in safepoints.read(heap.read)? {
+            let start =
+                usize::try_from(integer(element(heap, data, maglev::translation_of(safepoint.point))?)?).ok()?;
             if let Some(frames) = maglev::frames(&translations, start).filter(|frames| frames.len() <= MAX_DEPTH)
                 && let Some(calls) = frames.iter().rev().map(&mut call_of).collect()
             {
@@ -285,11 +290,13 @@ impl Codes {
                 Body::Baseline { bytecode, lengths: table, positions: None }
             }
             kind if kind > self.layout.baseline_kind => {
+                let mut safepoints = Table { address: instructions.end, format: self.layout.turbofan_safepoints };
                 let mut call_sites = CallSites::new();
                 if Some(kind) == self.layout.maglev_kind {
-                    call_sites = self.call_sites(reader, heap, data, instructions.end).unwrap_or_default();
+                    safepoints.format = Format::MAGLEV;
+                    call_sites = self.call_sites(reader, heap, data, safepoints).unwrap_or_default();
                 }
-                self.optimised(reader, heap, data, table, call_sites).unwrap_or(Body::Other)
+                self.optimised(reader, heap, data, table, call_sites, safepoints).unwrap_or(Body::Other)
             }
             _ => Body::Other,
         };
@@ -332,7 +339,7 @@ impl Codes {
         if matches!(&self.known[&start].body, Body::Optimised { source, .. } if source.function != *function) {
             start = self.read(reader, memory, pc)?;
         }
-        let Body::Optimised { source, positions, inlined, call_sites, has_had_frame } =
+        let Body::Optimised { source, positions, inlined, call_sites, exits, has_had_frame } =
             &mut self.known.get_mut(&start)?.body
         else {
             return None;
@@ -342,14 +349,17 @@ impl Codes {
         }
         *has_had_frame = true;
         // A caller's pc is the last byte of its call.
-        if let Some(calls) = call_sites.get(&((pc - start + 1) as u32))
+        let Some(returns_to) = exits.original_return(memory.read, (pc - start + 1) as u32) else {
+            return Some(vec![source.call(None)]);
+        };
+        if let Some(calls) = call_sites.get(&returns_to)
             && calls.last().is_some_and(|outermost| outermost.function == *function)
         {
             return Some(
                 calls.iter().map(|call| Call { function: call.function.clone(), place: call.place }).collect(),
             );
         }
-        let (mut calls, mut position) = (Vec::new(), positions.at((pc - start) as u32));
+        let (mut calls, mut position) = (Vec::new(), positions.at(returns_to.saturating_sub(1)));
         while let Some(index) = position.and_then(Position::inlining) {
             let callee = inlined.get(index)?.as_ref().filter(|_| calls.len() < MAX_DEPTH)?;
             calls.push(callee.source.call(position));

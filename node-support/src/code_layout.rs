@@ -2,6 +2,7 @@
 
 use crate::layout::constant;
 use crate::positions::Distances;
+use crate::safepoints::Format;
 
 /// The symbol of the table of the bytecodes' sizes, without which baseline code has no lines.
 pub const BYTECODE_SIZES_SYMBOL: &str = "_ZN2v88internal11interpreter9Bytecodes14kBytecodeSizesE";
@@ -28,12 +29,14 @@ pub struct CodeLayout {
     pub(crate) size: u64,
     pub(crate) baseline_kind: u32,
     pub(crate) regexp_kind: u32,
-    /// Maglev's, in the version whose [calls are read](crate::maglev) for want of positions.
+    /// Maglev's, in the versions whose [calls are read](crate::maglev).
     pub(crate) maglev_kind: Option<u32>,
+    pub(crate) turbofan_safepoints: Format,
     /// Indices in the deoptimisation data.
     pub(crate) literals: u64,
     pub(crate) shared: u64,
     pub(crate) inlined: u64,
+    pub(crate) exits: u64,
     pub(crate) wrapper_type: Option<u16>,
     pub(crate) bytecode_positions: u64,
     pub(crate) bytecode_data: u64,
@@ -72,10 +75,12 @@ impl CodeLayout {
             baseline_kind,
             // The kinds of WebAssembly lie between, and one of them went with V8 12.
             regexp_kind: baseline_kind.checked_sub(if major < 12 { 8 } else { 7 })?,
-            maglev_kind: (major == 13).then_some(baseline_kind + 1),
+            maglev_kind: matches!(major, 13 | 14).then_some(baseline_kind + 1),
+            turbofan_safepoints: if major < 13 { Format::TURBOFAN_BEFORE_13 } else { Format::TURBOFAN },
             literals: get("DeoptimizationDataLiteralArrayIndex").unwrap_or(2),
             shared: inlined.checked_sub(1)?,
             inlined,
+            exits: inlined + 1,
             wrapper_type: get("type_SharedFunctionInfoWrapper").map(|kind| kind as u16),
             bytecode_positions,
             bytecode_data: get("class_BytecodeArray__data")?,

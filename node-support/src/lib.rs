@@ -9,6 +9,7 @@ pub mod layout;
 mod maglev;
 pub mod names;
 mod positions;
+mod safepoints;
 mod script;
 pub mod source_map;
 

@@ -1,16 +1,15 @@
-//! The functions that stand at each call of Maglev's code in V8 13, which keeps no positions for it. A call that can reach
-//! JavaScript can also be deoptimised, so its safepoint leads to the interpreter's frames that the code stands for.
+//! The functions that stand at each call of Maglev's code. V8 13 keeps no positions for it, and those of V8 14 give the calls
+//! in a peeled loop the place of its head. A call that can reach JavaScript can also be deoptimised, so its safepoint leads
+//! to the interpreter's frames that the code stands for.
 //!
-//! The formats are those of maglev-safepoint-table.cc, translation-opcode.h and deoptimization-data.cc.
+//! The formats are those of translation-opcode.h and deoptimization-data.cc.
 
-use crate::heap::Read;
 use crate::positions::varint;
 
 /// Indices in the deoptimisation data.
 pub const TRANSLATIONS: u64 = 0;
 pub const BYTECODES: u64 = 2;
 
-const MAX_SAFEPOINTS: usize = 1 << 12;
 /// Of one translation.
 const MAX_INSTRUCTIONS: usize = 1 << 13;
 
@@ -20,15 +19,6 @@ const LAST_SCRIPT_FRAME: u8 = 3;
 const BEGIN: [u8; 2] = [14, 15];
 /// It repeats instructions of an earlier translation. Each higher opcode is a short form, with the count in it.
 const REPEAT: u8 = 44;
-
-/// A call that can be deoptimised.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Safepoint {
-    /// The offset in the code to which it returns.
-    pub returns_to: u32,
-    /// The element of the deoptimisation data that tells where its translation starts.
-    pub translation: u64,
-}
 
 /// A frame that deoptimisation would build.
 #[derive(Debug, PartialEq, Eq)]
@@ -41,32 +31,10 @@ pub struct Frame {
     pub offset: Option<u32>,
 }
 
-fn little_endian(bytes: &[u8]) -> u64 {
-    bytes.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte))
-}
-
-/// Reads the table that follows the code's last instruction.
-pub fn safepoints(read: Read<'_>, table: u64) -> Option<Vec<Safepoint>> {
-    let mut header = [0; 16];
-    read(table, &mut header)?;
-    let (count, widths) = (little_endian(&header[4..8]) as usize, little_endian(&header[8..12]) as usize);
-    let can_deoptimise = widths & 1 == 1;
-    if !can_deoptimise {
-        return Some(Vec::new());
-    }
-    let (registers, pc, point) = (widths >> 1 & 7, widths >> 4 & 7, widths >> 7 & 7);
-    // A second pc and a count of slots lie between the point and the registers.
-    let size = pc + point + pc + 1 + registers;
-    let mut entries = vec![0; size * count.min(MAX_SAFEPOINTS)];
-    read(table.checked_add(header.len() as u64)?, &mut entries)?;
-    let mut safepoints = Vec::new();
-    for entry in entries.chunks_exact(size) {
-        // Points count from 1. Each has three elements after the data's first twelve.
-        if let Some(index) = little_endian(&entry[pc..pc + point]).checked_sub(1) {
-            safepoints.push(Safepoint { returns_to: little_endian(&entry[..pc]) as u32, translation: 13 + 3 * index });
-        }
-    }
-    Some(safepoints)
+/// The element of the deoptimisation data that tells where a point's translation starts.
+pub fn translation_of(point: u32) -> u64 {
+    // Each point has three elements after the data's first twelve, and this is the second.
+    13 + 3 * u64::from(point)
 }
 
 #[derive(Clone, Copy)]
@@ -148,20 +116,6 @@ pub fn frames(translations: &[u8], start: usize) -> Option<Vec<Frame>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_calls_that_can_be_deoptimised_are_safepoints() {
-        let header = [5u32, 3, 1 | 1 << 1 | 2 << 4 | 1 << 7, 0].map(u32::to_le_bytes).concat();
-        let entries = [[0x1c, 0, 1, 0x9e, 2, 0, 0], [0x40, 0, 0, 0, 0, 0, 9], [0x10, 1, 3, 0xa2, 2, 0, 0]].concat();
-        let table = [header, entries].concat();
-        let read = |address: u64, buffer: &mut [u8]| {
-            table.get(address as usize..address as usize + buffer.len()).map(|bytes| buffer.copy_from_slice(bytes))
-        };
-        assert_eq!(
-            safepoints(&read, 0).unwrap(),
-            [Safepoint { returns_to: 0x1c, translation: 13 }, Safepoint { returns_to: 0x110, translation: 19 }]
-        );
-    }
 
     #[test]
     fn a_translation_has_its_own_frames_and_those_that_it_repeats() {

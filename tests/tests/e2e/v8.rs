@@ -83,6 +83,19 @@ fn a_deoptimised_frame_has_its_name_and_the_line_of_its_call() {
 }
 
 #[test]
+fn a_frame_that_awaits_deoptimisation_has_the_functions_and_the_lines_of_its_call() {
+    let _machine = shared();
+    let turbofan = [OLDEST_NODE].into_iter().chain(NODES).map(|version| (version, "Turbofan", "i"));
+    let others = [(24, "Maglev", "i"), (26, "Maglev", "i"), (22, "Interpreter", "0")];
+    for ((version, tier, mark), capture) in by_turns(turbofan.chain(others)) {
+        let program = warm(version, "--allow-natives-syntax", &format!("suspended{tier}"));
+        let stacks = Recording::of_work(&program, &format!("{capture} -F 1000 --lines --tiers"), 0.2).stacks;
+        let calls = format!(r";suspended [^;]*:68_\[.\];relay [^;]*:63_\[{mark}\];");
+        stacks.only(";twoLoops ").assert_share(&calls, 95.0..);
+    }
+}
+
+#[test]
 fn regular_expressions_webassembly_and_closures_on_one_line_are_told_apart_with_no_map() {
     let _machine = shared();
     for version in [OLDEST_NODE, 22, 26] {
