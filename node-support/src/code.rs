@@ -221,12 +221,14 @@ impl Codes {
             inlined.push(source.map(|source| Inlined { source, called_at: Position(entry as u64) }));
         }
         let positions = Positions::decode(&bytes(heap, table, ELEMENTS).unwrap_or_default(), self.layout.distances);
+        // Where it cannot be read, any place may be an exit.
+        let first_exit = element(heap, data, self.layout.exits).and_then(integer).unwrap_or(0);
         Some(Body::Optimised {
             source: self.source(reader, heap, own)?,
             positions,
             inlined,
             call_sites,
-            exits: Exits::new(u32::try_from(integer(element(heap, data, self.layout.exits)?)?).ok()?, safepoints),
+            exits: Exits::new(first_exit as u32, safepoints),
             has_had_frame: false,
         })
     }
