@@ -116,6 +116,7 @@ impl SampleWalker<'_> {
             code: &code,
             memory,
             memory_time: view.memory_time().max(self.time),
+            is_running: view.is_running(),
             answers: self.late_answers.as_ref().unwrap_or(&snapshot.answers),
             time: self.time,
             thread: threads.inner_tid(self.sample.tid, &**view),

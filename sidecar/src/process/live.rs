@@ -96,6 +96,10 @@ impl ProcessView for LiveProcess {
         self.memory.as_ref().map_or(Timestamp::BOOT, ProcessMemory::cached_since)
     }
 
+    fn is_running(&self) -> bool {
+        true
+    }
+
     fn mappings(&self) -> Vec<Mapping> {
         self.process.mappings().unwrap_or_default()
     }

@@ -84,6 +84,11 @@ pub trait ProcessView {
         Timestamp::BOOT
     }
 
+    /// Whether [`Self::memory`] is that of a running process, and may change until it is read.
+    fn is_running(&self) -> bool {
+        false
+    }
+
     /// As they are now.
     fn mappings(&self) -> Vec<Mapping> {
         Vec::new()

@@ -72,6 +72,7 @@ impl<'a> Surroundings<'a> {
             code,
             memory,
             memory_time: Timestamp::from_nanos(time),
+            is_running: false,
             first_segment: Stack { base: 0, bytes: &[] },
             answers: NO_ANSWERS.with(|answers| *answers),
             time: Timestamp::from_nanos(time),

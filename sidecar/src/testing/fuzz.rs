@@ -85,6 +85,7 @@ fn walk(module: Option<Rc<Module>>, bytes: &[u8]) {
         code: &code,
         memory: &memory,
         memory_time: Timestamp::BOOT,
+        is_running: false,
         first_segment: Stack { base: 0, bytes: &[] },
         answers: &Answers::default(),
         time: Timestamp::BOOT,

@@ -32,6 +32,8 @@ pub struct Surroundings<'a> {
     pub memory: &'a dyn Memory,
     /// No byte of `memory` is older than this, nor is this before the sample.
     pub memory_time: Timestamp,
+    /// Whether `memory` may change until it is read.
+    pub is_running: bool,
     /// The sample's own copy of its stack.
     pub first_segment: Stack<'a>,
     /// What was copied with the stack because a runtime had asked for it.

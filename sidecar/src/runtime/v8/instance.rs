@@ -208,7 +208,9 @@ impl V8Instance {
         let Some(id) = self.reader.as_ref().and_then(|reader| reader.script_id(function)) else { return false };
         self.has_had_copies |= was_copied;
         let margin = if function.file.is_empty() && self.has_had_copies { Duration::ZERO } else { STALE };
-        self.script_ages.see(id, if was_copied { around.time } else { around.memory_time }) - around.time > margin
+        // The sidecar may have lost its CPU in the midst of a batch, so a read is known only to lie before now.
+        let seen = if !was_copied && around.is_running { Timestamp::now() } else { around.time };
+        self.script_ages.see(id, seen) - around.time > margin
     }
 
     /// `fp` is given if the frame at the cursor is whole.

@@ -1,5 +1,6 @@
 //! The names that JIT compilers publish for their code, in perf maps and jitdump files.
 
+mod doubts;
 mod feed;
 mod growth;
 mod jitdump;

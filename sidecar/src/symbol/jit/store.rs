@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
 
+use super::doubts::Doubts;
+
 /// A target that names more than this at once is taken for broken, and further new addresses stay unnamed.
 const MAX_LIVE: usize = 4 << 20;
 const MAX_RETIRED: usize = 1 << 17;
@@ -14,8 +16,6 @@ struct Entry {
     range: Range<u64>,
     name: Rc<str>,
     since: u64,
-    /// If it has replaced other code: the times at which either may have been there.
-    doubt: Option<Rc<Range<u64>>>,
 }
 
 #[derive(Clone, Default)]
@@ -28,9 +28,8 @@ pub struct Store {
     horizon: u64,
     latest: u64,
     /// For the next entries, if they carry no times: when the code that they replace may or may not have been there.
-    written: Option<Rc<Range<u64>>>,
-    /// No entry is in doubt from then on.
-    doubts_end: u64,
+    written: Option<Range<u64>>,
+    doubts: Doubts,
 }
 
 impl Store {
@@ -39,7 +38,7 @@ impl Store {
     }
 
     pub(crate) fn set_written(&mut self, during: Option<Range<u64>>) {
-        self.written = during.map(Rc::new);
+        self.written = during;
     }
 
     /// Code at `range` has this name from `time` on. Time does not go back: an earlier one counts as the latest.
@@ -48,27 +47,25 @@ impl Store {
             return;
         }
         self.latest = self.latest.max(time);
-        let mut doubt = None;
         while let Some((&start, _)) =
             self.live.range(..range.end).next_back().filter(|(_, old)| old.range.end > range.start)
             && let Some(old) = self.live.remove(&start)
         {
-            doubt = self.written.clone();
             // Code that starts where other code did has replaced it. Any other overlap may be a part of it.
             let end = if start == range.start { old.range.end.max(range.end) } else { range.end };
             for rest in [start..range.start, end..old.range.end].into_iter().filter(|rest| !rest.is_empty()) {
                 self.live.insert(rest.start, Entry { range: rest, ..old.clone() });
             }
+            let covered = start.max(range.start)..old.range.end.min(end);
+            if let Some(written) = &self.written {
+                self.doubts.add(covered.clone(), written);
+            }
             if self.latest > old.since.max(self.horizon) {
-                let covered = start.max(range.start)..old.range.end.min(end);
                 self.retired.push_back((self.latest, Entry { range: covered, ..old }));
             }
         }
-        if let Some(doubt) = &doubt {
-            self.doubts_end = self.doubts_end.max(doubt.end);
-        }
         if self.live.len() < MAX_LIVE {
-            self.live.insert(range.start, Entry { range, name: name.into(), since: self.latest, doubt });
+            self.live.insert(range.start, Entry { range, name: name.into(), since: self.latest });
         }
         if self.retired.len() > MAX_RETIRED {
             self.forget_before(self.retired[0].0);
@@ -78,6 +75,7 @@ impl Store {
     /// No sample from before `time` will be named any more.
     pub fn forget_before(&mut self, time: u64) {
         self.horizon = self.horizon.max(time);
+        self.doubts.forget_before(time);
         self.retired.drain(..self.retired.partition_point(|(until, _)| *until <= time));
     }
 
@@ -103,9 +101,7 @@ impl Store {
 
     /// Whether the code at an address was replaced so near to `time` that [`Self::name`] is only the likelier name.
     pub(crate) fn is_in_doubt(&self, address: u64, time: u64) -> bool {
-        let is_doubtful = |entry: &Entry| entry.doubt.as_ref().is_some_and(|doubt| doubt.contains(&time));
-        time < self.doubts_end
-            && self.live_at(address).into_iter().chain(self.retired_at(address, time)).any(is_doubtful)
+        self.doubts.has(address, time)
     }
 
     /// Code can run before its name is written, so an address that had no name yet gets its first one.
@@ -164,6 +160,19 @@ mod tests {
         let doubtful: Vec<u64> = (0..60).filter(|time| store.is_in_doubt(4, *time)).collect();
         assert_eq!(doubtful, (20..30).chain(40..50).collect::<Vec<_>>());
         assert!(!store.is_in_doubt(12, 25));
+    }
+
+    #[test]
+    fn the_end_of_code_that_shorter_code_has_replaced_is_in_doubt_too() {
+        let mut store = Store::default();
+        store.insert(0..16, "first", 0);
+        store.insert(32..48, "apart", 0);
+        store.set_written(Some(20..30));
+        for (range, name) in [(0..16, "second"), (0..8, "short"), (8..16, "in its rest"), (40..44, "inner")] {
+            store.insert(range, name, 20);
+        }
+        let doubtful: Vec<u64> = (0..60).filter(|address| store.is_in_doubt(*address, 25)).collect();
+        assert_eq!(doubtful, (0..16).chain(40..44).collect::<Vec<_>>());
     }
 
     #[test]
