@@ -5,7 +5,10 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::Result;
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit};
+use nix::unistd::Pid;
 use perf_event::Counter;
 
 use super::cpus::{CoreKinds, present_cpus};
@@ -37,6 +40,24 @@ pub struct CpuRing {
     /// An idle event, to whose ring the others write.
     pub owner: Counter,
     pub ring: PerfRing,
+}
+
+impl CpuRing {
+    /// The kernel tells of lost records only with the next one that fits (`__perf_output_begin`), and none comes once the target
+    /// has left the CPU. So a thread of ours takes a new name there, and has that recorded.
+    pub fn elicit_loss(&self) -> io::Result<()> {
+        let rename = || {
+            let mut cpus = CpuSet::new();
+            cpus.set(self.cpu)?;
+            sched_setaffinity(Pid::from_raw(0), &cpus)?;
+            let mut builder = perf::builder(&PerfEvent::dummy());
+            perf::for_records(&mut builder, false);
+            let event = builder.comm(true).one_cpu(self.cpu).enabled(true).build()?;
+            perf::redirect(&event, &self.owner)?;
+            Ok(prctl::set_name(c"losses")?)
+        };
+        std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, rename)?.join().unwrap_or(Ok(())))
+    }
 }
 
 /// A ring wakes its reader each time that `watermark` bytes have come.

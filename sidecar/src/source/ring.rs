@@ -20,17 +20,24 @@ pub struct PerfRing {
     memory: MmapRaw,
     /// The size of its header.
     page: usize,
+    /// Whether it was more than half full when it last had records.
+    may_have_overflowed: bool,
 }
 
 impl PerfRing {
     /// `size` is a power of two. It gets at least a page.
     pub fn map(counter: &Counter, size: usize) -> io::Result<Self> {
         let page = page_size() as usize;
-        Ok(Self { memory: MmapOptions::new().len(page + size.max(page)).map_raw(counter.as_raw_fd())?, page })
+        let memory = MmapOptions::new().len(page + size.max(page)).map_raw(counter.as_raw_fd())?;
+        Ok(Self { memory, page, may_have_overflowed: false })
     }
 
     pub fn size(&self) -> usize {
         self.memory.len() - self.page
+    }
+
+    pub fn may_have_overflowed(&self) -> bool {
+        self.may_have_overflowed
     }
 
     fn word(&self, offset: usize) -> &AtomicU64 {
@@ -55,6 +62,9 @@ impl PerfRing {
 
     pub fn drain(&mut self, info: RecordParseInfo, mut visit: impl FnMut(&RawEventRecord<'_>)) {
         let (head, mut tail) = (self.word(HEAD).load(Ordering::Acquire), self.word(TAIL).load(Ordering::Relaxed));
+        if tail != head {
+            self.may_have_overflowed = head.wrapping_sub(tail) > self.size() as u64 / 2;
+        }
         while tail != head {
             // Records are aligned to eight bytes, so a header never wraps.
             let Some(&[a, b, c, d, e, f, g, h]) = self.pieces(tail, RECORD_HEADER).0.first_chunk() else { return };

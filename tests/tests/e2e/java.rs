@@ -1,6 +1,8 @@
 //! A JVM that is launched, by `record` or with `-agentpath:`.
 
+use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::signal::Signal;
+use nix::unistd::Pid;
 use stackweave_tests::process::{Scratch, wait_for};
 use stackweave_tests::recording::{OUTPUTS, Recording, Stacks};
 use stackweave_tests::tools::{JDKS, all_jdks, has_root, java, stackweave, words, workload};
@@ -186,14 +188,18 @@ fn a_stalled_sidecar_loses_and_counts_samples_while_the_jvm_runs_on() {
         let mut run =
             scratch.start(&stackweave(&format!("record {OUTPUTS} {PERF} -F 5000 --java {engine} -p {}", jvm.pid())));
         run.wait_to_say("recording");
-        for signal in [Signal::SIGSTOP, Signal::SIGCONT] {
+        // The JVM leaves the CPU whose ring it has filled, so that no later sample brings the kernel's count along.
+        let cpus = sched_getaffinity(Pid::this()).unwrap();
+        let cpus = (0..CpuSet::count()).filter(|cpu| cpus.is_set(*cpu).unwrap()).cycle();
+        for (signal, cpu) in [Signal::SIGSTOP, Signal::SIGCONT].into_iter().zip(cpus) {
+            scratch.run(&words(&format!("taskset --all-tasks --pid --cpu-list {cpu} {}", jvm.pid())));
             run.signal(signal);
             jvm.wait_for_work(0.8);
         }
         run.signal(Signal::SIGINT);
         run.wait();
         let recording = Recording::from(&scratch, run);
-        assert!(recording.count("lost") > 500.0);
+        assert!(recording.count("lost") > 500.0, "{}", recording.run);
         recording.assert_says("ring was full");
     }
 }

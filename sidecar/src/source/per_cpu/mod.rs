@@ -404,6 +404,13 @@ impl Source for PerCpu {
     fn finish(&mut self, out: &mut Vec<Timed>) {
         self.sets.origins.end_all(Timestamp::now());
         self.read_rings(out);
+        for ring in self.rings.iter().filter(|ring| ring.ring.may_have_overflowed()) {
+            if let Err(error) = ring.elicit_loss() {
+                let cause = format!("samples may have been lost on CPU {} that are not counted: {error}", ring.cpu);
+                out.push(Event::Note(Advice::new(cause, "lower -F or --stack-size")).now());
+            }
+        }
+        self.read_rings(out);
         let is_of_cpus = matches!(self.family.cover, Cover::Scope | Cover::WiderScope);
         let served = if is_of_cpus { self.sets.steady_events() } else { self.rings.len() };
         if perf::online_cpus().len() > served && served > 0 {
