@@ -94,7 +94,9 @@ impl Schedule {
         if now < self.next_window {
             return false;
         }
-        self.next_window = (self.next_window + self.window).max(now + Duration::from_nanos(1));
+        // After a delay of more than a window, the next is a whole one.
+        let on_time = self.next_window + self.window;
+        self.next_window = if on_time > now { on_time } else { now + self.window };
         // A last window of a moment is no use to anyone.
         now + TICK < self.deadline
     }
@@ -186,6 +188,13 @@ mod tests {
         assert_eq!(after(9061, Pace::ANY, false), (true, Sleep::Indefinite));
         assert_eq!(schedule.next_wake(), Timestamp::NEVER);
         assert!(schedule.tick(at(60_000), Pace::ANY, true));
+    }
+
+    #[test]
+    fn a_long_delay_is_followed_by_no_empty_window() {
+        let mut schedule = Schedule::new(Timing { window: Some(Duration::from_secs(1)), ..Timing::default() }, at(0));
+        let ends = [4500, 4501, 5499, 5500].map(|now| schedule.turn_window(at(now)));
+        assert_eq!(ends, [true, false, false, true]);
     }
 
     #[test]
