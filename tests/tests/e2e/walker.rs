@@ -14,11 +14,14 @@ fn javac_s_stacks_are_whole_and_the_engines_agree() {
     let _machine = alone();
     let (mut compared, mut agreed) = (0.0, 0.0);
     for (jdk, capture) in by_turns(all_jdks()) {
-        let jvm = Scratch::default().ready(&java(jdk, "Compile 600"));
+        // With its compilers it can fill two cores, and a sidecar that waits for one finds its ring full and the stacks cut.
+        let jvm = Scratch::default().ready(&[words("nice -n 10"), java(jdk, "Compile 600")].concat());
         jvm.wait_for_work(2.0);
         for engine in ENGINES {
             let recording =
                 Recording::of_work(&jvm, &format!("{engine} {capture} -F 3000 --threads --cross-check"), 3.5);
+            // A failure shows the summary, with the causes.
+            println!("{}", recording.run);
             recording.stacks.only(r"^java;\[main tid").assert_share(r"Compile\.main", 99.3..);
             compared += recording.count("cross_check/compared");
             agreed += recording.count("cross_check/agreed");
