@@ -222,13 +222,14 @@ impl Codes {
         }
         let positions = Positions::decode(&bytes(heap, table, ELEMENTS).unwrap_or_default(), self.layout.distances);
         // Where it cannot be read, any place may be an exit.
-        let first_exit = element(heap, data, self.layout.exits).and_then(integer).unwrap_or(0);
+        let first_exit =
+            element(heap, data, self.layout.exits).and_then(integer).and_then(|offset| u32::try_from(offset).ok());
         Some(Body::Optimised {
             source: self.source(reader, heap, own)?,
             positions,
             inlined,
             call_sites,
-            exits: Exits::new(first_exit as u32, safepoints),
+            exits: Exits::new(first_exit.unwrap_or(0), safepoints),
             has_had_frame: false,
         })
     }

@@ -2,6 +2,8 @@
 
 use std::io;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -32,6 +34,8 @@ const SWITCH_RING: usize = 2 << 20;
 /// With more CPUs, they share the memory of so many.
 const CPUS_WITH_FULL_RINGS: usize = 8;
 const SMALLEST_EXACT_RING: usize = 32 << 10;
+/// A real-time task can keep a CPU to itself for good.
+const WAIT_FOR_CPU: Duration = Duration::from_millis(500);
 
 pub struct CpuRing {
     pub cpu: usize,
@@ -46,18 +50,22 @@ impl CpuRing {
     /// The kernel tells of lost records only with the next one that fits (`__perf_output_begin`), and none comes once the target
     /// has left the CPU. So a thread of ours takes a new name there, and has that recorded.
     pub fn elicit_loss(&self) -> io::Result<()> {
-        let rename = || {
-            let mut cpus = CpuSet::new();
-            cpus.set(self.cpu)?;
-            sched_setaffinity(Pid::from_raw(0), &cpus)?;
-            let mut builder = perf::builder(&PerfEvent::dummy());
-            perf::for_records(&mut builder, false);
-            let event = builder.comm(true).one_cpu(self.cpu).enabled(true).build()?;
-            perf::redirect(&event, &self.owner)?;
-            Ok(prctl::set_name(c"losses")?)
-        };
-        std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, rename)?.join().unwrap_or(Ok(())))
+        let (cpu, owner) = (self.cpu, perf::descriptor(&self.owner).try_clone_to_owned()?);
+        let (done, outcome) = mpsc::channel();
+        std::thread::Builder::new().spawn(move || done.send(rename_on(cpu, &owner)))?;
+        outcome.recv_timeout(WAIT_FOR_CPU).unwrap_or(Err(io::ErrorKind::TimedOut.into()))
     }
+}
+
+fn rename_on(cpu: usize, ring_owner: &OwnedFd) -> io::Result<()> {
+    let mut builder = perf::builder(&PerfEvent::dummy());
+    perf::for_records(&mut builder, false);
+    let event = builder.comm(true).one_cpu(cpu).enabled(true).build()?;
+    perf::redirect(&event, ring_owner)?;
+    let mut cpus = CpuSet::new();
+    cpus.set(cpu)?;
+    sched_setaffinity(Pid::from_raw(0), &cpus)?;
+    Ok(prctl::set_name(c"losses")?)
 }
 
 /// A ring wakes its reader each time that `watermark` bytes have come.

@@ -62,9 +62,7 @@ impl PerfRing {
 
     pub fn drain(&mut self, info: RecordParseInfo, mut visit: impl FnMut(&RawEventRecord<'_>)) {
         let (head, mut tail) = (self.word(HEAD).load(Ordering::Acquire), self.word(TAIL).load(Ordering::Relaxed));
-        if tail != head {
-            self.may_have_overflowed = head.wrapping_sub(tail) > self.size() as u64 / 2;
-        }
+        let first = tail;
         while tail != head {
             // Records are aligned to eight bytes, so a header never wraps.
             let Some(&[a, b, c, d, e, f, g, h]) = self.pieces(tail, RECORD_HEADER).0.first_chunk() else { return };
@@ -81,6 +79,11 @@ impl PerfRing {
             ));
             tail += size as u64;
             self.word(TAIL).store(tail, Ordering::Release);
+        }
+        // It may have filled while it was read.
+        if tail != first {
+            self.may_have_overflowed =
+                self.word(HEAD).load(Ordering::Relaxed).wrapping_sub(first) > self.size() as u64 / 2;
         }
     }
 }

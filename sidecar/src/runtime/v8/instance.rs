@@ -209,7 +209,9 @@ impl V8Instance {
         self.has_had_copies |= was_copied;
         let margin = if function.file.is_empty() && self.has_had_copies { Duration::ZERO } else { STALE };
         // The sidecar may have lost its CPU in the midst of a batch, so a read is known only to lie before now.
-        let seen = if !was_copied && around.is_running { Timestamp::now() } else { around.time };
+        // A thread that waits keeps its functions alive, however long the walks of others take.
+        let read_at = if around.is_running && !around.is_blocked { Timestamp::now() } else { around.memory_time };
+        let seen = if was_copied { around.time } else { read_at };
         self.script_ages.see(id, seen) - around.time > margin
     }
 

@@ -410,7 +410,10 @@ impl Source for PerCpu {
                 out.push(Event::Note(Advice::new(cause, "lower -F or --stack-size")).now());
             }
         }
-        self.read_rings(out);
+        let mut last = Vec::new();
+        self.read_rings(&mut last);
+        last.retain(|timed| !matches!(timed.event, Event::Rename { pid, .. } if pid == self.own_pid));
+        out.append(&mut last);
         let is_of_cpus = matches!(self.family.cover, Cover::Scope | Cover::WiderScope);
         let served = if is_of_cpus { self.sets.steady_events() } else { self.rings.len() };
         if perf::online_cpus().len() > served && served > 0 {

@@ -94,9 +94,9 @@ impl Schedule {
         if now < self.next_window {
             return false;
         }
-        // After a delay of more than a window, the next is a whole one.
+        // After a delay of about a window or more, the next is a whole one.
         let on_time = self.next_window + self.window;
-        self.next_window = if on_time > now { on_time } else { now + self.window };
+        self.next_window = if on_time > now + TICK { on_time } else { now + self.window };
         // A last window of a moment is no use to anyone.
         now + TICK < self.deadline
     }

@@ -41,7 +41,7 @@ impl Doubts {
     pub fn has(&self, address: u64, time: u64) -> bool {
         let later = self.0.range(self.0.partition_point(|period| period.times.end <= time)..);
         later
-            .take_while(|period| period.times.start <= time)
+            .filter(|period| period.times.contains(&time))
             .any(|period| period.replaced.range(..=address).next_back().is_some_and(|(_, end)| address < *end))
     }
 
