@@ -2,7 +2,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -52,16 +52,16 @@ impl CpuRing {
     pub fn elicit_loss(&self) -> io::Result<()> {
         let (cpu, owner) = (self.cpu, perf::descriptor(&self.owner).try_clone_to_owned()?);
         let (done, outcome) = mpsc::channel();
-        std::thread::Builder::new().spawn(move || done.send(rename_on(cpu, &owner)))?;
+        std::thread::Builder::new().spawn(move || done.send(rename_on(cpu, owner.as_fd())))?;
         outcome.recv_timeout(WAIT_FOR_CPU).unwrap_or(Err(io::ErrorKind::TimedOut.into()))
     }
 }
 
-fn rename_on(cpu: usize, ring_owner: &OwnedFd) -> io::Result<()> {
+fn rename_on(cpu: usize, ring_owner: BorrowedFd<'_>) -> io::Result<()> {
     let mut builder = perf::builder(&PerfEvent::dummy());
     perf::for_records(&mut builder, false);
     let event = builder.comm(true).one_cpu(cpu).enabled(true).build()?;
-    perf::redirect(&event, ring_owner)?;
+    perf::redirect_to(&event, ring_owner)?;
     let mut cpus = CpuSet::new();
     cpus.set(cpu)?;
     sched_setaffinity(Pid::from_raw(0), &cpus)?;

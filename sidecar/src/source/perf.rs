@@ -146,7 +146,11 @@ pub fn set_period(counter: &Counter, period: u64) -> io::Result<()> {
         .map(drop)?)
 }
 
-pub fn redirect(counter: &Counter, to: &impl AsRawFd) -> io::Result<()> {
+pub fn redirect(counter: &Counter, to: &Counter) -> io::Result<()> {
+    redirect_to(counter, descriptor(to))
+}
+
+pub(super) fn redirect_to(counter: &Counter, to: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: the request takes a descriptor by value.
     Ok(Errno::result(unsafe { libc::ioctl(counter.as_raw_fd(), bindings::SET_OUTPUT as libc::Ioctl, to.as_raw_fd()) })
         .map(drop)?)
