@@ -63,7 +63,8 @@ fn malloc_is_an_event_and_a_name_that_matches_nothing_has_its_neighbours() {
 
 #[test]
 fn a_probe_on_a_hot_function_is_out_for_most_of_the_time() {
-    let _machine = shared();
+    // With a small part of a core, the program would not use up what its probes may take.
+    let _machine = alone();
     if !has_root() {
         return;
     }
