@@ -51,7 +51,8 @@ fn a_native_stack_is_whole_up_to_the_limit_and_any_other_end_has_its_cause() {
     ];
     for (case, flags, stack, cause) in table.into_iter().filter(|_| has_root()) {
         let scratch = Scratch::default();
-        let recording = Recording::of_work(&stacks(&scratch, case), &format!("--capture bpf -F 200 {flags}"), 0.2);
+        // The ring has room for four of the largest stacks, which at this rate is a tenth of a second.
+        let recording = Recording::of_work(&stacks(&scratch, case), &format!("--capture bpf -F 40 {flags}"), 0.4);
         assert_eq!(recording.summary["capture"], "bpf");
         recording.stacks.assert_share(stack, 100.0..);
         match cause {
