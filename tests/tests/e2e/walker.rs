@@ -18,8 +18,9 @@ fn javac_s_stacks_are_whole_and_the_engines_agree() {
         let jvm = Scratch::default().ready(&[words("nice -n 10"), java(jdk, "Compile 600")].concat());
         jvm.wait_for_work(2.0);
         for engine in ENGINES {
+            // The cross-check copies every stack into the agent's ring, which a higher rate fills during a brief delay.
             let recording =
-                Recording::of_work(&jvm, &format!("{engine} {capture} -F 3000 --threads --cross-check"), 3.5);
+                Recording::of_work(&jvm, &format!("{engine} {capture} -F 1500 --threads --cross-check"), 4.5);
             // A failure shows the summary, with the causes.
             println!("{}", recording.run);
             recording.stacks.only(r"^java;\[main tid").assert_share(r"Compile\.main", 99.3..);
