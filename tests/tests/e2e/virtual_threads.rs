@@ -81,7 +81,8 @@ fn a_mounted_thread_has_all_its_own_callers_and_no_other_s() {
     for_each_heap(|jdk, flags| {
         // Otherwise an instruction can be credited to a copy of its method that is inlined into it, one frame deeper.
         let flags = &format!("{flags} -XX:MaxRecursiveInlineLevel=0 -XX:C1MaxRecursiveInlineLevel=0");
-        let jvm = start_with_garbage(jdk, flags, "thaw");
+        // These collections free replaced code within milliseconds. Samples that are read later are rightly truncated there.
+        let jvm = start_with_garbage(jdk, &format!("{flags} -XX:-MethodFlushing"), "thaw");
         // A stale reference takes many of ZGC's cycles to come about.
         let seconds = if flags.contains("ZGC") { 3.0 } else { 0.7 };
         // The agent's signal is not sent for a sample in the kernel.
